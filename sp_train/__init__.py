@@ -1,0 +1,5 @@
+"""Sequence parallelism: a group of ranks behaves like one big device, exactly, or says why it can't."""
+
+from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
+
+__all__ = ["BatchMismatchError", "SequenceParallelError", "UnsupportedModelError"]

@@ -1,0 +1,5 @@
+import sys
+
+from sp_train.cli import main
+
+sys.exit(main())

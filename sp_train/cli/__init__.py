@@ -1,0 +1,38 @@
+"""The `sp-train` command. Each subcommand is a module here, with `add_arguments(parser)` and `run(args) -> int`."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from sp_train.errors import SequenceParallelError
+
+COMMANDS = {
+    "finetune": "fine-tune a model on conversations, across ranks",
+    "data": "check a data set before a run",
+    "verify": "compare a sharded model with the plain one, in loss and gradients",
+    "plan": "predict which layouts fit a model, a length and a cluster",
+    "doctor": "check this machine's kernel and collectives",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # The deepspeed launcher puts --local_rank=N before our arguments, and exports LOCAL_RANK as well.
+    words = [word for word in (sys.argv[1:] if argv is None else argv) if not word.startswith("--local_rank=")]
+    parser = argparse.ArgumentParser(prog="sp-train", description="Train on sequences too long for one device.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:  # import only the command that runs
+            command = importlib.import_module(f"{__name__}.{name}")
+            command.add_arguments(subparser)
+    args = parser.parse_args(words)
+
+    logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("sp_train").setLevel(logging.INFO)
+    try:
+        return command.run(args)
+    except SequenceParallelError as error:
+        print(f"sp-train {args.command}: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,97 @@
+"""Real gloo ranks for tests. Workers are forked from one preloaded server, and reused from test to test."""
+
+import contextlib
+import importlib.util
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+PRELOAD = ["torch", "transformers.modeling_utils", "transformers.trainer", "deepspeed", "peft"]
+DEADLINE = 600  # seconds; only a hang gets near it
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(rank, world, port, pipe):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(world),
+        LOCAL_WORLD_SIZE=str(world),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+    )
+    import torch
+    import torch.distributed as dist
+
+    import sp_train
+
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", rank=rank, world_size=world, timeout=timedelta(seconds=DEADLINE))
+    with contextlib.suppress(EOFError):
+        while True:
+            job = pipe.recv_bytes()
+            try:
+                function, args, kwargs = pickle.loads(job)
+                torch.manual_seed(0)
+                reply = pickle.dumps((True, function(*args, **kwargs)))
+            except BaseException:
+                reply = pickle.dumps((False, traceback.format_exc()))
+            getattr(sp_train, "disable", lambda: None)()
+            pipe.send_bytes(reply)
+
+
+class Ranks:
+    """`ranks(world, function, *args)` calls a module-level function on every rank and returns their results."""
+
+    def __init__(self):
+        self._context = multiprocessing.get_context("forkserver")
+        wanted = os.environ.get("SP_TRAIN_TEST_PRELOAD", ",".join(PRELOAD)).split(",")
+        self._context.set_forkserver_preload([m for m in wanted if importlib.util.find_spec(m.partition(".")[0])])
+        self._pools = {}
+
+    def __call__(self, world, function, *args, **kwargs):
+        if world not in self._pools:
+            self._pools[world] = self._start(world)
+        pipes = [pipe for _, pipe in self._pools[world]]
+        results = {}
+        try:
+            for pipe in pipes:
+                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            deadline = time.monotonic() + DEADLINE
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                ready = wait(waiting, timeout=deadline - time.monotonic())
+                assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} of {world} hang"
+                for pipe in ready:
+                    passed, results[pipe] = pickle.loads(pipe.recv_bytes())
+                    assert passed, f"rank {pipes.index(pipe)} of {world} failed:\n{results[pipe]}"
+        except BaseException:
+            self.stop(world)  # the others may be stuck in a collective
+            raise
+        return [results[pipe] for pipe in pipes]
+
+    def _start(self, world):
+        port, pool = free_port(), []
+        for rank in range(world):
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(rank, world, port, theirs))
+            process.start()
+            theirs.close()
+            pool.append((process, ours))
+        return pool
+
+    def stop(self, *worlds):
+        """Ends the workers of these pools, or of all. The next call gets fresh ones."""
+        for world in worlds or list(self._pools):
+            for process, _ in self._pools.pop(world, []):
+                process.kill()
+                process.join()
