@@ -1,0 +1,106 @@
+"""How ranks find each other, under `deepspeed`, `torchrun`, bare `srun`, or as one plain process."""
+
+import hashlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from sp_train.comm.device import backend_name, current_device, device_type
+from sp_train.errors import SequenceParallelError
+
+
+def join(timeout: float) -> None:
+    """Binds this rank's device and starts the default process group, unless it has been started.
+
+    Accelerate and DeepSpeed read torchrun's variables, so those are exported where the launcher has not set them.
+    `timeout` is in seconds, and bounds the rendezvous and every later collective of the default group.
+    """
+    if dist.is_initialized():
+        return
+    if "RANK" not in os.environ:
+        os.environ.update(_from_srun() if _under_srun() else _alone())
+    if "LOCAL_SIZE" in os.environ:  # the deepspeed launcher's name for it
+        os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["LOCAL_SIZE"])
+    _bind_device(int(os.environ.setdefault("LOCAL_RANK", "0")))
+
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = dist.HashStore() if world == 1 else None  # a lone process needs no port
+    dist.init_process_group(
+        backend_name(), rank=rank, world_size=world, store=store, timeout=timedelta(seconds=timeout)
+    )
+
+
+def node_of_each_rank() -> list[int]:
+    """For each rank of the world its node, numbered in order of first appearance. All ranks must call it."""
+    # Host names alone do not tell nodes apart: containers on different nodes may share one.
+    variables = ("SLURM_NODEID",) if _under_srun() else ("GROUP_RANK", "CROSS_RANK")  # torchrun's, deepspeed's
+    name = repr((socket.gethostname(), [os.environ.get(variable) for variable in variables]))
+    digest = bytearray(hashlib.blake2b(name.encode(), digest_size=8).digest())
+    mine = torch.frombuffer(digest, dtype=torch.int32).to(current_device())  # HCCL does not gather int64
+    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, mine)
+    numbers: dict[tuple[int, ...], int] = {}
+    return [numbers.setdefault(tuple(node), len(numbers)) for node in torch.stack(everyone).tolist()]
+
+
+def _under_srun() -> bool:
+    # A batch script also has SLURM_PROCID and SLURM_NTASKS, though it is one process. Only a step has this.
+    return "SLURM_STEP_NUM_TASKS" in os.environ
+
+
+def _alone() -> dict[str, str]:
+    return {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+
+
+def _from_srun() -> dict[str, str]:
+    env = os.environ
+    tasks_per_node = [  # "2(x3),1" is [2, 2, 2, 1]
+        int(tasks)
+        for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+        for _ in range(int(repeats or 1))
+    ]
+    # Jobs and steps that share a node get different ports, all below the kernel's ephemeral range.
+    port = 20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 9000
+    # With --gpus-per-task=1 each task sees its own device only, as number 0.
+    sees_one_device = device_type() != "cpu" and getattr(torch, device_type()).device_count() == 1
+    return {
+        "RANK": env["SLURM_PROCID"],
+        "WORLD_SIZE": env["SLURM_STEP_NUM_TASKS"],
+        "LOCAL_RANK": "0" if sees_one_device else env["SLURM_LOCALID"],
+        "LOCAL_WORLD_SIZE": str(tasks_per_node[int(env["SLURM_NODEID"])]),
+        "MASTER_ADDR": env.get("MASTER_ADDR") or _address(_first_node(env["SLURM_STEP_NODELIST"])),
+        "MASTER_PORT": env.get("MASTER_PORT") or str(port),
+    }
+
+
+def _first_node(nodes: str) -> str:
+    """The first name of a SLURM host list: "gpu[08-11,15],login" gives "gpu08"."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def _address(node: str) -> str:
+    """SLURM's name for a node need not resolve. Containers often lack scontrol, and there the name has to do."""
+    if shutil.which("scontrol") is None:
+        return node
+    shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True).stdout
+    found = re.search(r"\bNodeAddr=(\S+)", shown)
+    return found[1] if found else node
+
+
+def _bind_device(local_rank: int) -> None:
+    kind = device_type()
+    if kind == "cpu":
+        return
+    devices = getattr(torch, kind)
+    if local_rank >= (count := devices.device_count()):
+        raise SequenceParallelError(
+            f"Local rank {local_rank} has no device: this node shows {count} of type {kind}. "
+            f"Start at most {count} ranks on it, or ask the scheduler for more devices."
+        )
+    devices.set_device(local_rank)
