@@ -46,7 +46,15 @@ class Kernel(ABC):
 
     @abstractmethod
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments, scores: Scores
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        segments: Segments,
+        scores: Scores,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """These keys' share of `(dq, dk, dv)`, given `out` (in q's dtype) and a finite `lse` merged over *all* keys."""
 

@@ -1,0 +1,6 @@
+"""Attention on one device: one contract, several kernels, and the choice among them."""
+
+from sp_train.kernels.contract import Kernel, Scores
+from sp_train.kernels.select import KERNEL_NAMES, select_kernel
+
+__all__ = ["KERNEL_NAMES", "Kernel", "Scores", "select_kernel"]
