@@ -1,0 +1,1 @@
+"""Hugging Face models and the Trainer, sharded by hooks: no modelling code is copied."""

@@ -1,0 +1,5 @@
+from contextlib import ExitStack
+
+
+def install(undo: ExitStack) -> None:
+    pass

@@ -1,0 +1,84 @@
+"""Masks as ranges: each query sees one unbroken run of keys, so a mask costs O(n) and nothing is n by n."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Query `i` sees the keys `lo[i] <= j < hi[i]`. Both are int64 host tensors, with `lo <= hi`."""
+
+    lo: Tensor
+    hi: Tensor
+
+    def __len__(self) -> int:
+        return len(self.lo)
+
+    def __getitem__(self, queries: Tensor | slice) -> "Ranges":
+        return Ranges(self.lo[queries], self.hi[queries])
+
+    @property
+    def work(self) -> Tensor:
+        """How many keys each query sees."""
+        return self.hi - self.lo
+
+    def among(self, keys: Tensor) -> "Ranges":
+        """The same mask over a sorted subset of the keys, numbered from 0. A range stays a range in any such subset."""
+        return Ranges(torch.searchsorted(keys, self.lo.contiguous()), torch.searchsorted(keys, self.hi.contiguous()))
+
+    def union(self) -> "Ranges":
+        """The keys that any query sees, as sorted and disjoint ranges."""
+        seeing = self[self.hi > self.lo]
+        if not len(seeing):
+            return seeing
+        lo, order = seeing.lo.sort()
+        reach = seeing.hi[order].cummax(0).values
+        last = (lo[1:] > reach[:-1]).nonzero().flatten()
+        return Ranges(torch.cat([lo[:1], lo[last + 1]]), torch.cat([reach[last], reach[-1:]]))
+
+    def flatten(self) -> Tensor:
+        """Every index of every range, end to end."""
+        work = self.work
+        return torch.arange(int(work.sum())) + (self.hi - work.cumsum(0)).repeat_interleave(work)
+
+
+def banded(
+    cu_q: Sequence[int] | Tensor, cu_k: Sequence[int] | Tensor, left: int | None = None, right: int | None = None
+) -> Ranges:
+    """Packed documents with an inclusive window, aligned bottom-right. Causal is `right=0`."""
+    q_borders, k_borders = (torch.as_tensor(cu, dtype=torch.int64, device="cpu") for cu in (cu_q, cu_k))
+    lengths = q_borders.diff()
+    start, end = k_borders[:-1].repeat_interleave(lengths), k_borders[1:].repeat_interleave(lengths)
+    diagonal = torch.arange(len(start)) + end - q_borders[1:].repeat_interleave(lengths)
+    lo = start if left is None else (diagonal - left).clamp(start, end)
+    hi = end if right is None else (diagonal + right + 1).clamp(lo, end)
+    return Ranges(lo, hi)
+
+
+def search(sees: Callable[[Tensor], Tensor], own: Tensor, floor: Tensor, ceiling: Tensor) -> tuple[Tensor, Tensor]:
+    """Finds each query's `(lo, hi)` within `[floor, ceiling)` by bisection, on the device that the arguments are on.
+
+    `sees(keys)` says whether each query sees its entry of `keys`. Each is taken to see its `own` key, and one
+    unbroken run around it: the caller checks that.
+    """
+
+    def farthest(hidden: Tensor, step: int) -> Tensor:
+        # Most edges lie next to the query or at its document's border, so try both before bisecting.
+        seen = own
+        for guess in (own + step, hidden - step):
+            seen, hidden = narrow(seen, hidden, guess)
+        for _ in range((int((hidden - seen).abs().max()) - 1).bit_length()):
+            seen, hidden = narrow(seen, hidden, (seen + hidden) >> 1)
+        return seen
+
+    def narrow(seen: Tensor, hidden: Tensor, guess: Tensor) -> tuple[Tensor, Tensor]:
+        guess = torch.where((hidden - seen).abs() > 1, guess, seen)
+        visible = sees(guess) | (guess == seen)
+        return torch.where(visible, guess, seen), torch.where(visible, hidden, guess)
+
+    if not len(own):
+        return own, own
+    return farthest(floor - 1, -1), farthest(ceiling, 1) + 1

@@ -1,0 +1,42 @@
+"""A selection of a tensor's rows that is planned on the host and applied on the device."""
+
+import torch
+from torch import Tensor
+
+
+class Rows:
+    """An unbroken run is a view and costs nothing. Anything else is an index, copied to the device once."""
+
+    def __init__(self, index: Tensor) -> None:
+        self.index = index
+        start = int(index[0]) if len(index) else 0
+        self._run = slice(start, start + len(index)) if bool((index.diff() == 1).all()) else None
+        self._uploaded: dict[torch.device, Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def is_all(self, rows: int) -> bool:
+        return self._run == slice(0, rows)
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._uploaded:
+            self._uploaded[device] = self.index.to(device, non_blocking=True)
+        return self._uploaded[device]
+
+    def take(self, source: Tensor) -> Tensor:
+        if self.is_all(len(source)):
+            return source
+        return source[self._run] if self._run else source.index_select(0, self.on(source.device))
+
+    def put(self, target: Tensor, values: Tensor) -> None:
+        if self._run:
+            target[self._run] = values
+        else:
+            target.index_copy_(0, self.on(target.device), values.to(target.dtype))
+
+    def add(self, target: Tensor, values: Tensor) -> None:
+        if self._run:
+            target[self._run].add_(values)
+        else:
+            target.index_add_(0, self.on(target.device), values.to(target.dtype))

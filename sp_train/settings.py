@@ -1,0 +1,132 @@
+"""The `"sp_train"` section of a DeepSpeed JSON, and the keywords of `enable`."""
+
+import difflib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args
+
+from sp_train.errors import SequenceParallelError
+from sp_train.kernels import KERNEL_NAMES
+
+SECTION = "sp_train"
+Config = str | os.PathLike | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/settings.md explains each of these. `None` leaves the choice to the planner."""
+
+    size: int | None = None  # by default, the whole job
+    head_degree: int | None = None
+    sequence_degree: int | None = None
+    head_chunks: int | None = None
+    kernel: str = "auto"
+    deterministic: bool = False
+    keep_logits: bool = False
+    keep_attention: bool = True
+    tiled_mlp: bool = True
+    tile_tokens: int | None = None
+    offload_activations: bool = False
+    prefill_chunk: int | None = None
+    timeout: float = 1800.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            kinds = (int, float) if field.type is float else get_args(field.type) or (field.type,)
+            if type(value) not in kinds or (type(value) in (int, float) and not value > 0):
+                wanted = {bool: "true or false", str: "a name", float: "a number above 0"}.get(field.type)  # type: ignore[arg-type]
+                raise SequenceParallelError(f"{field.name}={value!r} must be {wanted or 'a whole number above 0'}.")
+        if self.kernel not in ("auto", *KERNEL_NAMES):
+            raise SequenceParallelError(f"kernel={self.kernel!r} is unknown.{suggest(self.kernel, KERNEL_NAMES)}")
+
+    def group_size(self, world: int, source: str) -> int:
+        """Checks the size and the degrees against the job. `source` says where the user would change them."""
+        both = self.head_degree and self.sequence_degree and self.head_degree * self.sequence_degree
+        size = self.size or both or world
+        if world % size:
+            raise SequenceParallelError(
+                f"size={size} does not divide the {world} ranks of this job. Set size {source} to {_divisors(world)}."
+            )
+        for name, degree in (("head_degree", self.head_degree), ("sequence_degree", self.sequence_degree)):
+            if degree and size % degree:
+                raise SequenceParallelError(
+                    f"{name}={degree} does not divide size={size}. Set {name} {source} to {_divisors(size)}."
+                )
+        if both and both != size:
+            raise SequenceParallelError(
+                f"head_degree={self.head_degree} times sequence_degree={self.sequence_degree} is not size={size}. "
+                f"Leave out one of the three {source}."
+            )
+        return size
+
+    def head_degree_for(self, size: int) -> int | None:
+        return size // self.sequence_degree if self.sequence_degree else self.head_degree
+
+
+def read_config(config: Config | None) -> dict[str, Any]:
+    """A DeepSpeed configuration, from a JSON file in any Unicode encoding or from a mapping."""
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    if not isinstance(config, str | os.PathLike):
+        raise SequenceParallelError(f"config={config!r} must be a DeepSpeed JSON path or a dict. Did you mean size=?")
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise ValueError(f"the key {repeated[0]!r} appears twice")
+        return dict(pairs)
+
+    try:
+        content = json.loads(Path(config).read_bytes(), object_pairs_hook=without_repeats)
+    except (OSError, ValueError) as error:
+        raise SequenceParallelError(f"Cannot read the DeepSpeed JSON {config}: {error}") from error
+    if not isinstance(content, dict):
+        raise SequenceParallelError(f'{config} must hold one JSON object, as in {{"{SECTION}": {{"size": 2}}}}.')
+    return content
+
+
+def parse_settings(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Settings:
+    if SECTION not in config and (near := [key for key in config if _nearest(str(key), [SECTION], cutoff=0.8)]):
+        raise SequenceParallelError(f"The DeepSpeed configuration has a section {near[0]!r}. Did you mean {SECTION!r}?")
+    section = config.get(SECTION, {})
+    if not isinstance(section, Mapping):
+        raise SequenceParallelError(f'"{SECTION}" must be a section, as in {{"size": 2}}, and not {section!r}.')
+    names = [field.name for field in fields(Settings)]
+    if stray := [key for key in config if key in names]:
+        raise SequenceParallelError(f'Move {stray[0]!r} into the section: {{"{SECTION}": {{"{stray[0]}": ...}}}}.')
+    values = {**section, **overrides}
+    if unknown := [key for key in values if key not in names]:
+        raise SequenceParallelError(f"sp_train has no setting {unknown[0]!r}.{suggest(unknown[0], names)}")
+    return Settings(**values)
+
+
+def suggest(word: str, choices: tuple[str, ...] | list[str]) -> str:
+    """The end of an error message about a `word` that is not among the `choices`."""
+    nearest = _nearest(word, choices, cutoff=0.6)
+    return (f" Did you mean {nearest!r}?" if nearest else "") + f" The choices are {', '.join(choices)}."
+
+
+def _nearest(word: str, choices: tuple[str, ...] | list[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), choices, n=1, cutoff=cutoff)), None)
+
+
+def _divisors(number: int) -> str:
+    *first, last = (str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+_current = Settings()
+
+
+def set_current_settings(settings: Settings) -> None:
+    global _current
+    _current = settings
+
+
+def current_settings() -> Settings:
+    """What `sp_train.enable` was given, and the defaults while it is off."""
+    return _current
