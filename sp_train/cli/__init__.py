@@ -1,6 +1,7 @@
 """The `sp-train` command. Each subcommand is a module here, with `add_arguments(parser)` and `run(args) -> int`."""
 
 import argparse
+import difflib
 import importlib
 import logging
 import sys
@@ -27,7 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:  # import only the command that runs
             command = importlib.import_module(f"{__name__}.{name}")
             command.add_arguments(subparser)
-    args = parser.parse_args(words)
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        subparser = subparsers.choices[args.command]
+        nearest = difflib.get_close_matches(unknown[0].partition("=")[0], subparser._option_string_actions, n=1)
+        subparser.error(f"unknown argument {unknown[0]}." + (f" Did you mean {nearest[0]}?" if nearest else ""))
 
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("sp_train").setLevel(logging.INFO)
