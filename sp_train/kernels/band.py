@@ -47,6 +47,19 @@ class Band:
         queries = slice(max(self.queries.start, keys.start - self.high), min(self.queries.stop, keys.stop - self.low))
         return Band(queries, keys, self.low, self.high)
 
+    def tiles(self, size: int) -> Iterator["Band"]:
+        """Bands of at most `size` queries and keys that cover what is seen, and in which every query sees a key."""
+        for queries in split(self.queries, size):
+            strip = self.of_queries(queries)
+            yield from (strip.of_keys(keys) for keys in split(strip.keys, size))
+
+    def as_segments(self) -> Segments:
+        """The mask of a call on these rows alone."""
+        diagonal = self.keys.stop - self.queries.stop
+        left = diagonal - self.low if self.cut_left else None
+        right = self.high - diagonal if self.cut_right else None
+        return Segments((0, length(self.queries)), (0, length(self.keys)), left, right)
+
     def hidden(self, device: torch.device) -> Tensor:
         """`[queries, keys]`, true where the query does not see the key."""
         shift = self.keys.start - self.queries.start
@@ -60,3 +73,12 @@ def bands(segments: Segments) -> Iterator[Band]:
         diagonal, reach = keys.stop - queries.stop, length(queries) + length(keys)
         left, right = (reach if bound is None else min(bound, reach) for bound in (segments.left, segments.right))
         yield Band(queries, keys, diagonal - left, diagonal + right).of_queries(queries)
+
+
+def window(segments: Segments) -> tuple[int | None, int | None]:
+    """`(left, right)`, with None for a bound that hides nothing. Causal stays `(None, 0)`."""
+    left, right = segments.left, segments.right
+    return (
+        None if left is None or left >= segments.max_k - 1 else left,
+        None if right is None or right >= max(segments.max_q - 1, 1) else right,
+    )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sp_train.kernels.band import Band, bands, length, split
+from sp_train.kernels.band import Band, bands, length
 from sp_train.kernels.contract import Kernel, Scores
 from sp_train.layout.segments import Segments
 
@@ -68,10 +68,7 @@ class Reference(Kernel):
         return dq, dk, dv
 
     def _tiles(self, segments: Segments) -> Iterator[Band]:
-        for band in bands(segments):
-            for queries in split(band.queries, self.tile):
-                strip = band.of_queries(queries)
-                yield from (strip.of_keys(keys) for keys in split(strip.keys, self.tile))
+        return (tile for band in bands(segments) for tile in band.tiles(self.tile))
 
 
 class _Dropout:

@@ -1,14 +1,23 @@
-"""PyTorch's CPU flash kernel. It knows full and top-left causal rectangles, so other masks are cut into those."""
+"""PyTorch's CPU flash kernel, on rectangles that cover the mask closely.
+
+Its own causal mode is aligned top-left, and multiplies whole blocks of 512 keys across the diagonal: twice the needed
+work on a short document. So every mask is cut into large unmasked rectangles, and thin masked ones along its edges.
+"""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from sp_train.kernels.band import Band, bands, split
+from sp_train.kernels.band import Band, bands, length
 from sp_train.kernels.contract import Kernel, Scores
+from sp_train.kernels.shapes import round_up, widen
 from sp_train.layout.segments import Segments
+
+EDGE_QUERIES = 128  # the height of a masked rectangle
+CLEAR_KEYS = 512  # narrower unmasked rectangles are not worth a call and a merge of their own
+TALL_QUERIES = 768  # from here on the operator uses its largest and fastest block of queries
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -25,16 +34,25 @@ class TorchCpu(Kernel):
         return None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
-        wide, width = torch.promote_types(q.dtype, torch.float32), max(q.shape[2], v.shape[2])
-        out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=wide)
-        lse = q.new_full(q.shape[:2], -torch.inf, dtype=wide)
-        for tile in _tiles(segments):
-            r, c = tile.queries, tile.keys
-            causal, mask = _mask(tile, q)
-            o, s = _forward(
-                *(_heads(x, width) for x in (q[r], k[c], v[c])), 0.0, causal, attn_mask=mask, scale=scores.scale
+        wide, value_dim, width = torch.promote_types(q.dtype, torch.float32), v.shape[2], max(q.shape[2], v.shape[2])
+        out, lse = q.new_empty((*q.shape[:2], value_dim), dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
+        q, k, v = widen(q, width), _head_major(k, width), _head_major(v, width)
+        kv_heads, written = len(k), 0
+        for tile in (tile for band in bands(segments) for tile in _cover(band)):
+            rows, keys = tile.queries, tile.keys
+            q_tile = _to_operator(q[rows], kv_heads)
+            part, part_lse = _forward(
+                q_tile, k[:, :, keys], v[:, :, keys], attn_mask=_mask(tile, q_tile), scale=scores.scale
             )
-            out[r], lse[r] = self.merge(out[r], lse[r], o[0].transpose(0, 1)[..., : v.shape[2]], s[0].T)
+            part, part_lse = _from_operator(part[..., :value_dim], rows), _from_operator(part_lse[..., None], rows)
+            total, total_lse = out[rows].view(part.shape), lse[rows].view(part_lse.shape)
+            if rows.start == written:
+                total.copy_(part)
+                total_lse.copy_(part_lse)
+                written = rows.stop
+            else:
+                total.lerp_(part.to(wide), (part_lse - total_lse).sigmoid_())
+                torch.logaddexp(total_lse, part_lse, out=total_lse)
         return out, lse
 
     def backward(
@@ -48,36 +66,69 @@ class TorchCpu(Kernel):
         segments: Segments,
         scores: Scores,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        width = max(q.shape[2], v.shape[2])
-        dq, dk, dv = (torch.zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
-        for tile in _tiles(segments):
-            r, c = tile.queries, tile.keys
-            causal, mask = _mask(tile, q)
-            inputs = [_heads(x, width) for x in (dout[r], q[r], k[c], v[c], out[r])]
-            parts = _backward(*inputs, lse[r].contiguous().T[None], 0.0, causal, attn_mask=mask, scale=scores.scale)
-            for total, part in zip((dq[r], dk[c], dv[c]), parts, strict=True):
-                total.add_(part[0].transpose(0, 1)[..., : total.shape[2]])
+        dim, value_dim, width = q.shape[2], v.shape[2], max(q.shape[2], v.shape[2])
+        dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
+        by_query = *(widen(x, width) for x in (dout, q, out)), lse[..., None]
+        k, v = _head_major(k, width), _head_major(v, width)
+        for tile in (tile for band in bands(segments) for tile in _cover(band)):
+            rows, keys = tile.queries, tile.keys
+            dout_tile, q_tile, out_tile, lse_tile = (_to_operator(x[rows], len(k)) for x in by_query)
+            saved = q_tile, k[:, :, keys], v[:, :, keys], out_tile, lse_tile[..., 0]
+            dq_part, dk_part, dv_part = _backward(
+                dout_tile, *saved, 0.0, False, attn_mask=_mask(tile, q_tile), scale=scores.scale
+            )
+            dq_part = _from_operator(dq_part[..., :dim], rows)
+            dq[rows].view(dq_part.shape).add_(dq_part)
+            dk[keys].add_(dk_part[:, 0, :, :dim].transpose(0, 1))
+            dv[keys].add_(dv_part[:, 0, :, :value_dim].transpose(0, 1))
         return dq, dk, dv
 
 
-def _heads(x: Tensor, width: int) -> Tensor:
-    return pad(x, (0, width - x.shape[2])).transpose(0, 1).contiguous()[None]
+def _cover(band: Band) -> Iterator[Band]:
+    """Rectangles in which every query sees a key. The queries of each are either the next new ones, or all old."""
+    queries, keys = band.queries, band.keys
+    clear = slice(max(keys.start, queries.stop - 1 + band.low), min(keys.stop, queries.start + band.high))
+    if not (band.cut_left or band.cut_right):
+        yield band
+    elif length(clear) >= CLEAR_KEYS:
+        yield band.of_keys(clear)
+        for edge in slice(keys.start, clear.start), slice(clear.stop, keys.stop):
+            if length(edge):
+                yield from _cover(band.of_keys(edge))
+    elif length(queries) > EDGE_QUERIES:
+        middle = queries.start + round_up(length(queries) // 2, EDGE_QUERIES)
+        yield from _cover(band.of_queries(slice(queries.start, middle)))
+        yield from _cover(band.of_queries(slice(middle, queries.stop)))
+    else:
+        yield band
 
 
-def _tiles(segments: Segments) -> Iterator[Band]:
-    for band in bands(segments):
-        corner = band.queries.start + band.high
-        if band.cut_left:
-            yield from (band.of_queries(queries) for queries in split(band.queries, 256))
-        elif band.cut_right and corner > band.keys.start:
-            yield band.of_keys(slice(band.keys.start, corner))
-            yield band.of_keys(slice(corner, band.keys.stop))
-        else:
-            yield band
+def _head_major(x: Tensor, width: int) -> Tensor:
+    """`[keys, kv_heads, dim]` -> contiguous `[kv_heads, 1, keys, width]`. KV heads are the operator's batch."""
+    return widen(x, width).transpose(0, 1).contiguous()[:, None]
 
 
-def _mask(tile: Band, q: Tensor) -> tuple[bool, Tensor | None]:
-    if not tile.cut_left and (not tile.cut_right or tile.queries.start + tile.high == tile.keys.start):
-        return tile.cut_right, None
-    hidden = tile.hidden(q.device)
-    return False, q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+def _to_operator(x: Tensor, kv_heads: int) -> Tensor:
+    """`[queries, heads, dim]` -> `[kv_heads, group, queries, dim]`. Few queries are folded with their group."""
+    grouped = x.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
+    return grouped if len(x) >= TALL_QUERIES else grouped.flatten(1, 2)[:, None]
+
+
+def _from_operator(x: Tensor, queries: slice) -> Tensor:
+    """Either form of `_to_operator` -> `[queries, kv_heads, group, dim]`."""
+    return x.view(len(x), -1, length(queries), x.shape[3]).permute(2, 0, 1, 3)
+
+
+def _mask(tile: Band, q: Tensor) -> Tensor | None:
+    if not (tile.cut_left or tile.cut_right):
+        return None
+    queries, keys, shift = length(tile.queries), length(tile.keys), tile.keys.start - tile.queries.start
+    low, high = max(tile.low - shift, -queries), min(tile.high - shift, keys)
+    # In q's dtype: the operator silently misreads an fp32 mask beside fp64 inputs.
+    return _additive_mask(queries, keys, low, high, q.shape[2] // queries, q.dtype)
+
+
+@lru_cache(maxsize=32)
+def _additive_mask(queries: int, keys: int, low: int, high: int, repeats: int, dtype: torch.dtype) -> Tensor:
+    hidden = Band(slice(0, queries), slice(0, keys), low, high).hidden(torch.device("cpu"))
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf).repeat(repeats, 1)

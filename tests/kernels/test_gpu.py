@@ -1,0 +1,108 @@
+"""The CUDA kernels on a real GPU. Needs only torch and pytest: `pytest -m gpu tests/kernels/test_gpu.py`."""
+
+import pytest
+import torch
+
+from sp_train.kernels import Scores, cudnn, select_kernel
+from sp_train.kernels.check import THOROUGH, Shape, compare
+from sp_train.kernels.select import KERNELS
+from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_dropout_right, assert_right, draw, kernel_results
+from tests.support.dense import segments_of
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
+
+BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
+
+
+def skip_if_refused(kernel, dim=64, **options):
+    empty = torch.empty(0, 1, dim, **BF16)
+    if reason := kernel.refuses(empty, empty, Scores(1.0, **options)):
+        pytest.skip(f"{kernel.name} {reason}")
+    return kernel
+
+
+@pytest.fixture(params=["torch_cuda", "flash2", "flash4", "reference"])
+def kernel(request):
+    return skip_if_refused(KERNELS[request.param])
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_masks(kernel, mask):
+    assert_right(kernel, MASKS[mask], dim=64, **BF16)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "value_dim"),
+    [(7, 1, 128, 128), (3, 3, 80, 80), (1, 1, 20, 12), (4, 2, 192, 128), (4, 2, 32, 96), (2, 1, 256, 256)],
+)
+def test_heads_and_widths(kernel, heads, kv_heads, dim, value_dim):
+    shape = {"heads": heads, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim}
+    assert_right(skip_if_refused(kernel, dim), MASKS["causal documents"], **shape, **BF16)
+
+
+def test_float16(kernel):
+    assert_right(kernel, MASKS["sliding"], dim=64, dtype=torch.float16, device="cuda")
+
+
+def test_softcap(kernel):
+    assert_right(skip_if_refused(kernel, softcap=2.0), MASKS["sliding"], Scores(0.2, softcap=2.0), dim=64, **BF16)
+
+
+def test_blocks_add_up(kernel):
+    assert_blocks_add_up(kernel, dim=64, **BF16)
+
+
+def test_dropout(kernel):
+    assert_dropout_right(skip_if_refused(kernel, dropout=0.25), **BF16)
+
+
+def test_deterministic(kernel):
+    segments, scores = segments_of([(4096, 4096)], None, 0), Scores(0.125, deterministic=True)
+    inputs = draw(segments, dim=64, **BF16)
+    first, *others = (kernel_results(kernel, *inputs, segments, scores) for _ in range(4))
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_never_waits_for_the_device(kernel):
+    scores = Scores(0.125, dropout=0.0 if kernel.name == "flash4" else 0.1)
+    inputs = draw(MASKS["causal documents"], dim=64, **BF16)
+    kernel_results(kernel, *inputs, MASKS["causal documents"], scores)  # compiles, where the kernel needs that
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        kernel_results(kernel, *inputs, segments_of([(9, 9), (500, 1132)], None, 0), scores)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_the_checks_pass_a_sound_kernel(kernel):
+    empty, state = torch.empty(0, 4, 64, **BF16), torch.cuda.get_rng_state()
+    scores = Scores(1.0, dropout=0.0 if kernel.name == "flash4" else 0.1)
+    assert select_kernel(empty, empty, scores, kernel.name) is kernel
+    assert torch.equal(state, torch.cuda.get_rng_state())
+    findings = compare(kernel, Shape(empty.device, empty.dtype, 64, 64), THOROUGH.items())
+    assert [finding for finding in findings if not finding.passed] == []
+
+
+def test_float32_runs_on_the_reference():
+    empty = torch.empty(0, 4, 64, device="cuda")
+    assert select_kernel(empty, empty, Scores(1.0)).name == "reference"
+
+
+@pytest.mark.parametrize(
+    ("segments", "shape"),
+    [
+        (MASKS["causal square"], {"dim": 64}),
+        (MASKS["causal rectangle"], {"heads": 7, "kv_heads": 1, "dim": 128}),
+        (segments_of([(130, 132), (77, 700), (64, 64)], None, 0), {"dim": 64}),
+        (segments_of([(130, 50), (77, 700)]), {"heads": 1, "kv_heads": 1, "dim": 20, "value_dim": 72}),
+    ],
+)
+def test_large_calls_on_cudnn(monkeypatch, segments, shape):
+    skip_if_refused(cudnn.Cudnn())
+    monkeypatch.setattr(cudnn, "MIN_WORK", 1)
+    monkeypatch.setattr(KERNELS["torch_cuda"], "_forward", None)  # so that the flash kernel cannot answer
+    monkeypatch.setattr(KERNELS["torch_cuda"], "_backward", None)
+    assert_right(KERNELS["torch_cuda"], segments, **shape, **BF16)
+    assert_blocks_add_up(KERNELS["torch_cuda"], **shape, **BF16)
