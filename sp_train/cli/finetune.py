@@ -1,0 +1,101 @@
+"""`sp-train finetune`: flags, which are a recipe's keys by other names."""
+
+import argparse
+import os
+import sys
+import traceback
+from typing import Any
+
+import torch.distributed as dist
+import yaml
+
+from sp_train.errors import SequenceParallelError
+from sp_train.finetune.data import DataOptions, add_data_arguments
+from sp_train.finetune.recipe import ATTENTION_NAMES, TRAINING_FIELDS, RecipeError, read_recipe
+
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+# flag: (its place in a recipe, how argparse reads it)
+_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--model": ("model", {"metavar": "M", "help": "a model's name on the Hub, or its folder"}),
+    "--data": ("data.train", {"metavar": "FILE", "nargs": "+", "help": "the conversations to train on"}),
+    "--eval-data": ("data.eval", {"metavar": "FILE", "nargs": "+", "help": "held-out conversations"}),
+    "--output": ("output", {"metavar": "DIR", "help": "the folder for checkpoints and the final model"}),
+    "--size": ("size", {"metavar": "N", "help": "ranks that share one sequence (default: all)"}),
+    "--attention": ("attention", {"choices": ATTENTION_NAMES, "help": "the strategy (default: sp_auto)"}),
+    "--deepspeed": ("deepspeed", {"metavar": "JSON", "help": "a file, zero2 (the default), zero3 or zero3-offload"}),
+    "--lora": ("lora", {**_SWITCH, "help": "train LoRA adapters on the language model"}),
+    "--lora-rank": ("lora.r", {"metavar": "N", "help": "the same, with this rank (default: 16)"}),
+    "--freeze-vision": ("freeze_vision", {**_SWITCH, "help": "leave the vision tower as it is"}),
+    "--trust-remote-code": ("trust_remote_code", {**_SWITCH, "help": "run code that comes with the model"}),
+    "--timeout": ("sp_train.timeout", {"metavar": "SECONDS", "type": float, "help": "the longest wait for a rank"}),
+}
+_SHOWN = ("max_steps", "num_train_epochs", "learning_rate", "gradient_accumulation_steps", "save_steps")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE.yaml", help="settings, which the flags override")
+    for flag, (key, options) in _FLAGS.items():
+        parser.add_argument(flag, dest=f"recipe.{key}", default=argparse.SUPPRESS, **options)
+    earlier = parser.add_mutually_exclusive_group()
+    for name, summary in (
+        ("resume", "go on although the run in DIR has finished, or had other settings"),
+        ("overwrite", "delete the checkpoints and the model in DIR, and start anew"),
+    ):
+        earlier.add_argument(f"--{name}", dest="permission", action="store_const", const=name, help=summary)
+    add_data_arguments(parser)
+
+    training = parser.add_argument_group("training", "Every field of TrainingArguments is a flag. Among them:")
+    for name in TRAINING_FIELDS:
+        if name != "deepspeed":
+            training.add_argument(
+                *dict.fromkeys(["--" + name.replace("_", "-"), "--" + name]),
+                dest="recipe.output" if name == "output_dir" else f"recipe.training.{name}",
+                default=argparse.SUPPRESS,
+                metavar="N",
+                help=None if name in _SHOWN else argparse.SUPPRESS,
+                **({"nargs": "?", "const": "true"} if TRAINING_FIELDS[name] in (bool, bool | None) else {}),
+            )
+
+
+def run(args: argparse.Namespace) -> int:
+    recipe = read_recipe(args.recipe, _overrides(args))
+    from sp_train.finetune.run import finetune  # slow to import, so a misspelt key is reported first
+
+    try:
+        code = finetune(recipe, args.permission)
+    except SequenceParallelError:
+        raise  # every rank has it, and all leave together
+    except Exception:
+        # The others may be inside a collective, where an orderly shutdown would wait for them. A death wakes them.
+        traceback.print_exc()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+    dist.barrier()  # launchers kill the rest when one rank exits with a code, and rank 0 has the last word
+    dist.destroy_process_group()
+    return code
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, in the shape of a recipe."""
+    overrides: dict[str, Any] = {}
+    for name, value in sorted(vars(args).items()):
+        if name in DataOptions.__dataclass_fields__:
+            overrides.setdefault("data", {})[name] = value
+        elif name == "recipe.lora.r" and overrides.get("lora") is not False:
+            overrides["lora"] = {"r": value}
+        elif name.startswith("recipe.") and name != "recipe.lora.r":
+            *section, key = name.split(".")[1:]
+            place = overrides.setdefault(section[0], {}) if section else overrides
+            place[key] = _structured(value, key) if section == ["training"] else value
+    return overrides
+
+
+def _structured(text: str, name: str) -> Any:
+    """Lists, mappings and null are written as in YAML. The field's type converts everything else."""
+    if text != "null" and not text.startswith(("[", "{")):
+        return text
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise RecipeError(f"Cannot read {name}={text}: {error}") from error

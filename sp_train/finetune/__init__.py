@@ -1,0 +1,1 @@
+"""Supervised fine-tuning: the `sp-train finetune` command, from the recipe to the saved model."""

@@ -1,0 +1,84 @@
+"""The `TrainingArguments` of a run: defaults that suit long sequences, and the few fields that cannot be had."""
+
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from transformers import TrainingArguments
+
+from sp_train.comm.device import device_type
+from sp_train.finetune.recipe import Recipe, RecipeError
+
+_DEFAULTS = {
+    "per_device_train_batch_size": 1,
+    "per_device_eval_batch_size": 1,
+    "gradient_accumulation_steps": 1,
+    "num_train_epochs": 1,
+    "activation_checkpointing": True,
+    "logging_steps": 1,
+    "logging_nan_inf_filter": False,  # a loss that is not finite should show
+    "include_num_input_tokens_seen": "non_padding",
+    "save_steps": 100,
+    "save_total_limit": 2,
+    "label_names": ["labels"],
+}
+# name: (the one value that works, why)
+_FIXED = {
+    "auto_find_batch_size": (False, "one rank that retries with a smaller batch would leave the others waiting"),
+    "dataloader_in_order": (True, "a resumed run could not tell which samples it has seen"),
+    "enable_jit_checkpoint": (False, "SIGTERM and SIGUSR1 always save a checkpoint"),
+    "fsdp": (None, "this command trains with DeepSpeed"),
+    "hub_strategy": ("end", "only the final model is uploaded"),
+    "remove_unused_columns": (False, "the collator needs every column"),
+    "save_on_each_node": (False, "checkpoints go to one folder that all nodes share"),
+}
+
+
+def with_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
+    """Every field that differs from the stock default. `training` holds those that the user chose."""
+    kind = device_type()
+    fixed = _FIXED | {"use_cpu": (kind == "cpu", "the device is found by itself; hide it to train on the CPU")}
+    for name, (value, reason) in fixed.items():
+        if (training.get(name, value) or None) != (value or None):
+            raise RecipeError(f"{name}={training[name]!r} cannot be used: {reason}. Leave it out.")
+
+    defaults = _DEFAULTS | {
+        "learning_rate": 1e-5 if recipe.lora is None else 1e-4,
+        "bf16": kind != "cpu" and not training.get("fp16") and getattr(torch, kind).is_bf16_supported(),
+    }
+    if kind == "npu":
+        defaults["optim"] = "adamw_torch"  # needs no fused kernel
+    if "gradient_checkpointing" in training:  # the older name loses to the newer one when both are set
+        del defaults["activation_checkpointing"]
+    if training.get("dataloader_num_workers"):
+        defaults["dataloader_multiprocessing_context"] = "fork"  # see stopping.py
+    if recipe.eval_data:
+        eval_steps = training.get("save_steps") or _DEFAULTS["save_steps"]
+        defaults |= {"eval_on_start": True, "eval_strategy": "steps", "eval_steps": eval_steps}
+    elif training.get("eval_strategy", "no") != "no" or training.get("eval_on_start"):
+        raise RecipeError("Evaluation is switched on, but there is nothing to evaluate on. Pass --eval-data.")
+    if recipe.data_options.streaming and training.get("max_steps", 0) <= 0:
+        raise RecipeError("A streamed data set has no length, so the run needs one. Pass --max-steps.")
+
+    values = defaults | training | {name: value for name, (value, _) in fixed.items()}
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        if values[name] < 1:
+            raise RecipeError(f"{name}={values[name]} is not valid. Set it to 1 or more.")
+    if values.get("max_steps") == 0 or values["num_train_epochs"] <= 0:
+        raise RecipeError("The run would have no steps. Set max_steps or num_train_epochs above 0.")
+    return values
+
+
+def training_arguments(recipe: Recipe, values: dict[str, Any], config: dict[str, Any]) -> TrainingArguments:
+    """Under ZeRO-3, weights that load while the result is alive are partitioned as they load."""
+    zero = {key: value for key, value in config.get("zero_optimization", {}).items() if value != "auto"}
+    try:
+        DeepSpeedZeroConfig(**zero)
+        args = TrainingArguments(output_dir=str(recipe.output), deepspeed=config, **values)
+    except (TypeError, ValueError) as error:
+        raise RecipeError(f"The training settings are not valid: {error}") from error
+    if mismatches := args.hf_deepspeed_config.mismatches:
+        raise RecipeError("\n".join(['Set these values of the DeepSpeed config to "auto":', *mismatches]))
+    # Accelerate would join the groups' batches on rank 0 and cut them up again, which fails on unequal lengths.
+    args.accelerator_config.dispatch_batches = False
+    return args

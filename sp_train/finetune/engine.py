@@ -1,0 +1,116 @@
+"""The DeepSpeed config of a run: the built-in ones, and a user's own made to agree with the recipe."""
+
+import copy
+import json
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch.distributed.distributed_c10d as c10d
+
+from sp_train.comm.device import backend_name
+from sp_train.finetune.recipe import RecipeError
+from sp_train.settings import read_config, suggest
+
+# Values that both a DeepSpeed config and TrainingArguments hold.
+_SHARED = {
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "bf16.enabled": "bf16",
+    "fp16.enabled": "fp16",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+}
+_AUTOMATIC = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "fp16": {"enabled": "auto"},
+}
+_ZERO3 = {
+    "stage": 3,
+    "reduce_bucket_size": "auto",
+    "stage3_prefetch_bucket_size": "auto",
+    "stage3_param_persistence_threshold": "auto",
+    "stage3_gather_16bit_weights_on_model_save": True,
+}
+_HOST = {"device": "cpu", "pin_memory": True}
+
+# The files of the same names in configs/, for an install that has no checkout. None names an optimizer: DeepSpeed
+# would compile its own, where torch's fused AdamW is already there.
+BUILT_IN: dict[str, dict[str, Any]] = {
+    "zero2": {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}, **_AUTOMATIC},
+    "zero3": {"zero_optimization": _ZERO3, **_AUTOMATIC},
+    "zero3-offload": {
+        "zero_optimization": {**_ZERO3, "offload_optimizer": _HOST, "offload_param": _HOST},
+        "zero_force_ds_cpu_optimizer": False,
+        **_AUTOMATIC,
+    },
+}
+
+
+def engine_config(source: str | dict[str, Any]) -> dict[str, Any]:
+    """A fresh copy of the config that `source` is, names or points to, with "auto" where it is silent."""
+    if isinstance(source, str):
+        if source not in BUILT_IN and not Path(source).exists():
+            raise RecipeError(f"deepspeed={source!r} is neither a file nor a name.{suggest(source, list(BUILT_IN))}")
+        source = BUILT_IN.get(source) or read_config(source)
+    config = copy.deepcopy(_AUTOMATIC | source)
+    if zero_stage(config) == 3:  # or the final model could not be saved
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    return config
+
+
+def zero_stage(config: dict[str, Any]) -> int:
+    return config.get("zero_optimization", {}).get("stage", 0)
+
+
+def take_shared_values(config: dict[str, Any], training: dict[str, Any], groups: int) -> dict[str, Any]:
+    """`training`, plus what `config` fixes. `config` is left with "auto" there, so that each value has one home.
+
+    The Trainer would report a disagreement too, but only after the weights have loaded.
+    """
+    training = dict(training)
+    for path, name in _SHARED.items():
+        *parents, key = path.split(".")
+        section = config
+        for parent in parents:
+            section = section.get(parent, {})
+        if (value := section.get(key, "auto")) == "auto":
+            continue
+        if training.setdefault(name, value) != value:
+            raise RecipeError(
+                f'{name}={training[name]} disagrees with "{path}": {json.dumps(value)} in the DeepSpeed config. '
+                'Set the latter to "auto".'
+            )
+        section[key] = "auto"
+
+    if (total := config["train_batch_size"]) != "auto":
+        config["train_batch_size"] = "auto"
+        micro = training.get("per_device_train_batch_size")
+        steps = training.get("gradient_accumulation_steps")
+        fixed = (micro or 1) * (steps or 1) * groups
+        if not isinstance(total, int) or total < fixed or total % fixed or (micro and steps and total != fixed):
+            raise RecipeError(
+                f'"train_batch_size": {total} in the DeepSpeed config cannot hold. It counts distinct samples: '
+                f"micro-batch {micro or 1} x accumulation {steps or 1} x {groups} groups. "
+                f'Set it to "auto" or to {"" if micro and steps else "a multiple of "}{fixed}.'
+            )
+        if not (micro and steps):
+            training["per_device_train_batch_size" if steps else "gradient_accumulation_steps"] = total // fixed
+    return training
+
+
+def start_deepspeed(timeout: float) -> None:
+    """Hands DeepSpeed the process group that is already up."""
+    # On CPUs this operator would be compiled first, for over a minute, and it assumes that there is one node.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(backend_name())
+    # The engine talks over its own copy of the world, which starts with torch's default timeout, not ours.
+    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
+    set_timeout(timedelta(seconds=timeout), deepspeed.utils.groups._clone_world_group())

@@ -1,0 +1,164 @@
+"""A recipe: what to fine-tune, on what, and how. It is read from YAML, and the command's flags override it."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+from transformers import TrainingArguments
+
+from sp_train.errors import SequenceParallelError
+from sp_train.finetune.data import DataOptions
+
+ATTENTION_NAMES = ("sp_auto", "sp_ulysses", "sp_allgather", "sp_ring")
+TRAINING_FIELDS = {f.name: f.type for f in dataclasses.fields(TrainingArguments) if f.init}
+_DATA_KEYS = ["train", "eval", *(option.name for option in dataclasses.fields(DataOptions))]
+_MOVED = {"output_dir": "output", "deepspeed": "deepspeed"}  # TrainingArguments fields that are top-level keys
+
+
+class RecipeError(SequenceParallelError):
+    """The recipe, the flags or the output folder cannot be used as they are."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    output: Path
+    train_data: list[str]
+    eval_data: list[str] = field(default_factory=list)
+    data_options: DataOptions = field(default_factory=DataOptions)
+    size: int | None = None
+    attention: str = "sp_auto"
+    deepspeed: str | dict[str, Any] = "zero2"
+    sp_train: dict[str, Any] = field(default_factory=dict)
+    lora: dict[str, Any] | None = None
+    freeze_vision: bool = False
+    processor: dict[str, dict[str, Any]] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    training: dict[str, Any] = field(default_factory=dict)
+
+
+_TOP_LEVEL: dict[str, Any] = {
+    **{f.name: f.type for f in dataclasses.fields(Recipe) if "data" not in f.name},
+    "data": dict[str, Any],
+}
+
+
+def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
+    """The recipe in the YAML file `path`, if any, under `overrides`, which has the same shape."""
+    values = merged(_read_file(Path(path)) if path else {}, _spelled_out(overrides))
+    where = path or "the flags"
+    for key in values.keys() - _TOP_LEVEL.keys():
+        for section, keys in (("training", TRAINING_FIELDS.keys() - _MOVED.keys()), ("data", _DATA_KEYS)):
+            if key in keys:
+                raise RecipeError(f'"{key}" in {where} belongs under "{section}:".')
+    refuse_unknown(values, [*_TOP_LEVEL, "extends"], where)
+    values = {key: _converted(value, _TOP_LEVEL[key], key) for key, value in values.items() if value is not None}
+
+    data = values.pop("data", {})
+    refuse_unknown(data, _DATA_KEYS, f'"data:" of {where}')
+    for flag, value in (("model", values.get("model")), ("data", data.get("train")), ("output", values.get("output"))):
+        if not value:
+            raise RecipeError(f'No {flag} is given. Pass --{flag}, or set "{flag}:" in a recipe.')
+    if values.get("attention", "sp_auto") not in ATTENTION_NAMES:
+        raise RecipeError(f"attention={values['attention']!r} is not one of {', '.join(ATTENTION_NAMES)}.")
+
+    values["training"] = _training(values.get("training", {}), f'"training:" of {where}')
+    values["output"] = values["output"].expanduser()
+    if "lora" in values:
+        values["lora"] = _lora(values["lora"], f'"lora:" of {where}')
+    train, held_out = (_sources(data.pop(key, None), key) for key in ("train", "eval"))
+    return Recipe(train_data=train, eval_data=held_out, data_options=DataOptions(**data), **values)
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str], where: str) -> None:
+    for key in given:
+        if key not in known:
+            nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0)[0]
+            raise RecipeError(f'Unknown key "{key}" in {where}. Did you mean "{nearest}"?')
+
+
+def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        raise RecipeError(f'{path} extends itself. Remove one "extends:".')
+    try:
+        values = yaml.load(path.read_bytes(), _Loader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise RecipeError(f"Cannot read the recipe {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise RecipeError(f'{path} is not a recipe: it should hold keys such as "model:" and "data:".')
+    if isinstance(config := values.get("deepspeed"), str) and (path.parent / config).is_file():
+        values["deepspeed"] = str(path.parent / config)
+    base = values.pop("extends", None)
+    inherited = _read_file(path.parent / str(base), (*extended_by, path.resolve())) if base else {}
+    return merged(inherited, _spelled_out(values))
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # PyYAML keeps the last of two equal keys, so a second "training:" would silently drop the first.
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.YAMLError(f'"{key.value}" is given a second time on line {key.start_mark.line + 1}.')
+        return super().construct_mapping(node, deep)
+
+
+def _spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Expands `data: FILE` and `lora: true`, so that they merge with the long forms."""
+    values = dict(values)
+    if isinstance(values.get("data"), str | list):
+        values["data"] = {"train": values["data"]}
+    if isinstance(values.get("lora"), bool):
+        values["lora"] = {} if values["lora"] else None
+    return values
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    sections = [key for key in changes if isinstance(base.get(key), dict) and isinstance(changes[key], dict)]
+    return base | changes | {key: merged(base[key], changes[key]) for key in sections}
+
+
+def _converted(value: Any, kind: Any, name: str) -> Any:
+    """Flags are all strings, and to YAML `1e-5` is a string and `no` is False: the declared type decides."""
+    choices = typing.get_args(kind) or (kind,)
+    if value is False and str in choices and bool not in choices:
+        return "no"
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    try:
+        return pydantic.TypeAdapter(kind, config=config).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise RecipeError(f"{name}={value!r} is not valid. {error.errors()[0]['msg']}.") from None
+
+
+def _sources(value: Any, key: str) -> list[str]:
+    return _converted([value] if isinstance(value, str) else value or [], list[str], f"data.{key}")
+
+
+def _training(values: dict[str, Any], where: str) -> dict[str, Any]:
+    refuse_unknown(values, TRAINING_FIELDS, where)
+    for key in values.keys() & _MOVED.keys():
+        raise RecipeError(f'Set "{_MOVED[key]}:" at the top of the recipe, in place of "{key}" in {where}.')
+    if values.get("parallelism_config"):
+        raise RecipeError(f"parallelism_config in {where} would shard the model a second time. Use --size alone.")
+    return {key: _converted(value, TRAINING_FIELDS[key], key) for key, value in values.items()}
+
+
+def _lora(values: dict[str, Any], where: str) -> dict[str, Any]:
+    from peft import LoraConfig  # a second or two that full fine-tuning can save
+
+    refuse_unknown(values, [f.name for f in dataclasses.fields(LoraConfig)], where)
+    numbers = {"r": pydantic.PositiveInt, "lora_alpha": int | float, "lora_dropout": float}
+    values = {key: _converted(value, numbers.get(key, Any), f"lora.{key}") for key, value in values.items()}
+    rank = values.get("r", 16)
+    values = {"r": rank, "lora_alpha": 2 * rank, "task_type": "CAUSAL_LM"} | values
+    try:
+        LoraConfig(**values)
+    except (TypeError, ValueError) as error:
+        raise RecipeError(f"{where} is not valid: {error}") from error
+    return values
