@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,10 +26,14 @@ class DataOptions:
     fps: float = _option(1.0, float, "frames taken from each second of a video (default: 1)")
     max_frames: int = _option(64, int, "the most frames taken from one video (default: 64)", metavar="N")
     max_pixels: int | None = _option(None, int, "shrink each image and frame to this many pixels", metavar="N")
+    image_kwargs: Mapping[str, Any] | None = _option(
+        None, dict, """settings of the image processor, such as '{"do_image_splitting": false}'""", metavar="JSON"
+    )
     allow_remote: bool = _option(False, bool, "fetch media named by http(s) URLs")
     skip_bad_rows: bool = _option(False, bool, "skip and count bad rows, and do not stop at them")
     streaming: bool = _option(False, bool, "read rows in file order as they are needed, with no check of the whole set")
     split: str | None = _option(None, str, "the split of a `datasets` folder or name (default: train)")
+    subset: str | None = _option(None, str, "the configuration of a `datasets` folder or name, where it has several")
 
     def __post_init__(self) -> None:
         for option in dataclasses.fields(self):
@@ -41,7 +47,7 @@ class DataOptions:
             elif kind is float:
                 valid, wanted = type(value) in (int, float) and 0 < value < math.inf, "a number above 0"
             else:
-                valid, wanted = type(value) is kind, "true or false" if kind is bool else "a string"
+                valid, wanted = type(value) is kind, {bool: "true or false", str: "a string", dict: "a mapping"}[kind]
             if not valid:
                 raise DataError(f"{option.name}={value!r} is not valid. Set {_flag(option.name)} to {wanted}.")
 
@@ -57,7 +63,10 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     for option in dataclasses.fields(DataOptions):
         flag = dict(option.metadata)
         kind = flag.pop("kind")
-        flag.update({"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind})
+        if kind is bool:
+            flag["action"] = argparse.BooleanOptionalAction
+        else:
+            flag["type"] = json.loads if kind is dict else kind
         group.add_argument(_flag(option.name), default=argparse.SUPPRESS, **flag)
 
 

@@ -1,0 +1,182 @@
+import argparse
+import json
+import os
+import struct
+import zlib
+
+import pytest
+
+from sp_train.finetune.data import DataError, DataOptions, add_data_arguments, data_options, jsonfile, limits
+from tests.data.helpers import batches, chat, picture, png, prepare, text, write, write_video
+
+GOOD = chat("a", "b")
+BAD = [
+    (chat("?", "!", image="gone.png"), "image 'gone.png' is missing"),
+    (chat("?", "!", image="x" * 5000), "is missing"),
+    (chat("?", "!", image="a\0.png"), "is missing"),
+    (chat("?", "!", image="page.png"), "image 'page.png' is broken"),
+    (chat("?", "!", image="half.jpg"), "image 'half.jpg' is broken"),
+    (chat("?", "!", image="."), "is broken"),
+    (chat("?", "!", image="huge.png"), "limit of 150,000,000 pixels"),
+    (chat("?", "!", image="vast.png"), "limit of 150,000,000 pixels"),
+    (chat("?", "!", image="sliver.png"), "processor refuses the image of 300 x 1"),
+    (chat("?", "!", image="data:image/png;base64,A"), "data URL is broken"),
+    (chat("?", "!", image="s3://bucket/a.png"), "s3 URL"),
+    (chat("?", "!", image=3), "3 is not the path"),
+    (chat("?", "!", video="page.png.mp4"), "video 'page.png.mp4' is broken"),
+    (chat("?", "!", video="half.mp4"), "video 'half.mp4' is broken: it ends after"),
+    (chat("?", "!", video=["a.png", "gone.png"]), "frame 'gone.png' is missing"),
+    (chat("<image><image>", "!", image="a.png"), "2 <image> marker(s) do not match the 1 image(s)"),
+    (chat("<image>", "!", images=["a.png", "b.png"]), "1 <image> marker(s) do not match the 2 image(s)"),
+    (chat("<video>", "!"), "1 <video> marker(s) do not match the 0 video(s)"),
+    (chat([{"type": "image", "index": 1}], "!", image="a.png"), "index 1, but the row lists 1"),
+    (chat([{"type": "image", "index": -1}], "!", image="a.png"), "index -1"),
+    (chat([{"type": "input_audio"}], "!"), "type 'input_audio'"),
+    (chat("?"), "no answer"),
+    (chat("?", " \n"), "no answer"),
+    (chat("?", None), "no answer"),
+    (chat("?", [text("")]), "no answer"),
+    ({"instruction": "?"}, "no answer"),
+    ({"messages": []}, "no answer"),
+    ({"messages": [{"role": "narrator", "content": "x"}]}, "unknown role 'narrator'"),
+    ({"messages": ["hello"]}, "turn 1 must be a JSON object"),
+    ({"messages": "hello"}, "must be a list of turns"),
+    ({"mesages": []}, "['mesages']"),
+    ({"text": ""}, "`text` is empty"),
+    ({"text": "x", "image": "a.png"}, "cannot hold images"),
+    (json.dumps(chat("\ud83d", "!")), "half of a character"),
+    ('{"messages": [{"role": "user"', "bad JSON"),
+    ('{"text": "a", "text": "b"}', "comes twice"),
+    ("null", "must be a JSON object"),
+    ('{"text": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "limit of 64 levels"),
+    ("[" * 100_000, "limit of 64 levels"),
+]
+
+
+def png_that_claims(side):
+    data = bytearray(png(picture()))
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return data
+
+
+def test_every_bad_row_is_named_or_skipped_and_counted(folder):
+    for name in ("page.png", "page.png.mp4"):
+        (folder / name).write_text("<html>Not found</html>")
+    picture(64, 64).save(folder / "half.jpg")
+    write_video(folder / "half.mp4", movflags="faststart")
+    for name in ("half.jpg", "half.mp4"):
+        os.truncate(folder / name, (folder / name).stat().st_size - 300)
+    (folder / "huge.png").write_bytes(png_that_claims(13_000))
+    (folder / "vast.png").write_bytes(png_that_claims(100_000))
+    picture(300, 1).save(folder / "sliver.png")
+
+    for row, cause in BAD:
+        with pytest.raises(DataError) as raised:
+            prepare(write(folder / "x.jsonl", [GOOD, "", row, GOOD]), "qwen2_5_vl")
+        assert str(raised.value).startswith(f"{folder / 'x.jsonl'}, row 2 (line 3): ")
+        assert cause in str(raised.value)
+    rows = [line for row, _ in BAD for line in (GOOD, row)]
+    data = prepare(write(folder / "x.jsonl", rows), "qwen2_5_vl", skip_bad_rows=True)
+    assert len(data.dataset) == data.summary.samples == data.summary.bad == len(BAD)
+
+
+def test_a_text_model_refuses_images(folder):
+    with pytest.raises(DataError, match="row 1: the row has images, but the model takes only text"):
+        prepare(write(folder / "x.jsonl", [chat("?", "!", image="a.png")]), "llama")
+
+
+@pytest.mark.parametrize("chunk", [7, 2**16])
+def test_bad_rows_of_an_array_do_not_hide_the_rest(folder, monkeypatch, chunk):
+    monkeypatch.setattr(jsonfile, "_CHUNK", chunk)
+    tricky = json.dumps({"text": 'a ]} \\ " [{ é'}, ensure_ascii=False)
+    rows = [tricky, '{"text": "C:\\data"}', "null", '{\n"text": "open\n}', '"a, b"', '{"text": "a",}', tricky]
+    (folder / "x.json").write_text("[\n" + ",\n".join(rows) + "\n]")
+    with pytest.raises(DataError, match=r"row 2 \(line 3\): bad JSON: Invalid \\escape at line 3"):
+        prepare(folder / "x.json", "qwen2")
+    data = prepare(folder / "x.json", "qwen2", skip_bad_rows=True)
+    assert [(row.place.row, row.load()) for (row,) in data.dataset] == [(n, json.loads(tricky)) for n in (1, 7)]
+    assert data.summary.bad == 5
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'[{"text": "a"}, {"text": "b', "row 2 .*ends inside this row"),
+        (b'[{"text": "a"},', "ends before its closing"),
+        (b"[" * 200_000, "limit of 64 levels"),
+        (b"", "has no rows"),
+        (b"[]", "has no rows"),
+        (b"\x1f\x8b\x08\x00", "is compressed"),
+        (b"PAR1 and no more", "cannot be read"),
+        (b"question,answer\na,b\n", "no rows but bad ones"),
+    ],
+    ids=range(8),
+)
+def test_a_file_that_cannot_be_read_is_never_skipped(folder, content, message):
+    (folder / "x.json").write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        prepare(folder / "x.json", "qwen2", skip_bad_rows=True)
+
+
+def test_a_legacy_encoding_is_not_guessed(folder):
+    (folder / "x.jsonl").write_text('{"text": "tea"}\n{"text": "café"}\n', encoding="cp1252")
+    with pytest.raises(DataError, match="row 2: byte 0xe9 is not valid UTF-8"):
+        prepare(folder / "x.jsonl", "qwen2")
+
+
+def test_limits_on_size(folder, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(limits, "MAX_TEXT_CHARACTERS", 100)
+    rows = [GOOD, {"text": "x" * 200_000}, {"text": "x" * 101}, {"text": "x" * 100}]
+    with pytest.raises(DataError, match=r"row 2: .*limit of 1,000 characters\n.*row 3: .*limit of 100\n"):
+        prepare(write(folder / "x.jsonl", rows), "qwen2")
+    assert [row.load() for (row,) in prepare(folder / "x.jsonl", "qwen2", skip_bad_rows=True).dataset] == rows[::3]
+    (folder / "x.json").write_text(json.dumps(rows))
+    with pytest.raises(DataError, match=r"row 2 .*limit of 1,000 characters"):
+        prepare(folder / "x.json", "qwen2")
+
+
+def test_what_changes_after_the_check(folder):
+    path = write(folder / "x.jsonl", [GOOD, chat("?", "!", image="a.png")])
+    strict, lenient = prepare(path, "llava"), prepare(path, "llava", skip_bad_rows=True)
+    (folder / "a.png").unlink()
+    with pytest.raises(DataError, match=r"row 2: image 'a\.png' is missing"):
+        strict.collator([strict.dataset[1]])
+    labels = lenient.collator(list(lenient.dataset))["labels"]
+    assert (labels != -100).any(dim=1).tolist() == [True, False]
+    write(path, [chat("other", "rows")])
+    with pytest.raises(DataError, match="changed or removed while in use"):
+        lenient.collator([lenient.dataset[0]])
+
+
+def test_a_stream_checks_its_start_early_and_the_rest_as_it_goes(folder):
+    with pytest.raises(DataError, match="row 2: no answer"):
+        prepare(write(folder / "x.jsonl", [GOOD, chat("?")]), "qwen2", streaming=True)
+    path = write(folder / "x.jsonl", [*[GOOD] * 70, chat("?")])
+    data = prepare(path, "qwen2", streaming=True)
+    with pytest.raises(DataError, match="row 71: no answer"):
+        list(data.dataset)
+    assert len(batches(path, "qwen2", streaming=True, skip_bad_rows=True)) == 70
+
+
+def test_a_missing_file_suggests_its_neighbour(folder):
+    write(folder / "train.jsonl", [GOOD])
+    with pytest.raises(DataError, match=r"does not exist\. Did you mean .*train\.jsonl"):
+        prepare(folder / "trian.jsonl", "qwen2")
+
+
+@pytest.mark.parametrize(
+    "option", [{"max_length": 0}, {"pack": True}, {"fps": float("nan")}, {"too_long": "trim"}, {"streaming": "no"}]
+)
+def test_a_bad_option_names_its_flag(option):
+    with pytest.raises(DataError, match="Set --" + next(iter(option)).replace("_", "-")):
+        DataOptions(**option)
+
+
+def test_flags_override_only_what_they_name():
+    parser = argparse.ArgumentParser()
+    add_data_arguments(parser)
+    args = parser.parse_args(["--pack", "64", "--no-streaming", "--image-kwargs", '{"do_resize": false}'])
+    recipe = DataOptions(pack=32, fps=2, streaming=True)
+    assert data_options(args, recipe) == DataOptions(pack=64, fps=2, image_kwargs={"do_resize": False})
