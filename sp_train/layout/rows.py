@@ -21,7 +21,8 @@ class Rows:
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._uploaded:
-            self._uploaded[device] = self.index.to(device, non_blocking=True)
+            with torch.inference_mode(False):  # a plan made for evaluation may serve training next
+                self._uploaded[device] = self.index.to(device, non_blocking=True)
         return self._uploaded[device]
 
     def take(self, source: Tensor) -> Tensor:

@@ -112,7 +112,7 @@ class BlockAttention:
     def _scores(self, block: Block, call: KernelCall) -> Scores:
         scores = self.scores
         if scores.dropout:
-            # A first query, key and head name one call in the whole group, so no two calls share random numbers.
+            # A first query, key and head name one call of this rank, so no two calls share random numbers.
             corner = int(self.queries[call.queries.index[0]]), int(block.keys[call.keys.index[0]]), self.heads.q_start
             scores = replace(scores, seed=hash((scores.seed, *corner)) % 2**63)
         if bias := self.bias:

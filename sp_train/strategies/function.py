@@ -6,22 +6,23 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sp_train.strategies.blocks import BlockAttention, PositionBias, precise
-from sp_train.strategies.shard import ShardAttention
-from sp_train.strategies.ulysses import HeadTrade, Side
 from sp_train.comm.groups import Group
 from sp_train.comm.transfers import OneAhead, Pending
 from sp_train.kernels import Kernel, Scores, select_kernel
 from sp_train.layout.heads import split_heads
 from sp_train.layout.plan import Plan
+from sp_train.strategies.blocks import BlockAttention, PositionBias, precise
+from sp_train.strategies.shard import ShardAttention
+from sp_train.strategies.ulysses import HeadTrade, Side
 
 
 @dataclass
 class Kept:
-    """Carries a checkpointed layer's result from its forward to its recomputation, which then sends and runs nothing."""
+    """Carries a checkpointed layer's result from forward to recomputation, which then sends and runs nothing."""
 
     tensors: tuple[Tensor, ...] | None = None  # `out`, then each chunk's `lse`
     offload: bool = False
@@ -55,8 +56,9 @@ def attend(
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     if scores.dropout:
-        # Drawn on the host, which checkpointing rewinds. The group's index parts groups that were seeded alike.
-        scores = replace(scores, seed=hash((int(torch.randint(2**62, (), device="cpu")), group.index)))
+        # Drawn on the host, which checkpointing rewinds. `who` parts ranks that were seeded alike.
+        who = group.index if group.handle is None else dist.get_rank()
+        scores = replace(scores, seed=hash((int(torch.randint(2**62, (), device="cpu")), who)))
     needs = scores if bias is None else replace(scores, bias=lambda q_rows, k_rows: torch.zeros(()))
     job = _Job(plan, group, select_kernel(q, v, needs, kernel), scores, bias, q.shape[1], k.shape[1])
     with torch.autocast(q.device.type, enabled=False):

@@ -8,10 +8,10 @@ backward, where their gradients go straight back to the owner and are summed the
 import torch
 from torch import Tensor
 
-from sp_train.strategies.blocks import BlockAttention, Sum
 from sp_train.comm.groups import Group
 from sp_train.comm.transfers import OneAhead, Pending, start_all_to_all
 from sp_train.layout.plan import Fetch, Plan
+from sp_train.strategies.blocks import BlockAttention, Sum
 
 
 class ShardAttention:
