@@ -29,6 +29,7 @@ class DataOptions:
     image_kwargs: Mapping[str, Any] | None = _option(
         None, dict, """settings of the image processor, such as '{"do_image_splitting": false}'""", metavar="JSON"
     )
+    video_kwargs: Mapping[str, Any] | None = _option(None, dict, "settings of the video processor", metavar="JSON")
     allow_remote: bool = _option(False, bool, "fetch media named by http(s) URLs")
     skip_bad_rows: bool = _option(False, bool, "skip and count bad rows, and do not stop at them")
     streaming: bool = _option(False, bool, "read rows in file order as they are needed, with no check of the whole set")

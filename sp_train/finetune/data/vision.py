@@ -41,6 +41,8 @@ class Vision:
         if self.placeholders:
             self._image_kwargs = _image_kwargs(processor.image_processor, options)
             self.token_type_keys = [key for key in processor(text=["."]) if key.endswith("token_type_ids")]
+        if "video" in self.placeholders:
+            self._video_kwargs = _known_kwargs(processor.video_processor, options.video_kwargs, "--video-kwargs")
 
     def image(self, image: Image.Image) -> Visual:
         return self._process("image", [image], None)
@@ -70,7 +72,7 @@ class Vision:
                 pixels, indices = torch.cat([pixels, *[pixels[-1:]] * missing]), indices + indices[-1:] * missing
             metadata = {"total_num_frames": timing.total, "fps": timing.fps, "duration": timing.total / timing.fps}
             kwargs |= {"do_sample_frames": False, "video_metadata": [metadata | {"frames_indices": indices}]}
-            inputs = {"videos": [pixels], "videos_kwargs": kwargs}
+            inputs = {"videos": [pixels], "videos_kwargs": self._video_kwargs | kwargs}
         try:
             output = dict(
                 self._processor(text=[self.placeholders[kind]], return_text_replacement_offsets=True, **inputs)
@@ -91,12 +93,16 @@ class Vision:
         )
 
 
-def _image_kwargs(image_processor: Any, options: DataOptions) -> dict[str, Any]:
-    given = dict(options.image_kwargs or {})
-    known = list(image_processor.valid_kwargs.__annotations__)
-    for key in given.keys() - known:
+def _known_kwargs(processor: Any, given: Any, flag: str) -> dict[str, Any]:
+    known = list(processor.valid_kwargs.__annotations__)
+    for key in set(given or {}) - set(known):
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-        raise DataError(f"--image-kwargs: {type(image_processor).__name__} has no {key!r}. Did you mean {nearest!r}?")
+        raise DataError(f"{flag}: {type(processor).__name__} has no {key!r}. Did you mean {nearest!r}?")
+    return dict(given or {})
+
+
+def _image_kwargs(image_processor: Any, options: DataOptions) -> dict[str, Any]:
+    given = _known_kwargs(image_processor, options.image_kwargs, "--image-kwargs")
     if options.max_pixels is None:
         return given
     # A processor that cuts tiles would enlarge a shrunken image again, so the budget has to limit its tiles too.
