@@ -83,11 +83,11 @@ class Ascend(Kernel):
     def merge(self, out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
         width = out.shape[-1]
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (out, lse, other_out, other_lse))
-        if needs_grad or width % 8 or width > 512 or lse.dtype != torch.float32 or not out.numel():
+        if needs_grad or width % 8 or width > 512 or lse.dtype not in self.dtypes or not out.numel():
             return super().merge(out, lse, other_out, other_lse)
         merged, merged_lse = torch.ops.npu.npu_attention_update(
             [x.clamp(min=_NO_KEYS).contiguous().view(-1) for x in (lse, other_lse)],
-            [x.float().contiguous().view(-1, width) for x in (out, other_out)],
+            [x.to(lse.dtype).contiguous().view(-1, width) for x in (out, other_out)],
             update_type=1,  # 0 leaves the merged lse undefined
         )
         return merged.view(out.shape), merged_lse.masked_fill(merged_lse < _NO_KEYS / 2, -torch.inf).view(lse.shape)

@@ -47,6 +47,9 @@ class Finding(NamedTuple):
     def passed(self) -> bool:
         return self.error <= self.limit  # false for NaN
 
+    def __str__(self) -> str:
+        return f"{self.what} is off by {self.error:.2g}"
+
 
 @cache
 def check_once(kernel: Kernel, shape: Shape, masks: tuple[tuple[str, Segments], ...] = tuple(TINY.items())) -> None:
@@ -58,7 +61,7 @@ def check_once(kernel: Kernel, shape: Shape, masks: tuple[tuple[str, Segments], 
 
     # A fresh thread has none of the caller's autograd, autocast, checkpointing or tracing state, and leaves none.
     with ThreadPoolExecutor(1) as thread:
-        wrong = [f"{f.what} is off by {f.error:.2g}" for f in thread.submit(run).result() if not f.passed]
+        wrong = [str(finding) for finding in thread.submit(run).result() if not finding.passed]
     if wrong:
         raise SequenceParallelError(
             f"The {kernel.name} kernel disagrees with the reference on {shape.device} in {shape.dtype}, at head width "
