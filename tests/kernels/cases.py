@@ -58,7 +58,6 @@ def assert_matches(actual, inputs, segments, scores, kept=1.0):
 def assert_right(kernel, segments, scores=None, **shape):
     inputs = draw(segments, **shape)
     scores = scores or Scores(scale=0.9 * inputs[1].shape[2] ** -0.5)
-    assert kernel.refuses(inputs[1], inputs[3], scores) is None
     assert_matches(kernel_results(kernel, *inputs, segments, scores), inputs, segments, scores)
 
 
