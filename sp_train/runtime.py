@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.groups import Group, build_group, set_current_group
 from sp_train.comm.launch import join
+from sp_train.engine import check_engine_config
 from sp_train.errors import SequenceParallelError
 from sp_train.settings import SECTION, Config, Settings, parse_settings, read_config, set_current_settings
 
@@ -36,17 +38,29 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
         world.size, f'in the "{SECTION}" section of {config}' if in_file else "in enable()"
     )
 
+    group = build_group(group_size, settings.timeout)
+    check_engine_config(engine_config, group)
+
     disable()
-    set_current_group(build_group(group_size, settings.timeout))
+    set_current_group(group)
     set_current_settings(settings)
     if importlib.util.find_spec("transformers"):
         from sp_train.hf.patches import install
 
         install(_undo)
+        patch_deepspeed(expected=bool(engine_config.keys() - {SECTION}))
+
+
+def patch_deepspeed(expected: bool = False) -> None:
+    """DeepSpeed takes seconds to import, so a job that shows no sign of using it is spared."""
+    if "deepspeed" in sys.modules or (expected and importlib.util.find_spec("deepspeed")):
+        from sp_train.hf.patches import install_deepspeed
+
+        install_deepspeed(_undo)
 
 
 def disable() -> None:
-    """Undoes `enable`. The process group stays up, and so do the models that have been parallelized."""
+    """Undoes `enable`. The process group stays up."""
     _undo.close()
     set_current_group(None)
     set_current_settings(Settings())

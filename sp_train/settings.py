@@ -12,6 +12,7 @@ from sp_train.errors import SequenceParallelError
 from sp_train.kernels import KERNEL_NAMES
 
 SECTION = "sp_train"
+_WANTED = {bool: "true or false", str: "a name", int: "a whole number above 0", float: "a number above 0"}
 Config = str | os.PathLike | Mapping[str, Any]
 
 
@@ -27,7 +28,7 @@ class Settings:
     deterministic: bool = False
     keep_logits: bool = False
     keep_attention: bool = True
-    tiled_mlp: bool = True
+    tiled_mlp: bool | None = None
     tile_tokens: int | None = None
     offload_activations: bool = False
     prefill_chunk: int | None = None
@@ -36,10 +37,9 @@ class Settings:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            kinds = (int, float) if field.type is float else get_args(field.type) or (field.type,)
+            kinds = (float, int) if field.type is float else get_args(field.type) or (field.type,)
             if type(value) not in kinds or (type(value) in (int, float) and not value > 0):
-                wanted = {bool: "true or false", str: "a name", float: "a number above 0"}.get(field.type)  # type: ignore[arg-type]
-                raise SequenceParallelError(f"{field.name}={value!r} must be {wanted or 'a whole number above 0'}.")
+                raise SequenceParallelError(f"{field.name}={value!r} must be {_WANTED[kinds[0]]}.")
         if self.kernel not in ("auto", *KERNEL_NAMES):
             raise SequenceParallelError(f"kernel={self.kernel!r} is unknown.{suggest(self.kernel, KERNEL_NAMES)}")
 

@@ -1,0 +1,73 @@
+"""The public functions for Hugging Face models. They import transformers when called, so `import sp_train` doesn't."""
+
+from collections.abc import Mapping, Sized
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
+
+from sp_train.comm.groups import current_group
+from sp_train.errors import SequenceParallelError
+from sp_train.runtime import patch_deepspeed
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(model: Model) -> Model:
+    """Shards a model that was loaded with an `sp_` attention name. In place, and harmless when called twice.
+
+    Call it on every rank, before wrapping the model in DeepSpeed, DDP or FSDP. Parameter names do not change.
+    """
+    from sp_train.hf.parallelize import find_and_shard
+
+    find_and_shard(model)
+    patch_deepspeed()
+    return model
+
+
+def group_sampler(
+    dataset: Sized, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False
+) -> DistributedSampler:
+    """A `DistributedSampler` over groups: the ranks of a group get the same samples. Call `set_epoch` as usual."""
+    group = current_group()
+    return DistributedSampler(dataset, group.count, group.index, shuffle, seed, drop_last)  # type: ignore[arg-type]
+
+
+def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
+    """`[batch, tokens - 1]` log-probabilities of `labels[:, 1:]`, 0 where ignored, on every rank, without full logits."""
+
+    def logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+        return -nn.functional.cross_entropy(logits, targets, reduction="none")
+
+    return _per_token(model, batch, temperature, logprobs)
+
+
+def token_entropy(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
+    """`[batch, tokens - 1]` entropies, in nats, of the distributions that `token_logprobs` reads its values from."""
+
+    def entropy(logits: Tensor, targets: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        return -(logprobs.exp() * logprobs.nan_to_num(nan=float("nan"), neginf=0.0)).sum(-1)
+
+    return _per_token(model, batch, temperature, entropy)
+
+
+def _per_token(model: nn.Module, batch: Mapping[str, Any], temperature: float, measure: Any) -> Tensor:
+    from sp_train.hf.head import measure_tokens
+    from sp_train.hf.masks import NOT_PARALLELIZED
+    from sp_train.hf.sharding import sharding_of
+
+    sharding = sharding_of(model)
+    if sharding is None:
+        raise SequenceParallelError(NOT_PARALLELIZED)
+    if not sharding.anatomy.model.can_generate():
+        raise SequenceParallelError(f"{type(sharding.anatomy.model).__name__} has no language-model head.")
+    if batch.get("labels") is None:
+        raise SequenceParallelError('The batch needs "labels": the token ids, with -100 where no value is wanted.')
+    if not temperature > 0:
+        raise SequenceParallelError(f"temperature={temperature} must be above 0.")
+
+    def tempered(logits: Tensor, targets: Tensor) -> Tensor:
+        return measure(logits if temperature == 1 else logits / temperature, targets)
+
+    return measure_tokens(model, batch, tempered)[:, :-1]

@@ -1,0 +1,46 @@
+"""What sp_train needs to know about a family of models, beyond what it can see."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from sp_train.hf.cut import Cut
+from sp_train.hf.stream import Stream
+
+
+class Media(Protocol):
+    """Divides a family's images and videos among the group."""
+
+    host_keys: tuple[str, ...]  # the batch's pixel tensors, which may stay on the host
+
+    def localize(self, backbone: nn.Module, inputs: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+        """The backbone's arguments to replace, so that its own code merges just this rank's features."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The defaults describe a model that only the general way suits: cut at the first layer, gathered after the last."""
+
+    # The backbone treats each token alone outside attention, given its position. So it can be handed a rank's own.
+    lean: bool = False
+    # The model passes its output layer's result, changed only element by element, to `self.loss_function`.
+    tiled_loss: bool = True
+    # `(backbone, its arguments, stream) -> position_ids` for the whole batch, or None for the usual ones.
+    positions: Callable[[nn.Module, Mapping[str, Any], Stream], Tensor | None] | None = None
+    media: Media | None = None
+    # By class name, the layers that mix tokens outside attention, and the function that shards one in place.
+    mixers: Mapping[str, Callable[[nn.Module], None]] = field(default_factory=dict)
+
+
+_registered: dict[str, Adapter] = {}
+
+
+def register_adapter(model_type: str, adapter: Adapter) -> None:
+    """Says how to shard models whose `config.model_type` is this, in place of what sp_train knows or would check."""
+    _registered[model_type] = adapter
+
+
+def registered_adapter(model_type: str) -> Adapter | None:
+    return _registered.get(model_type)

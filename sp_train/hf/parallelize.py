@@ -1,0 +1,83 @@
+"""Hooks one model instance."""
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from sp_train.comm.groups import Group, current_group
+from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.hf.adapters import Adapter, registered_adapter
+from sp_train.hf.anatomy import Anatomy, dissect, find_sharded
+from sp_train.hf.attention import ATTENTION_NAMES
+from sp_train.hf.backbone import hook_rotary, run_backbone
+from sp_train.hf.families import FAMILIES
+from sp_train.hf.head import run_language_model
+from sp_train.hf.layers import hook_layers
+from sp_train.hf.sharding import Sharding, accepts, sharding_of
+from sp_train.settings import Settings, current_settings
+
+MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lightningattention", "shortconv", "lstm")
+
+
+def find_and_shard(model: nn.Module) -> None:
+    group = current_group()
+    if sharding_of(model):
+        return
+    found = find_sharded(model)
+    if found is None:
+        raise SequenceParallelError(
+            f"{type(model).__name__} holds no transformers model with an sp_ attention name. Load it with "
+            f'attn_implementation="sp_auto" (or {", ".join(list(ATTENTION_NAMES)[1:])}) after sp_train.enable().'
+        )
+    model_type = found.config.model_type
+    adapter = registered_adapter(model_type) or FAMILIES.get(model_type) or Adapter()
+    shard(found, adapter, current_settings(), group)
+
+
+def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: Group) -> None:
+    anatomy = dissect(model)
+    _refuse_unsharded_parts(anatomy, adapter)
+    sharding = Sharding(anatomy, adapter, settings, group)
+    _keep_towers_local(anatomy)
+
+    for module in {id(module): module for module in (anatomy.backbone, anatomy.decoder)}.values():
+        sharding.wrap_forward(module, run_backbone)
+    if model is not anatomy.backbone and model.get_output_embeddings() is not None and _predicts_next_token(model):
+        sharding.wrap_forward(model, run_language_model)
+    hook_layers(sharding)
+    hook_rotary(anatomy.decoder)
+    for module in anatomy.decoder.modules():
+        if shard_mixer := adapter.mixers.get(type(module).__name__):
+            shard_mixer(module)
+
+
+def _predicts_next_token(model: PreTrainedModel) -> bool:
+    return model.can_generate() and accepts(model, "labels")
+
+
+def _refuse_unsharded_parts(anatomy: Anatomy, adapter: Adapter) -> None:
+    if getattr(anatomy.decoder.config, "layerdrop", 0):
+        raise UnsupportedModelError("With layerdrop, the ranks would skip different layers. Set config.layerdrop to 0.")
+    names = {module: name for name, module in anatomy.model.named_modules()}
+    waiting = list(reversed(anatomy.layers))
+    while waiting:
+        module = waiting.pop()
+        kind = type(module).__name__
+        if kind in adapter.mixers:
+            continue
+        convolves = isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
+        if convolves or (module not in anatomy.layers and any(word in kind.lower() for word in MIXER_WORDS)):
+            raise UnsupportedModelError(
+                f"{names[module]} ({kind}) mixes tokens outside attention, and each rank would see only its own. "
+                "Load the model with another attention name, or shard that layer through sp_train.register_adapter."
+            )
+        waiting.extend(reversed(list(module.children())))
+
+
+def _keep_towers_local(anatomy: Anatomy) -> None:
+    """transformers passes the attention name on to every part, but a vision or audio tower attends on one rank."""
+    text = {id(module.config) for module in anatomy.decoder.modules() if hasattr(module, "config")}
+    text |= {id(anatomy.model.config), id(anatomy.backbone.config), id(anatomy.model.config.get_text_config())}
+    for module in anatomy.model.modules():
+        config = getattr(module, "config", None)
+        if id(config) not in text and getattr(config, "_attn_implementation", None) in ATTENTION_NAMES:
+            config._attn_implementation = "sdpa" if getattr(module, "_supports_sdpa", True) else "eager"

@@ -1,0 +1,91 @@
+"""Runs a token-wise function by tiles, so that only one tile's wide intermediate values ever exist."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sp_train.memory.randomness import RandomState
+
+# Values in a tile's widest tensor: enough to keep an accelerator's matrix units busy, or to sit near a CPU's cache.
+ACCELERATOR_TILE = 2**28
+CPU_TILE = 2**22
+FEWEST_TOKENS = 128  # below this, adding up the weights' gradients costs as much as computing them
+
+
+def tile_tokens(width: int, device_type: str) -> int:
+    return max((CPU_TILE if device_type == "cpu" else ACCELERATOR_TILE) // width, FEWEST_TOKENS)
+
+
+def tiled(function: Callable[[Tensor, slice], Tensor], x: Tensor, parameters: Iterable[Tensor], tokens: int) -> Tensor:
+    """`function(x[rows], rows)` for each tile of at most `tokens` rows, end to end. Backward recomputes each tile.
+
+    `parameters` are all that `function` uses. Each gets one gradient, summed over the tiles in fp32, since ZeRO
+    reduces a gradient as soon as it arrives.
+    """
+    if len(x) <= tokens:
+        return function(x, slice(0, len(x)))
+    count = -(-len(x) // tokens)
+    tiles = [slice(len(x) * tile // count, len(x) * (tile + 1) // count) for tile in range(count)]
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if not torch.is_grad_enabled() or not (x.requires_grad or trained):
+        return _by_tiles(function, x, tiles)
+    return _Tiled.apply(_Save.apply(x if x.requires_grad else x.detach().requires_grad_()), function, tiles, *trained)
+
+
+def _by_tiles(function: Callable[[Tensor, slice], Tensor], x: Tensor, tiles: list[slice]) -> Tensor:
+    first = function(x[tiles[0]], tiles[0])
+    result = first.new_empty(len(x), *first.shape[1:])
+    result[tiles[0]] = first
+    for rows in tiles[1:]:
+        result[rows] = function(x[rows], rows)
+    return result
+
+
+class _Save(torch.autograd.Function):
+    """Saves the input *before* the work. A checkpoint stops recomputing at its last saved tensor, so it skips that."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, function: Callable[[Tensor, slice], Tensor], tiles: list[slice], *parameters: Tensor
+    ) -> Tensor:
+        kind = x.device.type
+        ctx.saver, ctx.function, ctx.tiles, ctx.parameters = x.grad_fn, function, tiles, parameters
+        ctx.random = RandomState(x.device)
+        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        return _by_tiles(function, x, tiles)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saver.saved_tensors
+        dx = torch.empty_like(x)
+        totals: list[Tensor | None] = [None] * len(ctx.parameters)
+        with ctx.random.replayed():
+            for rows in ctx.tiles:
+                tile = x[rows].detach().requires_grad_()
+                with torch.enable_grad(), torch.autocast(*ctx.autocast):
+                    result = ctx.function(tile, rows)
+                dx[rows], *terms = torch.autograd.grad(result, (tile, *ctx.parameters), grad[rows], allow_unused=True)
+                totals = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
+                del terms
+        return dx, None, None, *totals
+
+
+def _add(total: Tensor | None, term: Tensor | None) -> Tensor | None:
+    if term is None:
+        return total
+    return term.to(torch.promote_types(term.dtype, torch.float32)) if total is None else total.add_(term)
