@@ -34,7 +34,7 @@ def group_sampler(
 
 
 def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
-    """`[batch, tokens - 1]` log-probabilities of `labels[:, 1:]`, 0 where ignored, on every rank, without full logits."""
+    """`[batch, tokens - 1]` log-probabilities of `labels[:, 1:]`, 0 where ignored, on every rank. It is tiled."""
 
     def logprobs(logits: Tensor, targets: Tensor) -> Tensor:
         return -nn.functional.cross_entropy(logits, targets, reduction="none")

@@ -15,7 +15,7 @@ SAMPLED = 1 << 16  # values of a floating-point tensor that are compared
 
 
 def disagreement(entries: Mapping[str, Any], group: Group) -> str | None:
-    """Says which `entries` differ between which ranks, or None. One small collective; all ranks get the same verdict."""
+    """Says which `entries` differ between which ranks, or None. One small collective; one verdict for all."""
     if group.size == 1:
         return None
     slots = {name: zlib.crc32(name.encode()) % SLOTS for name in entries}

@@ -21,7 +21,7 @@ class Media(Protocol):
 
 @dataclass(frozen=True)
 class Adapter:
-    """The defaults describe a model that only the general way suits: cut at the first layer, gathered after the last."""
+    """The defaults describe the general way: cut at the first layer, gathered after the last."""
 
     # The backbone treats each token alone outside attention, given its position. So it can be handed a rank's own.
     lean: bool = False

@@ -42,7 +42,7 @@ def sharded_mask(
     expected = (1, len(cut.rows)) if call.lean else cut.stream.shape
     if (batch_size, q_length) != expected or kv_length != q_length:
         raise UnsupportedModelError(
-            f"The model asks for a mask of {q_length} queries and {kv_length} keys, on a batch of {expected[1]} tokens. "
+            f"The model asks for a mask of {q_length} queries and {kv_length} keys, for {expected[1]} tokens. "
             "Cross-attention and tokens that the model inserts cannot be sharded. Load it with another attention name."
         )
     ranges = read_ranges(mask_function, cut.stream, torch.device(device))

@@ -1,4 +1,4 @@
-"""Every change that `enable` makes to another library. Each passes models with other attention names straight through."""
+"""Every change that `enable` makes to another library. None touches a model with another attention name."""
 
 import functools
 import importlib.util
@@ -92,7 +92,7 @@ def _deepspeed_initialize(original: Callable[..., Any], *args: Any, **kwargs: An
     for name in ("mpu", "mesh_param", "training_data"):
         if call.get(name) is not None:
             raise SequenceParallelError(
-                f"Leave {name} out of deepspeed.initialize: the engine must treat all ranks alike, and the data must be "
+                f"Leave {name} out of deepspeed.initialize: the engine must treat all ranks alike, and data must be "
                 "sharded over groups, with sp_train.group_sampler."
             )
     for module in tiled_modules(sharding) if sharding else ():

@@ -101,7 +101,7 @@ class Sharding:
             sharding, inner = vars(module)["_sp_train"]
             return around(sharding, module, inner, dict(zip(positional, args, strict=False), **kwargs))
 
-        # The Trainer reads the signature. Accelerate follows `__wrapped__` to take its own wrappers off, and must stop here.
+        # The Trainer reads the signature. Accelerate follows `__wrapped__` to unwrap, and must stop here.
         vars(forward).pop("__wrapped__", None)
         vars(forward)["__signature__"] = signature
         vars(module)["_sp_train"] = self, module.forward

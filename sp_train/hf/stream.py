@@ -49,13 +49,13 @@ class Stream:
         return whole.index_copy(0, self.slots.to(values.device), values).unflatten(0, self.shape)
 
     def default_positions(self) -> Tensor:
-        """`[batch, tokens]`: what a model counts by itself, which includes padding, or from 0 in each packed document."""
+        """`[batch, tokens]`: as a model counts by itself, padding included, or from 0 in each packed document."""
         if self.packed:
             return self.spread(torch.arange(len(self)) - self.per_token(self.borders[:-1]))
         return torch.arange(self.shape[1]).expand(self.shape)
 
     def targets(self, inputs: Mapping[str, Any]) -> Tensor:
-        """`[batch, tokens]`: the label that each position predicts. Padding predicts none, nor does a document's end."""
+        """`[batch, tokens]`: the label that each position predicts. Padding and a document's end have none."""
         name = "labels" if inputs.get("shift_labels") is None else "shift_labels"
         labels, ignored = inputs[name], inputs.get("ignore_index", IGNORED)
         if tuple(labels.shape) != self.shape:
