@@ -61,7 +61,7 @@ def _dispatch(name, *args, **kwargs):
 
 @contextmanager
 def no_torch_cuda():
-    """Fails if sp_train reads any attribute of `torch.cuda` or `torch.backends.cuda`, or imports flash-attn."""
+    """Fails if sp_train reads any attribute of `torch.cuda` or `torch.backends.cuda`."""
     touched = []
 
     class Watched(ModuleType):
@@ -71,17 +71,11 @@ def no_torch_cuda():
                 touched.append(f"{caller.f_code.co_filename}:{caller.f_lineno} reads {name}")
             return super().__getattribute__(name)
 
-    class Finder:
-        def find_spec(self, name, path=None, target=None):
-            if name.startswith("flash_attn"):
-                touched.append(f"import {name}")
-
     modules = {module: type(module) for module in (torch.cuda, torch.backends.cuda)}
     try:
         for module in modules:
             module.__class__ = Watched
-        with patch.object(sys, "meta_path", [Finder(), *sys.meta_path]):
-            yield
+        yield
     finally:
         for module, original in modules.items():
             module.__class__ = original
@@ -103,9 +97,14 @@ def emulated_npu(limits=None, float64=False):
         operators.max_tokens, operators.max_segments, operators.max_heads, _ = kernel.limits
     if float64:
         kernel.dtypes, operators.dtypes = (*kernel.dtypes, torch.float64), (*operators.dtypes, torch.float64)
+    kernels = {"ascend": kernel, "reference": select.KERNELS["reference"]}  # reaching for flash-attn fails
     _running.append(operators)
     try:
-        with patch.dict(select.KERNELS, ascend=kernel), patch.dict(select.FUSED, cpu=("ascend",)), no_torch_cuda():
+        with (
+            patch.dict(select.KERNELS, kernels, clear=True),
+            patch.dict(select.FUSED, cpu=("ascend",)),
+            no_torch_cuda(),
+        ):
             yield operators
     finally:
         _running.pop()
