@@ -108,7 +108,8 @@ def _highlight(sample: Sample, tokenizer: Any, colour: bool) -> str:
 
 def _decode(ids: list[int], tokenizer: Any) -> str:
     """The text, with a run of one special token written as <image>*64."""
-    added, shortened = tokenizer.added_tokens_decoder, []
+    added = tokenizer.added_tokens_decoder
+    shortened: list[int] = []
     for id_, group in itertools.groupby(ids):
         count = len(list(group))
         folded = id_ in added and count > 3

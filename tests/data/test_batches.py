@@ -3,6 +3,7 @@
 import gc
 import pickle
 import random
+import sys
 import tracemalloc
 from unittest import mock
 
@@ -158,6 +159,7 @@ def test_memory_does_not_grow_with_the_rows(folder, array):
             data = prepare(folder / "x.json", "qwen2", pack=32)
             assert data.summary.samples == count
             gc.collect()
+            sys._clear_type_cache()  # it keeps up to 4,096 attribute names alive
             return tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
@@ -174,7 +176,8 @@ def _prepare_on_rank(paths, **options):
             data = prepare(paths[torch.distributed.get_rank()], "qwen2", **options)
         except DataError as error:
             return str(error)
-    return judge.call_count, data.summary, [[row.place for row in item] for item in data.dataset]
+    measured = sum(call.args[2] == "measure" for call in judge.call_args_list)
+    return measured, data.summary, [[row.place for row in item] for item in data.dataset]
 
 
 def test_ranks_share_the_check_and_agree(folder, ranks):

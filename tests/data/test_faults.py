@@ -3,11 +3,17 @@ import json
 import os
 import struct
 import zlib
+from types import SimpleNamespace
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from sp_train.finetune.data import DataError, DataOptions, add_data_arguments, data_options, jsonfile, limits
-from tests.data.helpers import batches, chat, picture, png, prepare, text, write, write_video
+from sp_train.finetune.data.check import judge
+from sp_train.finetune.data.encode import Encoder
+from sp_train.finetune.data.rows import Place, Row
+from tests.data.helpers import batches, chat, picture, png, prepare, processor, text, write, write_video
 
 GOOD = chat("a", "b")
 BAD = [
@@ -79,6 +85,49 @@ def test_every_bad_row_is_named_or_skipped_and_counted(folder):
     rows = [line for row, _ in BAD for line in (GOOD, row)]
     data = prepare(write(folder / "x.jsonl", rows), "qwen2_5_vl", skip_bad_rows=True)
     assert len(data.dataset) == data.summary.samples == data.summary.bad == len(BAD)
+
+
+KEYS = ["role", "content", "type", "text", "image", "images", "video", "index", "path", "fps", "frames", "base64"]
+KEYS += ["system", "tools", "tool_calls", "function", "name", "history", "instruction", "prompt", "messages", "bytes"]
+WORDS = [
+    "",
+    "a.png",
+    "<image>",
+    "user",
+    "assistant",
+    "image",
+    "video",
+    "[",
+    "~\0",
+    "data:,\ud800",
+    "\ufdd10\ufdd1",
+    "\ufdd0",
+]
+JUNK = st.recursive(
+    st.sampled_from([*WORDS, None, True, 0, -1, 1e308, 1e-320, float("nan")]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from(KEYS), JUNK), min_size=1, max_size=2))
+def test_any_value_anywhere_gives_a_sample_or_a_message(folder, changes):
+    parts = [{"type": "image", "path": "a.png"}, {"type": "video", "video": ["a.png"]}, text("?")]
+    row = chat(parts, "!")
+    objects = [row, *parts, *row["messages"]]
+    for where, key, value in changes:
+        objects[where][key] = value
+    source = SimpleNamespace(name="x", folders=(folder,))
+    verdict, _ = judge(Row(source, Place(1), lambda: row), Encoder(processor("smolvlm"), DataOptions()))
+    assert verdict.labelled > 0 or verdict.fault.startswith("x, row 1: ")
+
+
+def test_a_missing_file_in_the_last_row_is_found_before_anything_is_decoded(folder, monkeypatch):
+    monkeypatch.delattr("sp_train.finetune.data.encode.load_image")
+    rows = [*[chat("?", "!", image="a.png")] * 99, chat("?", "!", image="gone.png")]
+    with pytest.raises(DataError, match=r"row 100: image 'gone\.png' is missing"):
+        prepare(write(folder / "x.jsonl", rows), "llava")
 
 
 def test_a_text_model_refuses_images(folder):

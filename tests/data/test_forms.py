@@ -45,6 +45,8 @@ def test_every_layout_gives_the_same_batch(folder, expected):
         llava("<image>\n<image>\nWhich?"),
         llava("<image>\r\n<image>\r\nWhich?"),
         llava("Which?"),
+        {**llava("Which?"), "image": None, "image_paths": ["a.png", "b.png"]},
+        {"messages": [SYSTEM, {"role": "user", "content": "Which?", "images": ["a.png", "b.png"]}, *typed()[2:]]},
         {**chat("Which?", *REST), "system": SYSTEM["content"], "images": ["a.png", "b.png"], "videos": []},
         {**SHAREGPT, "messages": json.dumps(SHAREGPT["messages"])},
         {**SHAREGPT, "images": ["my photos\\été 1.png", ".\\b.png"]},

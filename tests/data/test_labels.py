@@ -96,6 +96,12 @@ def test_a_reasoning_template_that_rewrites_earlier_answers(folder):
     assert labelled_spans(batch, qwen3) == ["one<|im_end|>", "<think>\nso\n</think>\n\ntwo<|im_end|>"]
 
 
+def test_a_template_with_no_system_role_gets_it_in_the_first_question(folder):
+    gemma = published("gemma", ["<start_of_turn>", "<end_of_turn>"], "<eos>")
+    batch = encode(folder, chat("Why?", "So.", system="Be brief."), gemma)
+    assert_same(batch, encode(folder, chat("Be brief.\n\nWhy?", "So."), gemma))
+
+
 def test_tool_calls_are_learnt_and_their_results_are_not(folder):
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
     messages = [
@@ -172,11 +178,10 @@ def test_a_template_that_cannot_take_the_conversation_says_so(folder):
     row["messages"].insert(0, {"role": "user", "content": "twice"})
     with pytest.raises(DataError, match=r"row 1: .*roles must alternate"):
         encode(folder, row, "gemma3")
-    no_system = with_template(
-        "{% for m in messages if m.role != 'system' %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
-    )
-    with pytest.raises(DataError, match="leaves out the system turn"):
-        encode(folder, chat("a", "b", system="S"), no_system)
+    row = chat("a", "b", "c", "d")
+    row["messages"].insert(2, {"role": "system", "content": "S"})
+    with pytest.raises(DataError, match=r"leaves out the system turn \(turn 3\)"):
+        encode(folder, row, with_template("{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"))
     base = copy.deepcopy(tokenizer("llama"))
     base.chat_template = None
     with pytest.raises(DataError, match="no chat template"):

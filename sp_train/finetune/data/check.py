@@ -83,7 +83,9 @@ def judge(row: Row, encoder: Encoder, effort: Effort = "measure") -> tuple[Verdi
     return Verdict(len(sample.input_ids), labelled, kinds.count("image"), kinds.count("video"), sample.cut), sample
 
 
-def usable_rows(rows: Iterable[Row], encoder: Encoder, summary: Summary, shared: bool) -> Iterator[tuple[Row, int]]:
+def usable_rows(
+    rows: Iterable[Row], encoder: Encoder, summary: Summary, shared: bool, effort: Effort = "measure"
+) -> Iterator[tuple[Row, int]]:
     """The rows to train on, with their lengths. With `shared`, all ranks call this, and all get the same."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if shared and dist.is_initialized() else (0, 1)
     remaining = iter(rows)
@@ -91,7 +93,7 @@ def usable_rows(rows: Iterable[Row], encoder: Encoder, summary: Summary, shared:
 
     def judge_share() -> tuple[int, list[Verdict]]:
         chunk[:] = itertools.islice(remaining, ROWS_PER_EXCHANGE * world)
-        return hash(tuple(row.place for row in chunk)), [judge(row, encoder)[0] for row in chunk[rank::world]]
+        return hash(tuple(row.place for row in chunk)), [judge(row, encoder, effort)[0] for row in chunk[rank::world]]
 
     while True:
         digests, shares = zip(*(gather(judge_share) if world > 1 else [judge_share()]), strict=True)

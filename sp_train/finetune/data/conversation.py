@@ -1,6 +1,6 @@
 """Turns a row of any layout into one form, so that a conversation gives the same tokens however it is written."""
 
-import math
+import json
 import re
 import reprlib
 from collections.abc import Iterator
@@ -66,7 +66,7 @@ def read_row(value: Any, markers: bool = True) -> Conversation | str:
     row = _fields(value, "a row")
     if row.get("audio") or row.get("audios"):
         raise BadRow("the row has audio, which is not supported")
-    listed = {kind: _listed(row, kind) for kind in KINDS}
+    listed = _listed_media(row)
     messages = _messages(row)
     if messages is None:
         if any(listed.values()):
@@ -82,10 +82,11 @@ def read_row(value: Any, markers: bool = True) -> Conversation | str:
     _fill_slots(turns, listed)
     for turn in turns:
         turn.parts = _tidy(turn.parts)
-    _check_length(sum(len(turn.text) for turn in turns))
+    tools = _decoded(row.get("tools")) or None
+    extras = json.dumps([tools, *(turn.fields for turn in turns if turn.fields)], ensure_ascii=False, default=str)
+    _check_length(sum(len(turn.text) for turn in turns) + len(_text(extras, "a tool, a name or a reasoning field")))
     if not any(turn.labelled for turn in turns):
         raise BadRow("no answer: the conversation has no assistant turn to learn from")
-    tools = _decoded(row.get("tools")) or None
     return Conversation([turn for turn in turns if turn.parts or turn.role != "system"], tools)
 
 
@@ -122,12 +123,16 @@ def _turn(value: Any, number: int, markers: bool) -> Turn:
     content = _first(message, "content", "value", "text")
     if content is None and role == "user":
         raise BadRow(f"turn {number} has no `content` or `value`")
+    listed = _listed_media(message)  # as Ollama writes them
+    markers = markers or any(listed.values())
     items = content if isinstance(content, list) else [content]
     parts = [part for item in items if item is not None for part in _parts(item, f"turn {number}", markers)]
     fields = {key: message[key] for key in _TEMPLATE_FIELDS if message.get(key)}
     if "tool_calls" in fields:
         fields["tool_calls"] = [_tool_call(call) for call in _as_list(_decoded(fields["tool_calls"]))]
     turn = Turn(role, parts, fields, labelled=role == "assistant" and message.get("weight") != 0)
+    if any(listed.values()):
+        _fill_slots([turn], listed)
     if role == "assistant" and not turn.text.strip() and "tool_calls" not in fields:
         raise BadRow(f"no answer: the assistant's turn (turn {number}) is empty")
     return turn
@@ -165,8 +170,8 @@ def _media_part(part: dict[str, Any], kind: str, where: str) -> Medium | _Slot:
 def _medium(kind: str, value: Any, fps: Any = None) -> Medium:
     if kind == "video" and isinstance(value, dict) and value.get("frames"):
         value, fps = value["frames"], value.get("fps")
-    if fps is not None and not (type(fps) in (int, float) and 0 < fps < math.inf):
-        raise BadRow(f"a video has fps={reprlib.repr(fps)}, where a number above 0 is needed")
+    if fps is not None and not (type(fps) in (int, float) and 1e-6 <= fps <= 1e6):
+        raise BadRow(f"a video has fps={reprlib.repr(fps)}, where a number of frames a second is needed")
     if kind == "video" and isinstance(value, list) and value:
         return Medium(kind, tuple(_reference(frame, "frame") for frame in value), fps)
     return Medium(kind, _reference(value, kind), fps)
@@ -177,14 +182,19 @@ def _reference(value: Any, kind: str) -> Reference:
         value = value.get("bytes") or value.get("path") or value.get("url") or value
     if not isinstance(value, str | bytes) or not value:
         raise BadRow(f"{reprlib.repr(value)} is not the path or URL of any {kind}")
-    return value
+    return value if isinstance(value, bytes) else _text(value, f"the {kind}'s path")
+
+
+def _listed_media(row: dict[str, Any]) -> dict[str, list[Medium]]:
+    return {kind: _listed(row, kind) for kind in KINDS}
 
 
 def _listed(row: dict[str, Any], kind: str) -> list[Medium]:
     one, many = (_as_list(row.get(key) or []) for key in (kind, f"{kind}s"))
     if one and many and one != many:
         raise BadRow(f"the row has both `{kind}` and `{kind}s`. Keep one")
-    values = [value for value in one or many if value is not None]
+    paths = _as_list(_first(row, f"{kind}_path", f"{kind}_paths") or [])
+    values = [value for value in one or many or paths if value is not None]
     if kind == "video" and values and all(isinstance(value, str) and _STILL.search(value) for value in values):
         values = [values]
     return [_medium(kind, value) for value in values]
@@ -220,14 +230,19 @@ def _fill_slots(turns: list[Turn], listed: dict[str, list[Medium]]) -> None:
         first.parts[:0] = unmarked
 
 
-def _tidy(parts: list[Any]) -> list[Any]:
-    """Joins adjacent text, and drops the line break with which some layouts set a marker apart."""
+def join_text(parts: list[Any]) -> list[Any]:
     joined: list[Any] = []
     for part in parts:
         if joined and isinstance(part, str) and isinstance(joined[-1], str):
             joined[-1] += part
         else:
             joined.append(part)
+    return joined
+
+
+def _tidy(parts: list[Any]) -> list[Any]:
+    """Joins adjacent text, and drops the line break with which some layouts set a marker apart."""
+    joined = join_text(parts)
     for at, part in enumerate(joined):
         if isinstance(part, str):
             part = re.sub(r"\A\r?\n", "", part) if at > 0 else part

@@ -97,6 +97,9 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
             summary.require_samples(name)
         dataset, name = StreamedRows(sources, encoder), f"{name}, first rows"
     else:
+        if not options.skip_bad_rows:  # most faults need no decoding, so one in the last row is also found quickly
+            for _ in usable_rows(all_rows(sources), encoder, Summary(), shared=True, effort="skim"):
+                pass
         rows = tqdm(all_rows(sources), "checking", unit=" rows", delay=5, mininterval=5, disable=not speaks)
         dataset = IndexedRows(sources, pack(usable_rows(rows, encoder, summary, shared=True), options.pack))
         summary.require_samples(name)

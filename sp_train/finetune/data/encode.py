@@ -19,9 +19,9 @@ from sp_train.finetune.data.vision import Vision, Visual
 
 IGNORE = -100
 
-# "measure" gives the tokens, decoding images but only one frame of a video file. "verify" also decodes the videos.
-# "train" gives the pixels as well.
-Effort = Literal["measure", "verify", "train"]
+# "skim" parses a row and looks for its files, and gives no sample. "measure" gives the tokens, decoding images but only
+# one frame of a video file. "verify" also decodes the videos. "train" gives the pixels as well.
+Effort = Literal["skim", "measure", "verify", "train"]
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,19 @@ class Encoder:
         """The row's sample, or None if it is dropped for its length. Raises `BadRow`."""
         content = read_row(row.load(), markers=bool(self.vision.placeholders))
         if isinstance(content, str):
-            return self._plain(content)
+            return None if effort == "skim" else self._plain(content)
+        if content.media and not self.vision.placeholders:
+            raise BadRow(f"the row has {content.media[0].kind}s, but the model takes only text")
         root = self.options.media_root
         finder = Finder(
             (Path(root).expanduser().absolute(),) if root else row.source.folders, self.options.allow_remote
         )
-        return self._chat(content, finder, effort)
+        if effort != "skim":
+            return self._chat(content, finder, effort)
+        for medium in content.media:
+            if not isinstance(medium.reference, tuple) and not finder.allow_remote:
+                finder.find(medium.reference, medium.kind)
+        return None
 
     def _plain(self, text: str) -> Sample | None:
         ids, _ = self._literal(self._literal.escape(text), add_special_tokens=True)
@@ -92,8 +99,6 @@ class Encoder:
 
     def _see(self, medium: Medium, finder: Finder, effort: Effort) -> list[Visual]:
         vision = self.vision
-        if not vision.placeholders:
-            raise BadRow(f"the row has {medium.kind}s, but the model takes only text")
         if medium.kind == "image":
             assert not isinstance(medium.reference, tuple)
             image = load_image(finder.find(medium.reference, "image"), self.options.max_pixels)

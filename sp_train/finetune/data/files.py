@@ -50,10 +50,14 @@ class Finder:
         return MediaFile(name, self._path(reference, name))
 
     def _path(self, written: str, name: str) -> Path:
+        if "\0" in written:
+            raise BadRow(f"{name} is missing: no path has a NUL character")
         slashed = os.path.expanduser(written.strip().replace("\\", "/"))
         # macOS and other systems spell the same accent with different code points.
         spellings = (written, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
-        for path in (folder / spelling for folder in self.folders for spelling in spellings):
+        # Names on disk are UTF-8 even where a batch system has left the locale at ASCII.
+        names = [os.fsdecode(spelling.encode()) for spelling in spellings]
+        for path in (folder / entry for folder in self.folders for entry in names):
             if os.path.isfile(path) or os.path.isdir(path):
                 return path
         tried = str(self.folders[0] / slashed)[:500]

@@ -81,8 +81,8 @@ def parse_json(text: str, line: int = 1) -> Any:
     try:
         value = json.loads(text, strict=False, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at")
-        raise BadRow(f"bad JSON: {cause} at line {line + error.lineno - 1}, column {error.colno}") from None
+        cause, near = error.msg.removesuffix(" at"), text[max(0, error.pos - 20) : error.pos + 20]
+        raise BadRow(f"bad JSON: {cause} at line {line + error.lineno - 1}, near {near!r}") from None
     except ValueError as error:  # a number of thousands of digits
         raise BadRow(f"bad JSON: {error}") from None
     except RecursionError:

@@ -51,9 +51,9 @@ def open_sources(names: Names, options: DataOptions) -> list[Source]:
     if options.media_root is not None and not Path(options.media_root).expanduser().is_dir():
         raise DataError(f"--media-root {options.media_root} is not a folder.")
     sources: list[Source] = []
-    for name in map(os.fspath, [names] if isinstance(names, str | os.PathLike) else names):
+    for name in [names] if isinstance(names, str | os.PathLike) else names:
         try:
-            sources += _open(name, options)
+            sources += _open(os.fspath(name), options)
         except DataError:
             raise
         except Exception as error:  # `datasets` and Arrow raise many types, and hide the reason in the cause

@@ -7,10 +7,11 @@ token that follows its own. Header and end token are learnt from a sample chat.
 
 import re
 from bisect import bisect_left, bisect_right
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from sp_train.finetune.data.conversation import Conversation, Turn
+from sp_train.finetune.data.conversation import Conversation, Turn, join_text
 from sp_train.finetune.data.errors import BadRow, DataError
 from sp_train.finetune.data.literal import MARK, LiteralTokenizer
 
@@ -31,6 +32,8 @@ class ChatTemplate:
                 f"{self._tokenizer.name_or_path} has no chat template, so it takes only plain `text` rows. "
                 "Use the model's instruction-tuned version, or put a chat_template.jinja in its folder."
             )
+        if conversation.turns[0].role == "system" and not self._has_system_role:
+            conversation = _fold_system_turn(conversation)
         text, marks = self._render_marked(conversation)
         if text != self._render(conversation):
             raise BadRow("the chat template rewrites the end of a turn, so the answers cannot be located")
@@ -71,6 +74,13 @@ class ChatTemplate:
         raise BadRow("the start of an answer cannot be located in what the chat template writes")
 
     @cached_property
+    def _has_system_role(self) -> bool:
+        try:
+            return 0 in self._render_marked(Conversation([Turn("system", ["S"]), *_sample_chat().turns]))[1]
+        except BadRow:
+            return False
+
+    @cached_property
     def _headers(self) -> list[str]:
         """What ends the prompt of an answer. Reasoning templates open the last answer differently from the others."""
         question = Conversation(_sample_chat().turns[:1])
@@ -84,7 +94,8 @@ class ChatTemplate:
             else:
                 common = between[: _agreeing(between, prompted)]
                 headers.append(common[_agreeing(common, closed) :])
-        return [header for header in headers if header.strip()]
+        # A prompt that ends in "<think>" shares a "<" with an answer that starts with "</think>".
+        return [header.removesuffix("<") for header in headers if header.strip()]
 
     @cached_property
     def _end_token(self) -> re.Pattern[str]:
@@ -125,6 +136,15 @@ class ChatTemplate:
             last["text"] = body + mark + last["text"][len(body) :]
         content = parts if self._typed_parts else parts[0]["text"]
         return {**self._literal.escape(turn.fields), "role": turn.role, "content": content}
+
+
+def _fold_system_turn(conversation: Conversation) -> Conversation:
+    """Opens the first user turn with the system's text, as the makers of models with no system role advise."""
+    system, first, *rest = conversation.turns
+    if first.role != "user":
+        return conversation
+    parts = [*system.parts, "\n\n", *first.parts]
+    return replace(conversation, turns=[replace(first, parts=join_text(parts)), *rest])
 
 
 def _agreeing(one: str, other: str) -> int:

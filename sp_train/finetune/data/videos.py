@@ -106,7 +106,7 @@ def _decode_by_seeking(
 
 
 def _decode_in_order(file: MediaFile, indices: tuple[int, ...], size: tuple[int, int]) -> list[Image.Image]:
-    images = []
+    images: list[Image.Image] = []
     with _video_stream(file) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             if index == indices[len(images)]:

@@ -63,7 +63,9 @@ class Vision:
     def _process(self, kind: str, frames: list[Image.Image], timing: Timing | None, **kwargs: Any) -> Visual:
         # Left to guess, a processor takes the rows of an image 1 or 3 pixels high for its channels.
         kwargs |= {"return_tensors": "pt", "input_data_format": "channels_first"}
-        pixels = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).contiguous()  # [frames, 3, height, width]
+        stacked = np.stack([np.asarray(frame) for frame in frames])
+        pixels = torch.from_numpy(stacked).permute(0, 3, 1, 2).contiguous()  # [frames, 3, height, width]
+        inputs: dict[str, Any]
         if timing is None:
             inputs = {"images": [[pixels[0]]], "images_kwargs": self._image_kwargs | kwargs}
         else:
