@@ -59,15 +59,21 @@ def check_once(kernel: Kernel, shape: Shape, masks: tuple[tuple[str, Segments], 
         torch.get_device_module(shape.device).set_device(shape.device)
         return compare(kernel, shape, masks)
 
+    def stop(problem: str) -> SequenceParallelError:
+        return SequenceParallelError(
+            f"On {shape.device}, in {shape.dtype} at head width {shape.dim}, the {kernel.name} kernel {problem}. Set "
+            '"kernel" to another one ("reference" serves every call), and report this with the output of '
+            "`sp-train doctor`."
+        )
+
     # A fresh thread has none of the caller's autograd, autocast, checkpointing or tracing state, and leaves none.
     with ThreadPoolExecutor(1) as thread:
-        wrong = [str(finding) for finding in thread.submit(run).result() if not finding.passed]
-    if wrong:
-        raise SequenceParallelError(
-            f"The {kernel.name} kernel disagrees with the reference on {shape.device} in {shape.dtype}, at head width "
-            f'{shape.dim}: {", ".join(wrong)}. Set "kernel" to another one ("reference" serves every call), and report '
-            "this with the output of `sp-train doctor`."
-        )
+        try:
+            findings = thread.submit(run).result()
+        except Exception as error:
+            raise stop(f"fails on a tiny input ({type(error).__name__}: {error})") from error
+    if wrong := [str(finding) for finding in findings if not finding.passed]:
+        raise stop(f"disagrees with the reference: {', '.join(wrong)}")
 
 
 def compare(kernel: Kernel, shape: Shape, masks: Iterable[tuple[str, Segments]]) -> list[Finding]:

@@ -35,9 +35,10 @@ def select_kernel(q: Tensor, v: Tensor, scores: Scores, name: str = "auto") -> K
 
 
 def choose(q: Tensor, v: Tensor, scores: Scores, name: str) -> Kernel:
+    """`select_kernel` without the check."""
     if name != "auto" and name not in KERNELS:
         raise SequenceParallelError(f'kernel={name!r} is unknown. Use "auto" or one of {", ".join(KERNEL_NAMES)}.')
-    refusals = []
+    refusals: list[str] = []
     for candidate in (*FUSED.get(q.device.type, ()), "reference") if name == "auto" else (name,):
         reason = KERNELS[candidate].refuses(q, v, scores)
         if reason is None:

@@ -93,6 +93,12 @@ def test_a_wrong_kernel_stops_the_job_every_time(monkeypatch, faulty):
             select_kernel(EMPTY.bfloat16(), EMPTY.bfloat16(), Scores(1.0, softcap=30.0, dropout=0.1), "flash2")
 
 
+def test_a_kernel_that_fails_is_named_with_the_way_out(monkeypatch):
+    monkeypatch.setitem(select.KERNELS, "flash2", Accelerated(tile=0))
+    with pytest.raises(SequenceParallelError, match=r'flash2 kernel fails on a tiny input \(ValueError.*Set "kernel"'):
+        select_kernel(EMPTY, EMPTY, Scores(1.0), "flash2")
+
+
 @pytest.mark.parametrize("mode", ["reentrant", "plain", "selective"])
 def test_the_check_runs_once_and_leaves_no_trace(monkeypatch, mode):
     monkeypatch.setitem(select.KERNELS, "flash2", kernel := Accelerated())
