@@ -111,6 +111,9 @@ class GroupTrainer(Trainer):
         return super().floating_point_ops(inputs) / self.sp_sharding.group.size  # it is summed over the ranks
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        # The skipping loader's set_epoch does not reach a sharded sampler, which would repeat the first epoch's order.
+        if hasattr(dataloader, "set_epoch"):
+            dataloader.set_epoch(int(self.state.epoch))
         resumed = super().get_resumed_dataloader(dataloader, num_batches)
         return SharedLoader.install(resumed, dataloader.sharing) if hasattr(dataloader, "sharing") else resumed
 
