@@ -20,11 +20,12 @@ from sp_train.layout.rows import Rows
 
 # These describe the whole batch's documents, which the stream has taken in.
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+TOWER_OUTPUTS = ("image_outputs", "video_outputs")
 
 
 def run_backbone(sharding: Sharding, module: nn.Module, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     with sharding.call(inputs) as call:
-        if call.entered:  # the decoder, inside a backbone that has seen to everything
+        if call.entered or call.decoding:  # the decoder inside a backbone, or generation, has seen to everything
             return forward(**inputs)
         as_tuple = inputs.get("return_dict", module.config.return_dict) not in (True, None)
         call.entered, call.lean = True, sharding.adapter.lean
@@ -32,6 +33,8 @@ def run_backbone(sharding: Sharding, module: nn.Module, forward: Callable[..., A
             outputs = forward(**_arguments(sharding, module, inputs, call))
         call.entered = False
         _restore(outputs, call)
+        if sharding.adapter.media:  # they are this rank's only
+            outputs = type(outputs)(**{key: value for key, value in outputs.items() if key not in TOWER_OUTPUTS})
         return outputs.to_tuple() if as_tuple else outputs
 
 
@@ -48,7 +51,7 @@ def _arguments(sharding: Sharding, module: nn.Module, inputs: dict[str, Any], ca
         positions = stream.default_positions()
 
     arguments = {key: value for key, value in inputs.items() if key not in PACKING}
-    arguments.update(use_cache=False, return_dict=True)
+    arguments.update(use_cache=call.cached_mask is not None, return_dict=True)
     if not call.lean:
         if stream.packed:
             _check_packing(sharding, module, stream)
@@ -64,8 +67,8 @@ def _arguments(sharding: Sharding, module: nn.Module, inputs: dict[str, Any], ca
         # With no mask, transformers would read the jumps in this rank's positions as packing.
         "attention_mask": torch.ones(1, len(cut.rows), dtype=torch.bool, device=device),
     }
-    if name == "input_ids" and not len(cut.own):
-        arguments[name] = torch.full_like(arguments[name], _plain_token(module.config))
+    if not len(cut.own):  # the filler must be no placeholder
+        arguments[name] = arguments[name] * 0 + (_plain_token(module.config) if name == "input_ids" else 0)
     return arguments | adapter.media.localize(module, inputs, cut) if adapter.media and outermost else arguments
 
 
@@ -96,7 +99,9 @@ def _restore(outputs: Any, call: Call) -> None:
         return states * stream.real.to(states.device).view(*stream.shape, *[1] * (states.ndim - 2))
 
     last = outputs["last_hidden_state"]
-    if call.wanted is None:
+    if columns := call.last_columns:
+        outputs["last_hidden_state"] = cut.gather_last(last[0], columns) if call.lean else whole(last)
+    elif call.wanted is None:
         outputs["last_hidden_state"] = whole(last)
     elif call.lean:
         share = route(last[0, : len(cut.own)], cut.placement.owned, call.wanted.owned, cut.group)

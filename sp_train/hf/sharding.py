@@ -82,8 +82,9 @@ class Sharding:
         """Ranks are usually seeded alike, and would drop the same entries of different tokens."""
         rates = [part.p for part in module.modules() if isinstance(part, nn.Dropout) and part.training]
         if module.training:
-            config = vars(self.anatomy.decoder.config)
-            rates += [rate for key, rate in config.items() if "drop" in key or "jitter" in key]
+            tower = getattr(self.anatomy.model.config, "vision_config", None)
+            for config in filter(None, (self.anatomy.decoder.config, tower)):
+                rates += [rate for key, rate in vars(config).items() if "drop" in key or "jitter" in key]
         if not any(isinstance(rate, float) and rate > 0 for rate in rates):
             return nullcontext()
         return own_randomness(current_device(), self.group.index * self.group.size + self.group.rank)

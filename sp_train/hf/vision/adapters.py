@@ -1,0 +1,35 @@
+"""The vision-language model types that the test suite shows to be exact. All go the lean way."""
+
+from dataclasses import replace
+
+from sp_train.hf.adapters import Adapter
+from sp_train.hf.vision.encoders import (
+    FEATURE_CHOICE,
+    AnyResolutionImages,
+    PaddedTiles,
+    PatchGrids,
+    PooledFrames,
+    Tiles,
+)
+from sp_train.hf.vision.media import DividedMedia
+from sp_train.hf.vision.positions import multimodal_positions
+
+QWEN = Adapter(lean=True, positions=multimodal_positions, media=DividedMedia((PatchGrids(),)))
+IDEFICS = Adapter(lean=True, media=DividedMedia((PaddedTiles(),)))
+LLAVA_TILES = Tiles((*FEATURE_CHOICE, "interpolate_pos_encoding"), sized=True)
+
+VISION_FAMILIES: dict[str, Adapter] = {
+    "gemma3": Adapter(lean=True, media=DividedMedia((Tiles(),), stacked=("image",))),
+    "glm4v": replace(QWEN, media=DividedMedia((PatchGrids(),), one_placeholder=True)),
+    "idefics3": IDEFICS,
+    "internvl": Adapter(lean=True, media=DividedMedia((Tiles(FEATURE_CHOICE),), stacked=("image",))),
+    "llava": Adapter(lean=True, media=DividedMedia((LLAVA_TILES,))),
+    "llava_onevision": Adapter(
+        lean=True, media=DividedMedia((AnyResolutionImages(), PooledFrames()), stacked=("video",))
+    ),
+    "qwen2_5_vl": QWEN,
+    "qwen2_vl": QWEN,
+    "qwen3_vl": QWEN,
+    "qwen3_vl_moe": QWEN,
+    "smolvlm": IDEFICS,
+}

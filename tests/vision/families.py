@@ -1,0 +1,219 @@
+"""A tiny model of each vision-language family, and samples and batches in the form that its processor gives them."""
+
+from collections import defaultdict
+
+import torch
+from torch.nn.functional import pad
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.support.parity import TINY, VOCABULARY, model_pair
+
+IMAGE, VIDEO, START, END = range(VOCABULARY - 4, VOCABULARY)
+PER_TOKEN = ("input_ids", "labels", "mm_token_type_ids", "token_type_ids")
+WIDE = {"initializer_range": 0.1}
+
+TILE_TOWER = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2} | WIDE
+TILE_TOWER |= {"image_size": 8, "patch_size": 2}
+GRID_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 20, "num_heads": 2, "patch_size": 2} | WIDE
+GRID_TOWER |= {"out_hidden_size": TINY["hidden_size"]}
+DEEPSTACK = GRID_TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 9}
+# Heads of 8 out of a width of 24, for the families that take no head_dim.
+MROPE = TINY | {"num_attention_heads": 3, "num_key_value_heads": 1}
+ROPE = {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 1, 1]}
+
+
+def _grids(text=(), tower=GRID_TOWER, rope=()):
+    return {
+        "text_config": MROPE | {"rope_parameters": ROPE | dict(rope)} | dict(text),
+        "vision_config": tower,
+        "image_token_id": IMAGE,
+        "video_token_id": VIDEO,
+    }
+
+
+def _tiles(text, tower=(), token="image_token_id", **rest):
+    return {"text_config": TINY | text, "vision_config": TILE_TOWER | dict(tower), token: IMAGE} | rest
+
+
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+LLAMA, QWEN2 = {"model_type": "llama"}, {"model_type": "qwen2"}
+
+CONFIGS = {
+    "idefics3": _tiles(LLAMA, scale_factor=2, pad_token_id=0),
+    "smolvlm": _tiles(LLAMA, scale_factor=2, pad_token_id=0),
+    "qwen2_5_vl": _grids(tower=GRID_TOWER | {"fullatt_block_indexes": [1], "window_size": 8, "tokens_per_second": 2}),
+    "qwen3_vl": _grids(tower=DEEPSTACK),
+    "qwen2_vl": _grids(tower={"depth": 2, "embed_dim": 16, "hidden_size": 24, "num_heads": 2, "patch_size": 2} | WIDE),
+    "qwen3_vl_moe": _grids(MOE, DEEPSTACK),
+    "glm4v": _grids(tower=GRID_TOWER | {"image_size": 8}),
+    "llava": _tiles(LLAMA, {"model_type": "clip_vision_model"}, "image_token_index"),
+    "llava_onevision": _tiles(
+        QWEN2,
+        {"model_type": "siglip_vision_model", "vision_use_head": False},
+        "image_token_index",
+        video_token_index=VIDEO,
+        image_grid_pinpoints=[[8, 16], [16, 8]],
+    ),
+    "internvl": _tiles(QWEN2, {"image_size": [8, 8], "patch_size": [2, 2]}),
+    "gemma3": _tiles(
+        {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 8},
+        {"vision_use_head": False},
+        "image_token_index",
+        mm_tokens_per_image=4,
+    ),
+}
+GRID_FAMILIES = [family for family, config in CONFIGS.items() if "depth" in config["vision_config"]]
+
+
+def vision_config(family, **tower):
+    config = CONFIGS[family]
+    return AutoConfig.for_model(family, **config | {"vision_config": config["vision_config"] | tower})
+
+
+def unhide_images(model):
+    """Gemma3's projector starts at zero."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("mm_input_projection_weight"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def vision_pair(family, attention="sp_auto", prepare=lambda model: model, config=None, **settings):
+    config = config or vision_config(family)
+    return model_pair(
+        config, attention, lambda model: prepare(unhide_images(model)), AutoModelForImageTextToText, **settings
+    )
+
+
+def image(height=1, width=1):
+    """In tokens for the families that take any size. The others make that many tiles."""
+    return "image", 1, height, width
+
+
+def video(frames, height=1, width=2):
+    return "video", frames, height, width
+
+
+def _grid_media(family, kind, frames, height, width, random, alone):
+    token = VIDEO if kind == "video" and family != "glm4v" else IMAGE
+    ids = [token] * height * width * frames
+    if kind == "video" and not family.startswith("qwen2"):  # a timestamp stands before each frame
+        ids = [5, *[token] * height * width] * frames
+    tensors = {
+        "pixel_values" + "_videos" * (kind == "video"): random(frames * height * width * 4, 24),
+        f"{kind}_grid_thw": torch.tensor([[frames, 2 * height, 2 * width]]),
+    }
+    if kind == "video" and family == "qwen2_5_vl":
+        tensors["second_per_grid_ts"] = torch.tensor([0.5 * frames])
+    return ids, tensors
+
+
+def _tile_media(family, kind, frames, height, width, random, alone):
+    tiles = random(frames if kind == "video" else height * width, 3, 8, 8)
+    ids = [5, *[IMAGE] * (16 if family == "llava" else 4)] * len(tiles)
+    if family not in ("idefics3", "smolvlm"):
+        return ids, {"pixel_values": tiles}
+    masks = torch.ones(len(tiles), 8, 8, dtype=torch.bool)
+    masks[-1, 6:] = False
+    return ids, {"pixel_values": tiles, "pixel_attention_mask": masks}
+
+
+def _onevision_media(family, kind, frames, height, width, random, alone):
+    if kind == "video":  # a batch's videos are equally long, so a longer one is given as several
+        clips = -(-frames // 4)
+        return [VIDEO] * (4 * 4 + 1) * clips, {"pixel_values_videos": random(clips, 4, 3, 8, 8)}
+    tiles = random(1, 3, 3, 8, 8)
+    tiles[:, 1:] *= alone
+    size, rows = ([16, 8], 8) if height > width else ([8, 16], 4)
+    return [IMAGE] * (16 + (32 + rows if alone else 1)), {"pixel_values": tiles, "image_sizes": torch.tensor([size])}
+
+
+def sample(family, *parts, seed=0):
+    """A batch of one row. A part is a number of text tokens, `image(...)` or `video(...)`."""
+    generator = torch.Generator().manual_seed(seed)
+    media = _grid_media if family in GRID_FAMILIES else _onevision_media if "onevision" in family else _tile_media
+    images = sum(not isinstance(part, int) and part[0] == "image" for part in parts)
+    ids, types, found = [], [], defaultdict(list)
+    for part in parts:
+        if isinstance(part, int):
+            new, kind = torch.randint(3, IMAGE, (part,), generator=generator).tolist(), 0
+        else:
+            new, tensors = media(family, *part, lambda *shape: torch.randn(shape, generator=generator), images == 1)
+            kind = 2 if part[0] == "video" and family in GRID_FAMILIES else 1
+            for key, tensor in tensors.items():
+                found[key].append(tensor)
+        ids += new
+        types += [kind * (token >= IMAGE) for token in new]
+
+    row = {key: torch.cat(tensors) for key, tensors in found.items()}
+    if "pixel_attention_mask" in row:
+        row = {key: tensor[None] for key, tensor in row.items()}
+    if "image_sizes" in row:
+        row["batch_num_images"] = torch.tensor([images])
+    row["input_ids"] = torch.tensor([ids])
+    row["labels"] = row["input_ids"].masked_fill(row["input_ids"] >= IMAGE, -100)
+    row["labels"][0, 0] = -100
+    if family in GRID_FAMILIES or family == "gemma3":
+        row["token_type_ids" if family == "gemma3" else "mm_token_type_ids"] = torch.tensor([types])
+    return row
+
+
+def _media_of(samples):
+    joined = {}
+    for key in dict.fromkeys(key for row in samples for key in row if key not in PER_TOKEN):
+        tensors = [row[key] for row in samples if key in row]
+        if any("pixel_attention_mask" in row for row in samples):  # each row is filled up with tiles of zeros
+            most = max(tensor.shape[1] for tensor in tensors)
+            tensors = [row.get(key, tensors[0][:, :0]) for row in samples]
+            tensors = [pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, most - tensor.shape[1])) for tensor in tensors]
+        joined[key] = torch.cat(tensors)
+    return joined
+
+
+def padded(samples, side="right"):
+    longest = max(row["input_ids"].shape[1] for row in samples)
+
+    def stack(rows, value=0):
+        gaps = [longest - row.shape[1] for row in rows]
+        sides = [(0, gap) if side == "right" else (gap, 0) for gap in gaps]
+        return torch.cat([pad(row, where, value=value) for row, where in zip(rows, sides, strict=True)])
+
+    keys = [key for key in PER_TOKEN if key in samples[0]]
+    batch = {key: stack([row[key] for row in samples], -100 * (key == "labels")) for key in keys}
+    return batch | {"attention_mask": stack([torch.ones_like(row["labels"]) for row in samples])} | _media_of(samples)
+
+
+def packed(samples, by="position_ids"):
+    batch = {key: torch.cat([row[key] for row in samples], 1) for key in PER_TOKEN if key in samples[0]}
+    lengths = [row["input_ids"].shape[1] for row in samples]
+    if by == "position_ids":
+        batch[by] = torch.cat([torch.arange(length) for length in lengths])[None]
+    else:
+        batch[by] = torch.tensor([0, *lengths]).cumsum(0).int()
+    return batch | _media_of(samples)
+
+
+def vision_cases(family):
+    """Name -> (a batch, the batches that the plain model runs in its place)."""
+    rows = [
+        sample(family, 2, image(2, 3), 3, image(1, 2), 4, seed=1),
+        sample(family, 7, seed=2),
+        sample(family, 1, video(3), 5, video(2, 2, 1), 2, seed=3),
+        sample(family, 3, image(2, 1), 2, seed=4),
+    ]
+    touching = [sample(family, 4, image(1, 2), seed=5), sample(family, image(2, 1), 3, seed=6)]
+    straddling = sample(family, 2, image(3, 2), 3, seed=7)
+    cases = {
+        "one image across the cut": (straddling, [straddling]),
+        "text only": (rows[1], [rows[1]]),
+        "right padding": (padded(rows), rows),
+        "left padding": (padded(rows, "left"), rows),
+        "packed": (packed(rows), rows),
+        "packed by cu_seq_lens_q, image against image": (packed(touching, "cu_seq_lens_q"), touching),
+    }
+    if family != "glm4v":  # the plain model takes no batch with both
+        both = sample(family, 1, video(4), 2, image(2, 2), 3, video(1), 2, seed=8)
+        cases["image and video in one sample"] = both, [both]
+    return cases
