@@ -1,14 +1,16 @@
 """One forward call of a parallelized model, and the object that carries it through the layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sp_train.hf.cut import Cut
+from sp_train.kernels import Scores
 from sp_train.layout.placement import Placement
 from sp_train.layout.plan import Plan
 from sp_train.settings import Settings
@@ -22,8 +24,14 @@ class Call:
     settings: Settings
     # Set by the output head: the backbone then returns only these tokens' states, instead of all tokens' on all ranks.
     wanted: Placement | None = None
+    last_columns: int = 0  # if not 0, the caller reads only so many of each row's last states, and no more are gathered
+    # Set by generation: `(mask function, first cached column, device)` -> the mask of a call that has a cache.
+    cached_mask: Callable[..., "CachedMask"] | None = None
+    decoding: bool = False  # whether every rank runs the same few tokens, so that only attention is sharded
     entered: bool = False  # whether the backbone is running
     lean: bool = False  # whether it was handed this rank's tokens only
+    # To carry recurrent layers' states from call to call, as generation does: the same dict each time, at first empty.
+    states: dict[Any, Any] | None = None
     scratch: dict[Any, Any] = field(default_factory=dict)  # for hooks; emptied when the forward ends
 
 
@@ -76,3 +84,10 @@ class ShardedMask:
             return self._kept[-1]
         self._replayed += 1
         return self._kept[(self._replayed - 1) % len(self._kept)]
+
+
+class CachedMask(ShardedMask):
+    """The mask of a call whose keys come from a sharded cache. It runs the attention itself."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sinks: Tensor | None) -> Tensor:
+        raise NotImplementedError

@@ -16,6 +16,8 @@ from sp_train.memory.tiles import tile_tokens, tiled
 def hook_layers(sharding: Sharding) -> None:
     layers = sharding.anatomy.layers
     for layer in layers:
+        if any(type(module).__name__ in sharding.adapter.mixers for module in layer.modules()):
+            layer.register_forward_pre_hook(_hand_over_call, with_kwargs=True, prepend=True)
         layer.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
         layer.register_forward_hook(partial(_leave, last=layer is layers[-1]), with_kwargs=True, always_call=True)
         if sharding.settings.tiled_mlp is not False:
@@ -38,6 +40,7 @@ def tiled_modules(sharding: Sharding) -> list[nn.Module]:
     """The modules whose weights ZeRO-3 should gather all at once."""
     model = sharding.anatomy.model
     modules = [module for module in model.modules() if "_sp_train_mlp" in vars(module)]
+    modules += [module for module in model.modules() if type(module).__name__ in sharding.adapter.mixers]
     head = model.get_output_embeddings()
     return modules if head is None or not list(head.children()) else [*modules, head]
 
@@ -45,7 +48,8 @@ def tiled_modules(sharding: Sharding) -> list[nn.Module]:
 def _call_of(args: tuple, kwargs: dict[str, Any]) -> Call | None:
     # A checkpoint wrapper from outside transformers runs these hooks again, after the forward has ended.
     masks = (value for value in (*args, *kwargs.values()) if isinstance(value, ShardedMask))
-    return next((mask.call for mask in masks), active_call())
+    call = next((mask.call for mask in masks), active_call())
+    return None if call is None or call.decoding else call
 
 
 @torch.compiler.disable
@@ -72,6 +76,14 @@ def _enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple
 
 
 @torch.compiler.disable
+def _hand_over_call(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+    """A recurrent layer gets a padding mask or None. It needs the call instead, also when it is recomputed."""
+    if (call := active_call()) is None or call.decoding or isinstance(kwargs.get("attention_mask"), ShardedMask):
+        return None
+    return (args, kwargs | {"attention_mask": ShardedMask(call, None)}) if "attention_mask" in kwargs else None
+
+
+@torch.compiler.disable
 def _leave(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = None, *, last: bool) -> Any:
     if (call := _call_of(args, kwargs)) is None:
         return None
@@ -80,8 +92,15 @@ def _leave(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = 
     if not last or call.lean or output is None:
         return None
     if isinstance(output, Tensor):
-        return call.cut.gather(output[0])
-    return type(output)([call.cut.gather(output[0][0]), *output[1:]])
+        return _gather(output[0], call)
+    return type(output)([_gather(output[0][0], call), *output[1:]])
+
+
+def _gather(local: Tensor, call: Call) -> Tensor:
+    if not call.last_columns:
+        return call.cut.gather(local)
+    last = call.cut.gather_last(local, call.last_columns)  # the model's own code goes on at the whole batch's shape
+    return nn.functional.pad(last, (0, 0) * (last.ndim - 2) + (call.cut.stream.shape[1] - last.shape[1], 0))
 
 
 def _localize(value: Tensor, call: Call) -> Tensor:
