@@ -12,6 +12,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 PRELOAD = ["torch", "transformers.modeling_utils", "transformers.trainer", "deepspeed", "peft"]
+PRELOAD += ["deepspeed.runtime.zero.muon.muon_optimizer"]  # every engine imports it, and it imports Inductor
 DEADLINE = 600  # seconds; only a hang gets near it
 
 
