@@ -1,9 +1,11 @@
 """`sp-train finetune`: flags, which are a recipe's keys by other names."""
 
 import argparse
+import logging
 import os
 import sys
 import traceback
+import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -61,14 +63,18 @@ def run(args: argparse.Namespace) -> int:
     recipe = read_recipe(args.recipe, _overrides(args))
     from sp_train.finetune.run import finetune  # slow to import, so a misspelt key is reported first
 
+    # DeepSpeed and Accelerate call collectives by their older names, which is nothing that a user can mend.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    # The Trainer accumulates by itself, and Accelerate warns of that in every run.
+    logging.getLogger("accelerate.accelerator").addFilter(lambda record: "steps mismatch" not in str(record.msg))
     try:
         code = finetune(recipe, args.permission)
     except SequenceParallelError:
         raise  # every rank has it, and all leave together
     except Exception:
         # The others may be inside a collective, where an orderly shutdown would wait for them. A death wakes them.
-        traceback.print_exc()
         sys.stdout.flush()
+        sys.stderr.write(f"Rank {os.environ.get('RANK', 0)} failed. {traceback.format_exc()}")  # in one piece
         sys.stderr.flush()
         os._exit(1)
     dist.barrier()  # launchers kill the rest when one rank exits with a code, and rank 0 has the last word

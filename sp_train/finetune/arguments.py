@@ -29,6 +29,7 @@ _FIXED = {
     "enable_jit_checkpoint": (False, "SIGTERM and SIGUSR1 always save a checkpoint"),
     "fsdp": (None, "this command trains with DeepSpeed"),
     "hub_strategy": ("end", "only the final model is uploaded"),
+    "neftune_noise_alpha": (None, "its noise would be scaled by a rank's length, not by the sequence's"),
     "remove_unused_columns": (False, "the collator needs every column"),
     "save_on_each_node": (False, "checkpoints go to one folder that all nodes share"),
 }
@@ -41,6 +42,9 @@ def with_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
     for name, (value, reason) in fixed.items():
         if (training.get(name, value) or None) != (value or None):
             raise RecipeError(f"{name}={training[name]!r} cannot be used: {reason}. Leave it out.")
+
+    if training.get("train_sampling_strategy", "random") not in ("random", "sequential"):
+        raise RecipeError('train_sampling_strategy must be "random" or "sequential". To even out lengths, use --pack.')
 
     defaults = _DEFAULTS | {
         "learning_rate": 1e-5 if recipe.lora is None else 1e-4,

@@ -10,6 +10,8 @@ import deepspeed
 import torch.distributed.distributed_c10d as c10d
 
 from sp_train.comm.device import backend_name
+from sp_train.comm.groups import Group
+from sp_train.engine import TOTAL, check_batch_size
 from sp_train.finetune.recipe import RecipeError
 from sp_train.settings import read_config, suggest
 
@@ -55,12 +57,12 @@ BUILT_IN: dict[str, dict[str, Any]] = {
 
 
 def engine_config(source: str | dict[str, Any]) -> dict[str, Any]:
-    """A fresh copy of the config that `source` is, names or points to, with "auto" where it is silent."""
+    """A fresh copy of the config that `source` is, names or points to, with the default where it is silent."""
     if isinstance(source, str):
         if source not in BUILT_IN and not Path(source).exists():
             raise RecipeError(f"deepspeed={source!r} is neither a file nor a name.{suggest(source, list(BUILT_IN))}")
         source = BUILT_IN.get(source) or read_config(source)
-    config = copy.deepcopy(_AUTOMATIC | source)
+    config = copy.deepcopy(BUILT_IN["zero2"] | source)
     if zero_stage(config) == 3:  # or the final model could not be saved
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     return config
@@ -70,7 +72,7 @@ def zero_stage(config: dict[str, Any]) -> int:
     return config.get("zero_optimization", {}).get("stage", 0)
 
 
-def take_shared_values(config: dict[str, Any], training: dict[str, Any], groups: int) -> dict[str, Any]:
+def take_shared_values(config: dict[str, Any], training: dict[str, Any], group: Group) -> dict[str, Any]:
     """`training`, plus what `config` fixes. `config` is left with "auto" there, so that each value has one home.
 
     The Trainer would report a disagreement too, but only after the weights have loaded.
@@ -90,19 +92,12 @@ def take_shared_values(config: dict[str, Any], training: dict[str, Any], groups:
             )
         section[key] = "auto"
 
-    if (total := config["train_batch_size"]) != "auto":
-        config["train_batch_size"] = "auto"
-        micro = training.get("per_device_train_batch_size")
-        steps = training.get("gradient_accumulation_steps")
-        fixed = (micro or 1) * (steps or 1) * groups
-        if not isinstance(total, int) or total < fixed or total % fixed or (micro and steps and total != fixed):
-            raise RecipeError(
-                f'"train_batch_size": {total} in the DeepSpeed config cannot hold. It counts distinct samples: '
-                f"micro-batch {micro or 1} x accumulation {steps or 1} x {groups} groups. "
-                f'Set it to "auto" or to {"" if micro and steps else "a multiple of "}{fixed}.'
-            )
-        if not (micro and steps):
-            training["per_device_train_batch_size" if steps else "gradient_accumulation_steps"] = total // fixed
+    total, config[TOTAL] = config[TOTAL], "auto"
+    micro, steps = training.get("per_device_train_batch_size"), training.get("gradient_accumulation_steps")
+    check_batch_size(total, micro, steps, group)
+    if isinstance(total, int) and not (micro and steps):  # the total decides the factor that is still open
+        missing = "per_device_train_batch_size" if steps else "gradient_accumulation_steps"
+        training[missing] = total // ((micro or steps or 1) * group.count)
     return training
 
 

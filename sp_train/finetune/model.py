@@ -1,4 +1,4 @@
-"""Loads the model and its processor, and chooses what is trained."""
+"""Loads the model, and chooses what of it is trained."""
 
 import re
 from typing import Any
@@ -14,8 +14,7 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from sp_train.finetune.data import load_processor
-from sp_train.finetune.recipe import Recipe, RecipeError, merged, refuse_unknown
+from sp_train.finetune.recipe import Recipe, RecipeError
 
 
 def read_model_config(recipe: Recipe) -> PreTrainedConfig:
@@ -26,19 +25,6 @@ def read_model_config(recipe: Recipe) -> PreTrainedConfig:
     if recipe.freeze_vision and not _sees_images(config):
         raise RecipeError(f"{recipe.model} has no vision tower to freeze. Pass --no-freeze-vision, or leave it out.")
     return config
-
-
-def adjusted_processor(recipe: Recipe) -> Any:
-    """The model's processor with the recipe's changes. They are saved with the model, so inference gets them too."""
-    processor = load_processor(recipe.model, trust_remote_code=recipe.trust_remote_code)
-    refuse_unknown(recipe.processor, ("image_processor", "video_processor"), '"processor:"')
-    for name, changes in recipe.processor.items():
-        if (part := getattr(processor, name, None)) is None:
-            raise RecipeError(f'{recipe.model} has no {name}. Remove it from "processor:".')
-        settings = part.to_dict()
-        refuse_unknown(changes, [*settings, *part.valid_kwargs.__annotations__], f'"{name}:"')
-        setattr(processor, name, type(part).from_dict(merged(settings, changes)))
-    return processor
 
 
 def load_model(recipe: Recipe, config: PreTrainedConfig, dtype: torch.dtype) -> Any:

@@ -27,10 +27,10 @@ _FREE = (
     *("dataloader_num", "dataloader_p", "dataloader_multi", "ddp_", "include_", "use_cpu", "resume_from"),
 )
 # Settings that a checkpoint would override without a word, or that it could not be loaded under.
-_BOUND = ("lora", "freeze_vision", "learning_rate", "optim", "adam_", "weight_decay")
+_BOUND = ("lora", "freeze_vision", "learning_rate", "optim", "adam_", "weight_decay", "stream layout")
 
 
-def run_settings(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
+def run_settings(recipe: Recipe, training: dict[str, Any], groups: int) -> dict[str, Any]:
     """What makes two commands the same run."""
 
     def source(name: str) -> str:
@@ -46,6 +46,9 @@ def run_settings(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
         "freeze_vision": recipe.freeze_vision,
         **{name: value for name, value in training.items() if not name.startswith(_FREE)},
     }
+    if recipe.data_options.streaming and (workers := training.get("dataloader_num_workers", 0)) > 1:
+        # Each worker fills whole rounds of micro-batches from its own share of the stream, so these set the order.
+        settings["stream layout"] = f"{workers} workers, rounds of {groups * training['per_device_train_batch_size']}"
     return json.loads(json.dumps(settings, default=str))
 
 
@@ -157,7 +160,7 @@ class Output:
     def _earlier(self) -> dict[str, Any] | None:
         try:
             record = json.loads(self.record.read_text())
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         return record if isinstance(record, dict) and {"settings", "finished"} <= record.keys() else None
 

@@ -38,7 +38,6 @@ class Recipe:
     sp_train: dict[str, Any] = field(default_factory=dict)
     lora: dict[str, Any] | None = None
     freeze_vision: bool = False
-    processor: dict[str, dict[str, Any]] = field(default_factory=dict)
     trust_remote_code: bool = False
     training: dict[str, Any] = field(default_factory=dict)
 
@@ -51,17 +50,17 @@ _TOP_LEVEL: dict[str, Any] = {
 
 def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
     """The recipe in the YAML file `path`, if any, under `overrides`, which has the same shape."""
-    values = merged(_read_file(Path(path)) if path else {}, _spelled_out(overrides))
+    values = _merged(_read_file(Path(path)) if path else {}, _spelled_out(overrides))
     where = path or "the flags"
     for key in values.keys() - _TOP_LEVEL.keys():
         for section, keys in (("training", TRAINING_FIELDS.keys() - _MOVED.keys()), ("data", _DATA_KEYS)):
             if key in keys:
                 raise RecipeError(f'"{key}" in {where} belongs under "{section}:".')
-    refuse_unknown(values, [*_TOP_LEVEL, "extends"], where)
+    _refuse_unknown(values, [*_TOP_LEVEL, "extends"], where)
     values = {key: _converted(value, _TOP_LEVEL[key], key) for key, value in values.items() if value is not None}
 
     data = values.pop("data", {})
-    refuse_unknown(data, _DATA_KEYS, f'"data:" of {where}')
+    _refuse_unknown(data, _DATA_KEYS, f'"data:" of {where}')
     for flag, value in (("model", values.get("model")), ("data", data.get("train")), ("output", values.get("output"))):
         if not value:
             raise RecipeError(f'No {flag} is given. Pass --{flag}, or set "{flag}:" in a recipe.')
@@ -76,7 +75,7 @@ def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
     return Recipe(train_data=train, eval_data=held_out, data_options=DataOptions(**data), **values)
 
 
-def refuse_unknown(given: Collection[str], known: Collection[str], where: str) -> None:
+def _refuse_unknown(given: Collection[str], known: Collection[str], where: str) -> None:
     for key in given:
         if key not in known:
             nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0)[0]
@@ -96,7 +95,7 @@ def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]
         values["deepspeed"] = str(path.parent / config)
     base = values.pop("extends", None)
     inherited = _read_file(path.parent / str(base), (*extended_by, path.resolve())) if base else {}
-    return merged(inherited, _spelled_out(values))
+    return _merged(inherited, _spelled_out(values))
 
 
 class _Loader(yaml.SafeLoader):
@@ -119,9 +118,9 @@ def _spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     sections = [key for key in changes if isinstance(base.get(key), dict) and isinstance(changes[key], dict)]
-    return base | changes | {key: merged(base[key], changes[key]) for key in sections}
+    return base | changes | {key: _merged(base[key], changes[key]) for key in sections}
 
 
 def _converted(value: Any, kind: Any, name: str) -> Any:
@@ -141,7 +140,7 @@ def _sources(value: Any, key: str) -> list[str]:
 
 
 def _training(values: dict[str, Any], where: str) -> dict[str, Any]:
-    refuse_unknown(values, TRAINING_FIELDS, where)
+    _refuse_unknown(values, TRAINING_FIELDS, where)
     for key in values.keys() & _MOVED.keys():
         raise RecipeError(f'Set "{_MOVED[key]}:" at the top of the recipe, in place of "{key}" in {where}.')
     if values.get("parallelism_config"):
@@ -152,7 +151,7 @@ def _training(values: dict[str, Any], where: str) -> dict[str, Any]:
 def _lora(values: dict[str, Any], where: str) -> dict[str, Any]:
     from peft import LoraConfig  # a second or two that full fine-tuning can save
 
-    refuse_unknown(values, [f.name for f in dataclasses.fields(LoraConfig)], where)
+    _refuse_unknown(values, [f.name for f in dataclasses.fields(LoraConfig)], where)
     numbers = {"r": pydantic.PositiveInt, "lora_alpha": int | float, "lora_dropout": float}
     values = {key: _converted(value, numbers.get(key, Any), f"lora.{key}") for key, value in values.items()}
     rank = values.get("r", 16)

@@ -12,10 +12,11 @@ import transformers
 import sp_train
 from sp_train.comm.groups import current_group
 from sp_train.comm.launch import join
+from sp_train.errors import SequenceParallelError
 from sp_train.finetune.arguments import training_arguments, with_defaults
-from sp_train.finetune.data import prepare_data
+from sp_train.finetune.data import load_processor, prepare_data
 from sp_train.finetune.engine import engine_config, start_deepspeed, take_shared_values, zero_stage
-from sp_train.finetune.model import adjusted_processor, load_model, read_model_config
+from sp_train.finetune.model import load_model, read_model_config
 from sp_train.finetune.output import Output, Permission, run_settings
 from sp_train.finetune.recipe import Recipe, RecipeError
 from sp_train.finetune.resume import MendUniversalLoad, Progress, convert_to_universal
@@ -32,17 +33,17 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
     stop_request = StopRequest()
     config = engine_config(recipe.deepspeed)
     _enable(recipe, config)
-    values = with_defaults(recipe, take_shared_values(config, recipe.training, current_group().count))
+    values = with_defaults(recipe, take_shared_values(config, recipe.training, current_group()))
 
     with closing(Output(recipe.output)) as output:
-        settings = run_settings(recipe, values)
+        settings = run_settings(recipe, values, current_group().count)
         checkpoint = on_first_rank(lambda: _claim(output, recipe, settings, permission))
         require_shared(output.lock_file)
         first_step, convert = (0, False) if checkpoint is None else _adapt_to(checkpoint, values, config)
         args = training_arguments(recipe, values, config)
 
         model_config = read_model_config(recipe)
-        processor = adjusted_processor(recipe)
+        processor = load_processor(recipe.model, trust_remote_code=recipe.trust_remote_code)
         data = prepare_data(recipe.train_data, processor, recipe.data_options)
         held_out = prepare_data(recipe.eval_data, processor, recipe.data_options) if recipe.eval_data else None
         order = epoch_order(data.dataset, args)
@@ -69,7 +70,10 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         group = current_group()
         logger.info("%d group(s) of %d rank(s), %d sample(s) a step.", group.count, group.size, batch_size(args))
         with stop_request.listening():
-            return _train(trainer, checkpoint)
+            try:
+                return _train(trainer, checkpoint)
+            except SequenceParallelError as error:  # from here on it may be one group's alone, while others wait
+                raise RuntimeError(str(error)) from error
 
 
 def _enable(recipe: Recipe, config: dict[str, Any]) -> None:
@@ -115,6 +119,7 @@ def _adapt_to(checkpoint: Path, values: dict[str, Any], config: dict[str, Any]) 
 
 
 def _train(trainer: Finetuner, checkpoint: Path | None) -> int:
+    transformers.logging.disable_progress_bar()  # each save would break into ours
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     if number := trainer.roll_call.signal_number:
         name, step = signal.Signals(number).name, trainer.state.global_step

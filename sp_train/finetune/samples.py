@@ -4,20 +4,18 @@ Accelerate deals micro-batches round-robin, so step k gets samples [k * batch, (
 Only the end of an epoch needs care: there Accelerate would repeat samples until every group has a micro-batch.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
-
-from sp_train.finetune.data import DataError
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
 _FILLER = -1
 
 
 class EpochOrder(Sampler[int]):
-    """Each of `samples` indices once, then fillers up to a multiple of `multiple`. With no seed, in file order."""
+    """`keep` of the `samples`, once each, then fillers up to a multiple of `multiple`. With no seed, in file order."""
 
     def __init__(self, samples: int, multiple: int, seed: int | None, keep: int) -> None:
         self.samples, self.seed, self.keep = samples, seed, keep
@@ -40,33 +38,16 @@ class EpochOrder(Sampler[int]):
 
 
 @dataclass
-class _Filler:
-    sample: Any
-
-
-@dataclass
 class WithFillers(Dataset):
+    """A filler is an item with no rows, which the collator makes into two tokens with no label."""
+
     dataset: Any
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        return _Filler(self.dataset[0]) if index == _FILLER else self.dataset[index]
-
-
-@dataclass
-class WithoutFillers:
-    """Collates the real samples. A group that has none still has to take part, so it gets a batch with no labels."""
-
-    collate: Callable[[list[Any]], Any]
-
-    def __call__(self, samples: list[Any]) -> Any:
-        if real := [sample for sample in samples if not isinstance(sample, _Filler)]:
-            return self.collate(real)
-        batch = self.collate([samples[0].sample])
-        batch["labels"] = torch.full_like(batch["labels"], -100)
-        return batch
+        return [] if index == _FILLER else self.dataset[index]
 
 
 @dataclass
@@ -76,12 +57,9 @@ class Endless(IterableDataset):
     stream: Any
 
     def __iter__(self) -> Iterator[Any]:
-        while True:
-            empty = True
-            for sample in self.stream:
-                empty = False
-                yield sample
-            if empty and get_worker_info() is None:
-                raise DataError("The streamed data set has no usable rows. Check it with `sp-train data`.")
-            if empty:  # more workers than rows
-                return
+        delivered = True
+        while delivered:  # a worker's share of a short stream may be empty
+            delivered = False
+            for item in self.stream:
+                delivered = True
+                yield item

@@ -17,7 +17,7 @@ from sp_train.finetune.output import Output, flush
 from sp_train.finetune.progress import ProgressBar
 from sp_train.finetune.recipe import RecipeError
 from sp_train.finetune.resume import Progress
-from sp_train.finetune.samples import Endless, EpochOrder, WithFillers, WithoutFillers
+from sp_train.finetune.samples import Endless, EpochOrder, WithFillers
 from sp_train.finetune.stopping import StopRequest
 from sp_train.finetune.together import on_first_rank
 
@@ -28,8 +28,8 @@ def batch_size(args: TrainingArguments) -> int:
 
 
 def epoch_order(dataset: Any, args: TrainingArguments) -> EpochOrder | None:
-    """None where the order is not ours to choose: in a stream, and when the Trainer sorts by length."""
-    if isinstance(dataset, IterableDataset) or args.train_sampling_strategy not in ("random", "sequential"):
+    """None for a stream, which has an order of its own."""
+    if isinstance(dataset, IterableDataset):
         return None
     keep = len(dataset) - (len(dataset) % batch_size(args) if args.dataloader_drop_last else 0)
     if keep == 0:
@@ -74,11 +74,7 @@ class Finetuner(Trainer):
         self.output, self.order, self.roll_call = output, order, roll_call
         self.first_step = self.saved_step = first_step
         self.staging = False
-        if order is not None:
-            self.train_dataset: Any = WithFillers(self.train_dataset)
-            self.data_collator: Any = WithoutFillers(self.data_collator)
-        elif isinstance(self.train_dataset, IterableDataset):
-            self.train_dataset = Endless(self.train_dataset)
+        self.train_dataset: Any = (Endless if order is None else WithFillers)(self.train_dataset)
         for stock in (ProgressCallback, PrinterCallback):
             self.pop_callback(stock)
         self.add_callback(roll_call)
@@ -103,7 +99,7 @@ class Finetuner(Trainer):
         on_first_rank(lambda: self.output.publish_model(folder.name))
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        return super()._get_train_sampler(*args, **kwargs) if self.order is None else self.order
+        return self.order
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self.output.staging if self.staging else self.output.path)

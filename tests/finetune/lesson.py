@@ -1,0 +1,107 @@
+"""One small fine-tuning task, and what a plain loop in one process makes of it."""
+
+import json
+from functools import cached_property
+
+import torch
+import transformers
+import yaml
+from PIL import Image
+from safetensors.torch import load_file
+from torch.utils.data import RandomSampler
+
+from sp_train.finetune.data import DataOptions, load_processor, prepare_data
+from tests.support.processors import save_tiny_model
+
+# 11 rows in steps of 4: each epoch ends on a short step, which no number of groups but one divides.
+ROWS, BATCH, EPOCHS, STEPS = 11, 4, 2, 6
+# A large epsilon keeps Adam from magnifying rounding. A large decay shows a parameter in the wrong group.
+RATE, EPSILON, DECAY = 1e-2, 1e-3, 0.5
+
+
+def write_chats(path, rows=ROWS, media=None):
+    """Rows of unequal lengths and label counts. `media` is None, "image" or "video"."""
+    for index in range(4 if media else 0):
+        noise = torch.randint(256, (24, 32, 3), generator=torch.Generator().manual_seed(index), dtype=torch.uint8)
+        Image.fromarray(noise.numpy()).save(path.parent / f"{index}.png")
+    with path.open("w") as file:
+        for row in range(rows):
+            turns = {"user": f"Count to {row + 1}.", "assistant": " ".join(map(str, range(1, row + 2)))}
+            line = {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+            if media == "image":
+                line["images"] = [f"{row % 4}.png", f"{(row + 1) % 4}.png"]
+            if media == "video":
+                line["videos"] = [[f"{index}.png" for index in range(4)]]
+            file.write(json.dumps(line) + "\n")
+    return path
+
+
+class Lesson:
+    def __init__(self, folder):
+        self.model = save_tiny_model("llama", folder / "model")
+        self.data = write_chats(folder / "chats.jsonl")
+        self.recipe = folder / "recipe.yaml"
+        training = {"num_train_epochs": EPOCHS, "save_steps": 2}
+        training |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": BATCH // 2}
+        training |= {"learning_rate": RATE, "adam_epsilon": EPSILON, "weight_decay": DECAY}
+        self.recipe.write_text(yaml.safe_dump({"model": self.model, "data": str(self.data), "training": training}))
+
+    @cached_property
+    def plain(self):
+        """Weights, Adam's state, losses and token count of the unpatched model under torch's own AdamW."""
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.model).train()
+        data = prepare_data(str(self.data), load_processor(self.model), DataOptions())
+        named = dict(model.named_parameters())
+        groups = [
+            {"params": [p for p in named.values() if p.dim() > 1], "weight_decay": DECAY},
+            {"params": [p for p in named.values() if p.dim() == 1], "weight_decay": 0},
+        ]
+        optimizer = torch.optim.AdamW(groups, lr=RATE, eps=EPSILON)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / STEPS)
+        losses, tokens = [], 0
+        for epoch in range(EPOCHS):
+            order = list(RandomSampler(data.dataset, generator=torch.Generator().manual_seed(42 + epoch)))
+            for start in range(0, ROWS, BATCH):
+                batch = data.collator([data.dataset[index] for index in order[start : start + BATCH]])
+                loss = model(**batch).loss
+                loss.backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+                tokens += int(batch["attention_mask"].sum())
+        state = {key: {name: optimizer.state[p][key] for name, p in named.items()} for key in ("exp_avg", "exp_avg_sq")}
+        return {"weights": {name: p.detach() for name, p in named.items()}, "losses": losses, "tokens": tokens, **state}
+
+    def check(self, output, report=None):
+        """The saved model, the log and, if reported, the optimizer are those of the plain loop."""
+        saved = transformers.AutoModelForCausalLM.from_pretrained(output)
+        assert_same(dict(saved.named_parameters()), self.plain["weights"])
+        state = json.loads((output / "trainer_state.json").read_text())
+        losses = [entry["loss"] for entry in state["log_history"] if "loss" in entry]
+        torch.testing.assert_close(losses, self.plain["losses"], rtol=1e-5, atol=0)
+        assert state["num_input_tokens_seen"] - self.plain["tokens"] in (0, 2, 4)  # two for a filler in either epoch
+        if report is not None:
+            found = torch.load(report)
+            assert found["steps"] == {STEPS}
+            for key in ("exp_avg", "exp_avg_sq"):
+                assert_same(found[key], self.plain[key])
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name] - tensor).norm() <= tolerance * tensor.norm(), name
+
+
+def weights(folder):
+    return load_file(next(folder.glob("*.safetensors")))
+
+
+def checkpoints(output):
+    return sorted(int(path.name.removeprefix("checkpoint-")) for path in output.glob("checkpoint-*"))
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,107 @@
+"""`sp-train finetune` from its flags to the saved model."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from sp_train.finetune.data import DataOptions, load_processor, prepare_data
+from tests.finetune.jobs import processes_of, report_engine, succeed, wait_until
+from tests.finetune.lesson import STEPS, assert_same, checkpoints, weights, write_chats
+from tests.support.processors import save_tiny_model
+from tests.support.ranks import free_port
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("world", "words", "engine"),
+    [
+        (2, [], "DeepSpeedZeroOptimizer"),
+        (4, ["--deepspeed", ROOT / "configs/zero3.json", "--per-device-train-batch-size", 1], "_Stage3"),
+        (2, ["--deepspeed", "zero3-offload", "--attention", "sp_ring"], "_Stage3"),
+    ],
+    ids=["default", "zero3, two groups", "offload"],
+)
+def test_it_trains_as_a_plain_loop_does(lesson, output, tmp_path, world, words, engine):
+    report = tmp_path / "report"
+    log = succeed(
+        world, lesson.recipe, "--output", output, "--timeout", 555, *words, hooks=[partial(report_engine, report)]
+    )
+    lesson.check(output, report)
+    found = torch.load(report)
+    assert found["engine"].endswith(engine) and found["timeout"] == 555
+    assert len(re.findall(r"step \d/6: loss \d\.\d+, [\d,]+ tokens/s, peak memory \d+\.\d GiB", log)) == STEPS
+    assert checkpoints(output) == [4, 6]
+
+
+def test_lora_trains_the_language_model_alone_and_reports_held_out_loss(lesson, output, tmp_path):
+    base = save_tiny_model("qwen3_vl", tmp_path / "model")
+    chats = write_chats(tmp_path / "chats.jsonl", rows=3, media="image")
+    words = ["--model", base, "--data", chats, "--eval-data", chats, "--output", output, "--learning-rate", "1e-2"]
+    log = succeed(2, *words, "--lora-rank", 4, "--deepspeed", "zero3")
+
+    assert all(".language_model.layers." in name for name in weights(output)) and len(weights(output)) == 2 * 7 * 2
+    data = prepare_data(str(chats), load_processor(str(output)), DataOptions())
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForImageTextToText.from_pretrained(base), output)
+
+    def loss():
+        return sum(model(**data.collator([data.dataset[row]])).loss.item() for row in range(3)) / 3
+
+    with model.disable_adapter():
+        before = loss()
+    reported = [float(number) for number in re.findall(r"held-out loss (\S+)", log)]
+    assert reported == pytest.approx([before, loss()], abs=1e-4) and reported[1] < reported[0]
+
+
+def test_a_frozen_tower_stays_and_the_best_checkpoint_is_the_final_model(lesson, output, tmp_path):
+    base = Path(save_tiny_model("smolvlm", tmp_path / "model"))
+    chats = write_chats(tmp_path / "chats.jsonl", rows=3, media="image")
+    words = ["--model", base, "--data", chats, "--eval-data", chats, "--output", output, "--learning-rate", "1e-2"]
+    # The highest loss counts as the best, so that the best is not simply the last.
+    best = ["--load-best-model-at-end", "--greater_is_better", "--save-steps", 1]
+    succeed(2, *words, *best, "--freeze-vision")
+    assert checkpoints(output) == [1, 3]
+    assert_same(weights(output), weights(output / "checkpoint-1"), tolerance=0)
+    changed = {name for name, tensor in weights(base).items() if not torch.equal(tensor, weights(output)[name])}
+    assert changed == {name for name in weights(base) if "vision_model" not in name}
+
+
+def test_a_wheel_runs_under_the_deepspeed_launcher_and_saves_when_that_is_ended(lesson, output, tmp_path):
+    source, installed = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(ROOT / "sp_train", source / "sp_train", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", installed, source], check=True)
+    env = os.environ | {"PYTHONPATH": str(installed), "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    where = [sys.executable, "-c", "import importlib.util as u; print(u.find_spec('sp_train').origin)"]
+    assert str(installed) in subprocess.check_output(where, env=env, cwd=tmp_path, text=True)
+
+    log = tmp_path / "log"
+    launch = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", "2", "--master_port", str(free_port())]
+    words = ["--model", lesson.model, "--data", lesson.data, "--output", output, "--size", "2", "--max-steps", "99999"]
+    with log.open("w") as file:
+        command = [*launch, "--module", "sp_train", "finetune", *words, "--save-strategy", "no"]
+        launcher = subprocess.Popen(command, env=env, cwd=tmp_path, stdout=file, stderr=file, start_new_session=True)
+    try:
+        wait_until(lambda: "step 1/" in log.read_text() or launcher.poll() is not None, log.read_text)
+        launcher.terminate()
+        launcher.wait()
+        wait_until(lambda: not processes_of([launcher.pid]), log.read_text)
+    finally:
+        for process in processes_of([launcher.pid]):
+            process.send_signal(signal.SIGKILL)
+    assert "Stopped by SIGTERM" in log.read_text(), log.read_text()
+    (step,) = checkpoints(output)
+    assert json.loads((output / f"checkpoint-{step}" / "progress.json").read_text())["ranks"] == 2

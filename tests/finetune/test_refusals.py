@@ -1,0 +1,70 @@
+"""What is wrong with a command is said on every rank. The model has no weights, so it is said before they load."""
+
+import contextlib
+import io
+import json
+import shutil
+
+import pytest
+
+from sp_train.cli import main
+
+CASES = {
+    "size": (["--size", "3"], {}, "", "size=3 does not divide the 2 ranks of this job. Set size with --size to 1 or 2"),
+    "flag": (["--learning-rat", "1"], {}, "", "Did you mean --learning-rate?"),
+    "key": ([], {}, "freeze_vison: true", 'Did you mean "freeze_vision"?'),
+    "training key": ([], {}, "training: {warmup_step: 1}", 'Did you mean "warmup_steps"?'),
+    "data key": ([], {}, "data: {max_lenght: 1}", 'Did you mean "max_length"?'),
+    "lora key": ([], {}, "lora: {alpha: 1}", 'Did you mean "lora_alpha"?'),
+    "misplaced key": ([], {}, "max_steps: 1", 'belongs under "training:"'),
+    "repeated key": ([], {}, "size: 1\nsize: 2", "a second time on line 2"),
+    "not yaml": ([], {}, "size: [", "Cannot read the recipe"),
+    "loop": ([], {}, "extends: recipe.yaml", "extends itself"),
+    "type": (["--max-steps", "many"], {}, "", "max_steps='many' is not valid"),
+    "choice": (["--lr-scheduler-type", "wavy"], {}, "", "cosine"),
+    "no steps": (["--max-steps", "0"], {}, "", "no steps"),
+    "setting": ([], {"sp_train": {"sise": 2}}, "", "Did you mean 'size'?"),
+    "setting in recipe": ([], {}, "sp_train: {kernal: auto}", "Did you mean 'kernel'?"),
+    "zero setting": ([], {"zero_optimization": {"stag": 2}}, "", "stag"),
+    "config name": (["--deepspeed", "zero-3"], {}, "", "Did you mean 'zero3'?"),
+    "deepspeed's own": ([], {"sequence_parallel_size": 2}, "", "sequence_parallel_size"),
+    "accelerate's own": ([], {}, "training: {parallelism_config: {sp_size: 2}}", "parallelism_config"),
+    "batch": (["--size", "1"], {"train_batch_size": 3}, "", "Set it to a multiple of 2"),
+    "two homes": (["--max-grad-norm", "2"], {"gradient_clipping": 1.0}, "", 'disagrees with "gradient_clipping"'),
+    "fixed field": (["--auto-find-batch-size"], {}, "", "auto_find_batch_size=True cannot be used"),
+    "stream": (["--streaming"], {}, "", "Pass --max-steps"),
+    "evaluation": (["--eval-strategy", "steps"], {}, "", "Pass --eval-data"),
+    "no tower": (["--freeze-vision"], {}, "", "no vision tower"),
+    "data": (["--data", "missing.jsonl"], {}, "", "missing.jsonl"),
+    "output": (["--output", "recipe.yaml/inside"], {}, "", "Cannot write to"),
+}
+
+
+def complaint(folder, words):
+    with contextlib.chdir(folder), contextlib.redirect_stderr(io.StringIO()) as printed:
+        try:
+            code = main(["finetune", *words])
+        except SystemExit as exit:
+            code = exit.code
+    return code, printed.getvalue()
+
+
+@pytest.mark.parametrize(("words", "config", "recipe", "message"), CASES.values(), ids=CASES)
+def test_it_is_refused_before_weights_load(fresh_ranks, lesson, tmp_path, words, config, recipe, message):
+    shutil.copytree(lesson.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    common = [
+        "recipe.yaml",
+        "--model",
+        "model",
+        "--data",
+        str(lesson.data),
+        "--output",
+        "out",
+        "--deepspeed",
+        "ds.json",
+    ]
+    for code, printed in fresh_ranks(2, complaint, tmp_path, common + words):
+        assert code != 0 and message in printed
+    assert not list(tmp_path.glob("out/*"))
