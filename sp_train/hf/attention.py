@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.hf.call import ShardedMask, active_call
+from sp_train.hf.call import CachedMask, ShardedMask, active_call
 from sp_train.hf.masks import NOT_PARALLELIZED
 from sp_train.kernels import Scores
 from sp_train.layout.cost import STRATEGIES
@@ -30,13 +30,18 @@ def sharded_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """From this rank's `[1, heads, tokens, dim]` to `[1, tokens, heads, dim]`. The mask alone says who sees whom."""
-    if not isinstance(attention_mask, ShardedMask) or attention_mask.plan is None:
+    cached = isinstance(attention_mask, CachedMask)
+    if not cached and (not isinstance(attention_mask, ShardedMask) or attention_mask.plan is None):
         if active_call() is None:
             raise SequenceParallelError(NOT_PARALLELIZED)
         raise _unsupported(module, "does not take its mask from transformers' mask functions")
     call, cut = attention_mask.call, attention_mask.call.cut
     if position_bias is not None:
         raise _unsupported(module, "adds a position bias to its scores")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    scores = Scores(scale, softcap, dropout=dropout, deterministic=call.settings.deterministic)
+    if cached:
+        return attention_mask.attend(query, key, value, scores, s_aux), None
     if any((x.shape[0], x.shape[2]) != (1, len(cut.rows)) for x in (query, key, value)):
         raise _unsupported(module, "attends to other keys than its layer's tokens")
 

@@ -47,6 +47,18 @@ class Cut:
         """From every rank's `[tokens, ...]` to `[batch, tokens, ...]`, with zeros for padding."""
         return self.collect(local, self.placement)
 
+    def gather_last(self, local: Tensor, columns: int) -> Tensor:
+        """`gather(local)[:, -columns:]`, for which only those rows travel."""
+        stream, (batch, tokens) = self.stream, self.stream.shape
+        columns = min(columns, tokens)
+        slots = [stream.slots[own] for own in self.placement.owned]
+        wanted = [(own % tokens >= tokens - columns).nonzero().flatten() for own in slots]
+        rows = all_gather(Rows(wanted[self.group.rank]).take(local), list(map(len, wanted)), self.group)
+        sent = torch.cat([own[index] for own, index in zip(slots, wanted, strict=True)])
+        places = (sent - (sent // tokens + 1) * (tokens - columns)).to(rows.device, non_blocking=True)
+        last = rows.new_zeros(batch * columns, *rows.shape[1:]).index_copy_(0, places, rows)
+        return last.unflatten(0, (batch, columns))
+
     def collect(self, local: Tensor, held: Placement) -> Tensor:
         """As `gather`, for rows at other stream positions than the tokens'. All other slots get zeros."""
         rows = all_gather(local[: held.counts[self.group.rank]], held.counts, self.group)

@@ -15,7 +15,7 @@ from sp_train.errors import SequenceParallelError
 from sp_train.hf.call import Call
 from sp_train.hf.layers import tiles_freely
 from sp_train.hf.logits import DeferredLogits, deferring, replaced, vocabulary_of
-from sp_train.hf.sharding import Sharding
+from sp_train.hf.sharding import Sharding, accepts
 from sp_train.hf.stream import IGNORED
 from sp_train.layout.placement import Placement
 from sp_train.memory.tiles import tile_tokens, tiled
@@ -48,6 +48,7 @@ def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., An
     with sharding.call(inputs) as call:
         keep_logits = inputs.pop("keep_logits", sharding.settings.keep_logits)
         if inputs.get("labels") is None and inputs.get("shift_labels") is None:
+            call.last_columns = _last_columns(model, inputs)
             return forward(**inputs)
         targets, measure = call.cut.stream.targets(inputs), _measure.get()
         _check_targets(targets, vocabulary_of(model.get_output_embeddings()))
@@ -69,6 +70,13 @@ def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., An
         else:
             outputs = _with_tiles(sharding, call, forward, inputs, targets, count, measure)
         return outputs.to_tuple() if as_tuple else outputs
+
+
+def _last_columns(model: Any, inputs: dict[str, Any]) -> int:
+    """How many of each row's last states the model reads, or 0 for all."""
+    keep = inputs.get("logits_to_keep") if accepts(model, "logits_to_keep") else None
+    all_states = inputs.get("output_hidden_states", model.config.output_hidden_states)
+    return keep if isinstance(keep, int) and keep > 0 and not all_states else 0
 
 
 def _with_tiles(

@@ -13,7 +13,7 @@ from sp_train.layout.plan import make_plan
 from sp_train.layout.ranges import Ranges, search
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (row, head, query, key) -> whether it is seen
-SPOT_CHECKS = 2**18  # pairs of a query and a key
+SPOT_CHECKS = 2**14  # pairs of a query and a key, and as many more as there are tokens
 
 NOT_PARALLELIZED = (
     'This model has an "sp_" attention name, but was not parallelized. Call sp_train.parallelize(model) after loading '
@@ -29,6 +29,7 @@ def sharded_mask(
     kv_length: int,
     mask_function: MaskFunction,
     attention_mask: Any = None,
+    kv_offset: int = 0,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> ShardedMask:
@@ -38,13 +39,17 @@ def sharded_mask(
     call = active_call()
     if call is None:
         raise SequenceParallelError(NOT_PARALLELIZED)
+    if call.decoding and call.cached_mask:
+        return call.cached_mask(mask_function, kv_offset, torch.device(device))
     cut = call.cut
     expected = (1, len(cut.rows)) if call.lean else cut.stream.shape
-    if (batch_size, q_length) != expected or kv_length != q_length:
+    if not call.decoding and ((batch_size, q_length) != expected or kv_length != q_length):
         raise UnsupportedModelError(
             f"The model asks for a mask of {q_length} queries and {kv_length} keys, for {expected[1]} tokens. "
             "Cross-attention and tokens that the model inserts cannot be sharded. Load it with another attention name."
         )
+    if call.cached_mask:
+        return call.cached_mask(mask_function, kv_offset, torch.device(device))
     ranges = read_ranges(mask_function, cut.stream, torch.device(device))
     return ShardedMask(call, make_plan(ranges, cut.placement, cut.placement, cut.layout, cut.group.rank))
 
@@ -63,7 +68,7 @@ def read_ranges(mask_function: MaskFunction, stream: Stream, device: torch.devic
 
     if len(stream):
         # Keys at every scale of distance, the query's own included. Seeded, so that all ranks reach the same verdict.
-        count = min(SPOT_CHECKS, 8 * len(stream) * int(stream.borders.diff().max()))
+        count = min(SPOT_CHECKS + len(stream), 8 * len(stream) * int(stream.borders.diff().max()))
         where, scale, side = torch.rand(3, count, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
         queries = (where * len(stream)).long().clamp_(max=len(stream) - 1)
         room = torch.where(side < 0.5, start[queries] - queries, end[queries] - 1 - queries)

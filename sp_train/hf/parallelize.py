@@ -10,6 +10,7 @@ from sp_train.hf.anatomy import Anatomy, dissect, find_sharded
 from sp_train.hf.attention import ATTENTION_NAMES
 from sp_train.hf.backbone import hook_rotary, run_backbone
 from sp_train.hf.families import FAMILIES
+from sp_train.hf.generation.generate import hook_generate
 from sp_train.hf.head import run_language_model
 from sp_train.hf.layers import hook_layers
 from sp_train.hf.sharding import Sharding, accepts, sharding_of
@@ -43,6 +44,8 @@ def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: G
         sharding.wrap_forward(module, run_backbone)
     if model is not anatomy.backbone and model.get_output_embeddings() is not None and _predicts_next_token(model):
         sharding.wrap_forward(model, run_language_model)
+    if model.can_generate():
+        hook_generate(model)
     hook_layers(sharding)
     hook_rotary(anatomy.decoder)
     for module in anatomy.decoder.modules():

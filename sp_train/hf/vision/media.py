@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from sp_train.comm.collectives import gather_integers
 from sp_train.comm.routing import route
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.hf.call import active_call
 from sp_train.hf.cut import Cut
 from sp_train.hf.vision.encoders import PIXELS, Encoder, Inputs, Piece, levels_of
 from sp_train.hf.vision.lockstep import needed_anywhere, tower_modules
@@ -43,12 +44,20 @@ class DividedMedia:
         marked = torch.stack(list(marks.values())).any(0)
         wanted = [slots[marked[slots]] for slots in (cut.stream.slots[owned] for owned in cut.placement.owned)]
         mine = wanted[cut.group.rank]
+
+        def encode() -> tuple[Tensor, list[Piece], list[int], Tensor]:
+            call = active_call()  # the chunks of a prompt share their states, so the tower runs for the first only
+            states = {} if call is None or call.states is None else call.states
+            if backbone not in states:
+                states[backbone] = self._encode(backbone, inputs, cut, encoded)
+            return states[backbone]
+
         if supplied:
             features = _select(supplied, marks, mine)
             if encoded:  # for another group's sake
-                features = torch.cat([features, self._encode(backbone, inputs, cut, encoded)[0].to(features)])
+                features = torch.cat([features, encode()[0].to(features)])
         else:
-            features, pieces, holders, lengths = self._encode(backbone, inputs, cut, encoded)
+            features, pieces, holders, lengths = encode()
             slots = _slots_of(pieces, lengths, marks)
             holder = torch.tensor(holders, dtype=torch.int64).repeat_interleave(lengths)
             features = route(features, [slots[holder == rank] for rank in range(cut.group.size)], wanted, cut.group)

@@ -1,0 +1,62 @@
+"""Which rank holds which cached keys. Host tensors only, and the same on every rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sp_train.layout.rows import Rows
+
+ROW = 1 << 32  # a key is numbered `row * ROW + column`, so a row can grow and what a query sees is still a range
+
+
+def number(rows: Tensor, columns: Tensor | int) -> Tensor:
+    return rows * ROW + columns
+
+
+def in_turn(keys: Tensor, size: int) -> tuple[Tensor, ...]:
+    """Deals each row's keys to the ranks in turn. Rows start at different ranks, so one step's keys are spread too."""
+    turn = (keys // ROW + keys % ROW) % size
+    return tuple(keys[turn == rank] for rank in range(size))
+
+
+@dataclass(frozen=True)
+class Move:
+    """The arguments of `route` that take the keys from their holders to their keepers."""
+
+    held: Sequence[Tensor]
+    wanted: Sequence[Tensor]
+
+
+class Ledger:
+    """The keys of all layers that have one window. Each rank's are in the order of its buffers."""
+
+    def __init__(self, window: int | None, rank: int, size: int) -> None:
+        self.window, self.rank = window, rank
+        self.held = self.kept = (torch.empty(0, dtype=torch.int64),) * size  # during this forward, and after it
+        self.change: Rows | Move | None = None  # from the one to the other
+
+    @property
+    def own(self) -> Tensor:
+        return self.held[self.rank]
+
+    def advance(self, arriving: Sequence[Tensor], next_columns: Tensor, deal_anew: bool = False) -> None:
+        """Enters a forward's new keys, and strikes those that no token from each row's `next_columns` on can see.
+
+        A prompt's last window lies on the few ranks that ran its end. `deal_anew` spreads it over them all.
+        """
+        pairs = zip(self.kept, arriving, strict=True)
+        self.held = self.kept = tuple(torch.cat([old, new]) if len(new) else old for old, new in pairs)
+        if self.window is None:
+            return
+        stays = [keys % ROW > next_columns[keys // ROW] - self.window for keys in self.held]
+        self.kept = tuple(keys[stay] for keys, stay in zip(self.held, stays, strict=True))
+        self.change = None if stays[self.rank].all() else Rows(stays[self.rank].nonzero().flatten())
+
+        counts = [len(keys) for keys in self.kept]
+        if deal_anew and max(counts) - min(counts) > 1:
+            self.kept = in_turn(torch.cat(self.kept).sort().values, len(counts))
+            known = torch.cat(self.held).sort().values  # `route` wants small numbers
+            held, wanted = ([torch.searchsorted(known, keys) for keys in side] for side in (self.held, self.kept))
+            self.change = Move(held, wanted)
