@@ -1,0 +1,106 @@
+"""The planner's findings, in words and as a DeepSpeed configuration."""
+
+from dataclasses import replace
+from typing import Any
+
+from sp_train.engine import ACCUMULATION, MICRO, TOTAL
+from sp_train.planning.job import Job
+from sp_train.planning.memory import memory
+from sp_train.planning.search import TIE, USABLE, Budget, Option, leanest
+from sp_train.settings import SECTION
+
+GIB = 2**30
+COLUMNS = "weights", "gradients", "optimizer", "saved", "working", "total", "host"
+
+
+def amount(count: float) -> str:
+    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"
+
+
+def describe(job: Job, budget: Budget) -> str:
+    shape = job.shape
+    trained = f"{job.trained_parameters / 1e6:,.0f}M trained"
+    trained += f" by LoRA of rank {job.lora_rank}" if job.lora_rank else ""
+    lines = [
+        f"Model    {shape.parameters / 1e6:,.0f}M parameters, {trained}; {shape.layers} layers of width "
+        f"{shape.hidden}; {shape.heads} query and {shape.kv_heads} key heads",
+        f"Cluster  {job.devices} x {amount(budget.device)}, {min(job.per_node, job.devices)} to a node; "
+        f"{amount(USABLE * budget.device)} of each counts as usable",
+    ]
+    if shape.tower:
+        state = "trained" if job.trains_tower else "frozen"
+        spread = "divided among the ranks" if shape.adapter.media else "repeated on each rank"
+        lines.insert(1, f"Vision   {job.media_share:.0%} of the tokens; the tower is {state}, and {spread}")
+    return "\n".join(lines)
+
+
+def table(found: list[Option], budget: Budget) -> str:
+    name, unit = ("GiB", GIB) if budget.device >= 4 * GIB else ("MiB", 2**20)
+    rows = [["size", "layout", "savings", *COLUMNS, "wire", "+ZeRO", "balance", "speed"]]
+    for option in found:
+        sizes = [*(getattr(option.memory, column) for column in COLUMNS), option.attention_bytes, option.zero_bytes]
+        speed = option.tokens_per_second / found[0].tokens_per_second
+        labels = [str(option.layout.size), str(option.layout), str(option.savings)]
+        rows.append([*labels, *(f"{size / unit:,.1f}" for size in sizes), f"{option.imbalance:.2f}", f"{speed:.2f}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(cell.ljust(widths[i]) if i in (1, 2) else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        for row in rows
+    ]
+    legend = (
+        f"Sizes are in {name}, for the busiest rank. saved, working: activations. wire, +ZeRO: received in a step.\n"
+        "balance: its attention work over the mean. speed: tokens a second, beside the first row."
+    )
+    return "\n".join([*lines, "", legend])
+
+
+def reasons(job: Job, budget: Budget, found: list[Option], tokens: int) -> list[str]:
+    """Why the first of the options is recommended."""
+    best, others = found[0], found[1:]
+    layout, savings = best.layout, best.savings
+    said = [f"It needs {amount(best.memory.total)} of the {amount(USABLE * budget.device)} that are usable."]
+    if rivals := [other for other in others if other.offloads == best.offloads]:
+        kind = "fit" if best.offloads or len(rivals) == len(others) else "fit without offload"
+        said.append(
+            f"Of the {len(rivals) + 1} layouts that {kind}, it sends the fewest bytes among those within "
+            f"{1 - TIE:.0%} of the fastest."
+        )
+    if (place := budget.savings.index(savings)) > 0:
+        milder = budget.savings[place - 1]
+        said.append(f"With {milder}, it would need {amount(memory(job, layout, milder, tokens).total)}.")
+    smaller = [size for size in budget.sizes if size < layout.size]
+    if smaller and not any(other.layout.size in smaller and other.offloads == best.offloads for other in others):
+        *_, needed = leanest(job, replace(budget, sizes=smaller, savings=[savings]), tokens)
+        said.append(f"A smaller group would need at least {amount(needed.total)} with {savings}.")
+    if layout.size > job.per_node >= layout.head_degree > 1 and job.per_node % layout.head_degree == 0:
+        said.append("Heads are traded inside a node, and only keys and values cross the network.")
+    if best.offloads:
+        said.append(f"Each node must have {amount(best.memory.host * min(job.per_node, job.devices))} of free memory.")
+    groups = job.devices // layout.size
+    return [*said, f"A step takes {groups} sequence{'s' * (groups > 1)}, or {groups * tokens:,} tokens."]
+
+
+def attention_name(option: Option) -> str:
+    return "sp_ulysses" if option.layout.sequence_degree == 1 else f"sp_{option.layout.fetch}"
+
+
+def deepspeed_config(option: Option) -> dict[str, Any]:
+    layout, savings = option.layout, option.savings
+    section: dict[str, Any] = {
+        "size": layout.size,
+        "head_degree": layout.head_degree,
+        "head_chunks": layout.head_chunks,
+    }
+    if savings.offload_activations:
+        section["offload_activations"] = True
+    zero: dict[str, Any] = {"stage": savings.zero, "reduce_bucket_size": "auto"}
+    if savings.zero == 3:
+        zero |= dict.fromkeys(("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"), "auto")
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
+    config: dict[str, Any] = {SECTION: section, "zero_optimization": zero}
+    if savings.offload_states:
+        offloaded = ["offload_optimizer"] + ["offload_param"] * (savings.zero == 3)
+        zero |= {key: {"device": "cpu", "pin_memory": True} for key in offloaded}
+        config["zero_force_ds_cpu_optimizer"] = False
+    config |= dict.fromkeys((TOTAL, MICRO, ACCUMULATION, "gradient_clipping"), "auto")
+    return config | {dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")}
