@@ -30,6 +30,12 @@ class Rows:
             return source
         return source[self._run] if self._run else source.index_select(0, self.on(source.device))
 
+    def spread(self, values: Tensor, rows: int) -> Tensor:
+        """The adjoint of `take`: `values` in their places among zeros."""
+        if self.is_all(rows):
+            return values
+        return values.new_zeros(rows, *values.shape[1:]).index_copy_(0, self.on(values.device), values)
+
     def put(self, target: Tensor, values: Tensor) -> None:
         if self._run:
             target[self._run] = values

@@ -140,9 +140,7 @@ def _sharded(
         kernel=settings.kernel,
     )
     shape = tensors[0].shape[:2]
-    if not q_rows.is_all(shape.numel()):
-        out = out.new_zeros(shape.numel(), *out.shape[1:]).index_copy_(0, q_rows.on(out.device), out)
-    return out.view(*shape, *out.shape[1:])
+    return q_rows.spread(out, shape.numel()).view(*shape, *out.shape[1:])
 
 
 def _with_samples(given: Arguments, queries: Tokens, keys: Tokens) -> tuple[Tokens, Tokens]:

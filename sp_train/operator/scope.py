@@ -6,8 +6,6 @@ those numbers, and the node that asks for the recomputation says where in which 
 """
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -103,6 +101,7 @@ def _next_node() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+@torch.compiler.disable
 def current_scope() -> Scope | None:
     """None outside planned models."""
     if _tracker.running:
@@ -111,26 +110,27 @@ def current_scope() -> Scope | None:
     return replay[0].scope(replay[1], None) if replay else None
 
 
+@torch.compiler.disable
 def set_scope(scope: Scope | None) -> None:
     _tracker.scope = scope
     _tracker.mark(None)
 
 
-@contextmanager
-def running(module: torch.nn.Module) -> Iterator[None]:
-    """Surrounds each call of a module at which a recomputation may start."""
-    if _tracker.running:
-        _tracker.mark(id(module))
-        yield
-        return
-    replay = _tracker.replay()
-    _tracker.running, _tracker.scope = True, replay[0].scope(replay[1], id(module)) if replay else None
-    _tracker.recording = history = _History(_next_node()) if not replay and torch.is_grad_enabled() else None
+@torch.compiler.disable
+def enter(module: object) -> bool:
+    """Begins a call of a module at which a recomputation may start. The outermost, for which it is true, must `leave`."""
+    outermost = not _tracker.running
+    if outermost:
+        replay = _tracker.replay()
+        _tracker.running, _tracker.scope = True, replay[0].scope(replay[1], id(module)) if replay else None
+        _tracker.recording = _History(_next_node()) if not replay and torch.is_grad_enabled() else None
     _tracker.mark(id(module))
-    try:
-        yield
-    finally:
-        _tracker.running, _tracker.scope, _tracker.recording = False, None, None
-        if history is not None:
-            history.end = _next_node()
-            _tracker.histories.append(history)
+    return outermost
+
+
+@torch.compiler.disable
+def leave() -> None:
+    if (history := _tracker.recording) is not None:
+        history.end = _next_node()
+        _tracker.histories.append(history)
+    _tracker.running, _tracker.scope, _tracker.recording = False, None, None
