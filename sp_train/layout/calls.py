@@ -83,6 +83,8 @@ def _band_starts(mask: Ranges) -> list[int]:
     lo_step, hi_step, blind = mask.lo.diff(), mask.hi.diff(), mask.lo == mask.hi
     smooth = ((lo_step | hi_step) >> 1 == 0) & ~blind[1:] & ~blind[:-1]
     slopes = torch.where(smooth, 2 * lo_step + hi_step, -1).masked_fill(blind[1:] & blind[:-1], 0)
+    # After a one-token document, the next one's first row belongs with its own rest, and not with that token.
+    slopes[:-1].masked_fill_((slopes[:-1] == 3) & (slopes[1:] == 1), -1)
     runs, lengths = slopes.unique_consecutive(return_counts=True)
 
     starts, row, lo_slope, hi_slope = [0], 1, 0, 1

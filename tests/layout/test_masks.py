@@ -1,0 +1,102 @@
+"""Ranges say what a dense mask says, and kernel calls compute exactly its scores, each once."""
+
+from itertools import accumulate
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sp_train.layout.calls import kernel_calls
+from sp_train.layout.ranges import Ranges, banded, search
+from tests.support.dense import visible
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=["too_slow"])
+bounds = st.none() | st.integers(0, 9)
+samples = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=1, max_size=4)
+
+
+def dense(mask, keys):
+    return (torch.arange(keys) >= mask.lo[:, None]) & (torch.arange(keys) < mask.hi[:, None])
+
+
+def borders(lengths):
+    return [list(accumulate(side, initial=0)) for side in zip(*lengths, strict=True)]
+
+
+@st.composite
+def masks(draw):
+    """`(ranges, keys)`: packed bands, or any ranges at all, with edges that mostly rest or step by one."""
+    if draw(st.booleans()):
+        cu_q, cu_k = borders(draw(samples))
+        return banded(cu_q, cu_k, draw(bounds), draw(bounds)), cu_k[-1]
+    step = st.sampled_from([0, 0, 1, 1, 1, -3, 4])
+    steps = torch.tensor(draw(st.lists(st.tuples(step, step), min_size=1, max_size=30)))
+    lo, hi = (steps.cumsum(0) + torch.tensor([0, 3])).clamp(0, 30).unbind(1)
+    return Ranges(lo, hi.maximum(lo)), 30
+
+
+def scores_computed(calls, queries, keys):
+    """`[queries, keys]`: how often each score is computed. Also holds each call to the kernels' contract."""
+    counts = torch.zeros(queries, keys, dtype=torch.int64)
+    for call in calls:
+        seen, segments = visible(call.segments), call.segments
+        assert seen.any(1).all()
+        assert all(rows.stop > rows.start and columns.stop > columns.start for rows, columns in segments.spans())
+        assert min(segments.left or 0, segments.right or 0) >= 0
+        assert len(call.keys.index.unique()) == len(call.keys)
+        counts[call.queries.index[:, None], call.keys.index] += seen
+    asked = [row for call in calls for row in call.queries.index.tolist()]
+    assert len(asked) == len(set(asked))
+    return counts
+
+
+@seeded
+@given(samples, bounds, bounds)
+def test_banded_aligns_each_sample_bottom_right(lengths, left, right):
+    blocks = []
+    for queries, keys in lengths:
+        block = torch.ones(queries, keys, dtype=torch.bool)
+        block = block if right is None else block.tril(keys - queries + right)
+        blocks.append(block if left is None else block.triu(keys - queries - left))
+    cu_q, cu_k = borders(lengths)
+    assert torch.equal(dense(banded(cu_q, cu_k, left, right), cu_k[-1]), torch.block_diag(*blocks))
+
+
+@seeded
+@given(masks(), st.randoms(use_true_random=True), st.sampled_from([1.0, 0.8, 0.3]), st.booleans())
+def test_calls_cover_exactly_the_mask(mask_and_keys, rng, share, shuffled):
+    mask, keys = mask_and_keys
+    held = [[row for row in range(rows) if rng.random() < share] for rows in (len(mask), keys)]
+    q, k = (torch.tensor(rng.sample(rows, len(rows)) if shuffled else rows, dtype=torch.int64) for rows in held)
+    assert torch.equal(scores_computed(kernel_calls(mask, q, k), len(q), len(k)), dense(mask, keys)[q][:, k].long())
+
+
+def test_packed_causal_documents_are_one_call():
+    cu, everything = [0, 1, 9, 10, 40], torch.arange(40)
+    (call,) = kernel_calls(banded(cu, cu, None, 0), everything, everything)
+    assert (call.segments.cu_q, call.segments.left, call.segments.right) == (tuple(cu), None, 0)
+    assert call.queries.is_all(40)
+    assert call.keys.is_all(40)
+
+
+@seeded
+@given(masks())
+def test_union_is_the_keys_that_any_query_sees(mask_and_keys):
+    mask, keys = mask_and_keys
+    assert torch.equal(mask.union().flatten(), dense(mask, keys).any(0).nonzero().flatten())
+
+
+@seeded
+@given(st.lists(st.lists(st.integers(0, 5000), min_size=5, max_size=5).map(sorted), min_size=1, max_size=20))
+def test_search_finds_each_range_in_few_questions(rows):
+    floor, lo, own, last, top = torch.tensor(rows).unbind(1)
+    asked = []
+
+    def sees(keys):
+        assert ((floor <= keys) & (keys <= top)).all()
+        asked.append(keys)
+        return (lo <= keys) & (keys <= last)
+
+    found = search(sees, own, floor, top + 1)
+    assert [edge.tolist() for edge in found] == [lo.tolist(), (last + 1).tolist()]
+    assert len(asked) <= 2 * (2 + (5000).bit_length())
