@@ -38,6 +38,8 @@ def _tiles(text, tower=(), token="image_token_id", **rest):
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+SHARED = {"shared_expert_intermediate_size": 8}
+PARTIAL = {"partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]}
 LLAMA, QWEN2 = {"model_type": "llama"}, {"model_type": "qwen2"}
 
 CONFIGS = {
@@ -47,6 +49,8 @@ CONFIGS = {
     "qwen3_vl": _grids(tower=DEEPSTACK),
     "qwen2_vl": _grids(tower={"depth": 2, "embed_dim": 16, "hidden_size": 24, "num_heads": 2, "patch_size": 2} | WIDE),
     "qwen3_vl_moe": _grids(MOE, DEEPSTACK),
+    "qwen3_5": _grids(DELTA_NET, GRID_TOWER | {"num_position_embeddings": 9}, PARTIAL),
+    "qwen3_5_moe": _grids(DELTA_NET | MOE | SHARED, GRID_TOWER | {"num_position_embeddings": 9}, PARTIAL),
     "glm4v": _grids(tower=GRID_TOWER | {"image_size": 8}),
     "llava": _tiles(LLAMA, {"model_type": "clip_vision_model"}, "image_token_index"),
     "llava_onevision": _tiles(
@@ -73,10 +77,12 @@ def vision_config(family, **tower):
 
 
 def unhide_images(model):
-    """Gemma3's projector starts at zero."""
+    """Gemma3's projector starts at zero, and most heads of a delta net forget within a token."""
     for name, parameter in model.named_parameters():
         if name.endswith("mm_input_projection_weight"):
             torch.nn.init.normal_(parameter, std=0.1)
+        if name.endswith("A_log"):
+            torch.nn.init.constant_(parameter, -2.5)
     return model
 
 

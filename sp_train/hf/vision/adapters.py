@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sp_train.hf.adapters import Adapter
+from sp_train.hf.recurrent import DELTA_NETS
 from sp_train.hf.vision.encoders import (
     FEATURE_CHOICE,
     AnyResolutionImages,
@@ -29,6 +30,8 @@ VISION_FAMILIES: dict[str, Adapter] = {
     ),
     "qwen2_5_vl": QWEN,
     "qwen2_vl": QWEN,
+    "qwen3_5": replace(QWEN, mixers=DELTA_NETS),
+    "qwen3_5_moe": replace(QWEN, mixers=DELTA_NETS),
     "qwen3_vl": QWEN,
     "qwen3_vl_moe": QWEN,
     "smolvlm": IDEFICS,

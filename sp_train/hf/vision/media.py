@@ -4,8 +4,10 @@ A feature is known by the slot of the placeholder token that it takes the place 
 """
 
 import heapq
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from sp_train.comm.collectives import gather_integers
+from sp_train.comm.groups import Group
 from sp_train.comm.routing import route
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.hf.call import active_call
@@ -21,6 +24,15 @@ from sp_train.hf.vision.encoders import PIXELS, Encoder, Inputs, Piece, levels_o
 from sp_train.hf.vision.lockstep import needed_anywhere, tower_modules
 
 VIDEO_TYPE = 2  # in mm_token_type_ids
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank has encoded, and what it knows of the group's features, which come modality by modality."""
+
+    features: Tensor  # [own features, levels, hidden]
+    holders: Tensor  # the rank that holds each of the group's
+    counts: Mapping[str, int]  # of the group's, by modality
 
 
 @dataclass(frozen=True)
@@ -34,35 +46,38 @@ class DividedMedia:
         known = [modality for encoder in self.encoders for modality in encoder.modalities]
         own = [modality for modality in known if inputs.get(PIXELS[modality]) is not None]
         supplied = _supplied(inputs, known, own)
-        needed = needed_anywhere([modality in own for modality in known], backbone, cut.group)
-        encoded = [modality for modality, need in zip(known, needed, strict=True) if need]
-        modalities = [modality for modality in known if modality in encoded or modality in supplied]
-        if not modalities:
+        encoded = list(compress(known, needed_anywhere([modality in own for modality in known], backbone, cut.group)))
+        if not encoded and not supplied:
             return {}
+        call = active_call()  # the chunks of a prompt share their states, so the tower runs for the first only
+        states = {} if call is None or call.states is None else call.states
+        if encoded and backbone not in states:
+            states[backbone] = self._encode(backbone, inputs, cut.group, encoded)
+        share: Share | None = states.get(backbone)
 
-        marks = self._placeholders(backbone, inputs, modalities, [*own, *supplied])
+        # All ranks hand the model the same modalities, empty or not, so that they call the same modules.
+        present = [*own, *supplied]
+        marks = self._placeholders(backbone, inputs, [m for m in known if m in encoded or m in supplied], present)
+        if any(mark.any() for modality, mark in marks.items() if modality not in present):
+            # With no pixels, a placeholder is just text.
+            marks = {modality: mark for modality, mark in marks.items() if modality in present}
+        if not marks:
+            assert share is not None
+            tokens = cut.take(_tokens(inputs))
+            embedded = backbone.get_input_embeddings()(tokens) if tokens.ndim == 2 else tokens
+            return {"input_ids": None, "inputs_embeds": _depending_on(embedded, share.features)}
+
         marked = torch.stack(list(marks.values())).any(0)
         wanted = [slots[marked[slots]] for slots in (cut.stream.slots[owned] for owned in cut.placement.owned)]
         mine = wanted[cut.group.rank]
-
-        def encode() -> tuple[Tensor, list[Piece], list[int], Tensor]:
-            call = active_call()  # the chunks of a prompt share their states, so the tower runs for the first only
-            states = {} if call is None or call.states is None else call.states
-            if backbone not in states:
-                states[backbone] = self._encode(backbone, inputs, cut, encoded)
-            return states[backbone]
-
-        if supplied:
+        if share is None or supplied:
             features = _select(supplied, marks, mine)
-            if encoded:  # for another group's sake
-                features = torch.cat([features, encode()[0].to(features)])
+            features = _depending_on(features, share.features) if share else features
         else:
-            features, pieces, holders, lengths = encode()
-            slots = _slots_of(pieces, lengths, marks)
-            holder = torch.tensor(holders, dtype=torch.int64).repeat_interleave(lengths)
-            features = route(features, [slots[holder == rank] for rank in range(cut.group.size)], wanted, cut.group)
+            slots = _placeholder_slots(marks, share.counts)
+            held = [slots[share.holders == rank] for rank in range(cut.group.size)]
+            features = route(share.features, held, wanted, cut.group)
 
-        # All ranks hand over the same modalities, empty or not, so that they run the same code and the same backward.
         marks = {"image": marked} if self.one_placeholder else marks
         outputs = {
             modality: self._as_outputs(modality, features if len(marks) == 1 else features[mark[mine]])
@@ -70,36 +85,35 @@ class DividedMedia:
         }
         return {key: None for key in self.host_keys if key in inputs} | {"mm_encoder_outputs": outputs}
 
-    def _encode(
-        self, backbone: Any, inputs: Inputs, cut: Cut, modalities: Sequence[str]
-    ) -> tuple[Tensor, list[Piece], list[int], Tensor]:
-        """This rank's features; and the group's pieces, with the rank that holds each and how many features it has."""
+    def _encode(self, backbone: Any, inputs: Inputs, group: Group, modalities: Sequence[str]) -> Share:
         _refuse_batch_statistics(backbone)
-        device, rank = _tokens(inputs).device, cut.group.rank
-        parts: list[Tensor] = []
+        device = _tokens(inputs).device
         pieces: list[Piece] = []
         holders: list[int] = []
-        counts: dict[int, int] = {}
+        parts: list[Tensor] = []
+        lengths: Counter[int] = Counter()  # of this rank's pieces
         for encoder in self.encoders:
             if not any(modality in modalities for modality in encoder.modalities):
                 continue
             found = encoder.pieces(backbone, inputs)
-            holders += deal([piece.cost for piece in found], cut.group.size)
-            mine = {index: piece for index, piece in enumerate(found, len(pieces)) if holders[index] == rank}
+            holders += deal([piece.cost for piece in found], group.size)
+            mine = {index: piece for index, piece in enumerate(found, len(pieces)) if holders[index] == group.rank}
             pieces += found
             # A rank with nothing to encode still runs the tower, and takes part in its backward, for the engine's sake.
-            share = list(mine.values()) or [encoder.blank(backbone, inputs)]
-            share = [replace(piece, pixels=piece.pixels.to(device, non_blocking=True)) for piece in share]
-            features = encoder.encode(backbone, share, inputs)
+            work = list(mine.values()) or [encoder.blank(backbone, inputs)]
+            work = [replace(piece, pixels=piece.pixels.to(device, non_blocking=True)) for piece in work]
+            features = encoder.encode(backbone, work, inputs)
             parts += features if mine else [features[0][:0]]
-            counts.update(zip(mine, map(len, features), strict=False))
+            lengths.update(dict(zip(mine, map(len, features), strict=False)))
 
         held = torch.cat(parts)
-        if torch.is_grad_enabled() and not held.requires_grad and any(piece.pixels.requires_grad for piece in pieces):
-            held.requires_grad_()  # the ranks that encoded those pixels wait for this rank's gradients
-        lengths = [counts.get(index, 0) for index in range(len(pieces))]
-        everyone = gather_integers(lengths, cut.group) if pieces else [lengths]
-        return held, pieces, holders, torch.tensor(everyone, dtype=torch.int64).sum(0)
+        for key in PIXELS.values():  # if pixels want gradients, every rank must send its features' back
+            held = held if inputs.get(key) is None else _depending_on(held, inputs[key])
+        everyone = gather_integers([lengths[index] for index in range(len(pieces))], group) if pieces else [[]]
+        each, counts = torch.tensor(everyone, dtype=torch.int64).sum(0), Counter[str]()
+        for piece, length in zip(pieces, each.tolist(), strict=True):
+            counts[piece.modality] += length
+        return Share(held, torch.tensor(holders, dtype=torch.int64).repeat_interleave(each), counts)
 
     def _placeholders(
         self, backbone: Any, inputs: Inputs, modalities: Sequence[str], present: Sequence[str]
@@ -141,6 +155,11 @@ def _tokens(inputs: Inputs) -> Tensor:
     return inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
 
 
+def _depending_on(tensor: Tensor, other: Tensor) -> Tensor:
+    """The same values, with a backward that also runs `other`'s, on zeros."""
+    return tensor + other[:0].sum().to(tensor) if other.requires_grad else tensor
+
+
 def _supplied(inputs: Inputs, known: Sequence[str], with_pixels: Sequence[str]) -> dict[str, Any]:
     """The towers' outputs that the caller has computed, by modality."""
     outputs = inputs.get("mm_encoder_outputs")
@@ -162,15 +181,8 @@ def _select(supplied: Mapping[str, Any], marks: Mapping[str, Tensor], slots: Ten
     return whole[rows[torch.searchsorted(ordered, slots)].to(whole.device)]
 
 
-def _slots_of(pieces: Sequence[Piece], lengths: Tensor, marks: Mapping[str, Tensor]) -> Tensor:
-    """The slot of each feature of `pieces`, which come modality by modality."""
-    counts = dict.fromkeys(marks, 0)
-    for piece, length in zip(pieces, lengths.tolist(), strict=True):
-        counts[piece.modality] += length
-    return _placeholder_slots(marks, counts)
-
-
 def _placeholder_slots(marks: Mapping[str, Tensor], features: Mapping[str, int]) -> Tensor:
+    """The slot of each feature, given how many each modality has."""
     for modality, mark in marks.items():
         if (tokens := int(mark.sum())) != features.get(modality, 0):
             raise SequenceParallelError(

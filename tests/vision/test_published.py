@@ -1,0 +1,64 @@
+"""The published SmolVLM2 on a video file, with its own processor."""
+
+from pathlib import Path
+
+import av
+import skimage.data
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.video_utils import load_video
+
+import sp_train
+from tests.support.parity import assert_exact
+
+NAME = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+CLIP = Path(skimage.data.__file__).with_name("no_time_for_that_tiny.gif")  # filmed footage, shipped with scikit-image
+
+
+def as_mp4(path):
+    with av.open(CLIP) as source, av.open(path, "w") as target:
+        stream = target.add_stream("mpeg4", rate=12, width=112, height=200)
+        for frame in source.decode(video=0):
+            target.mux(stream.encode(av.VideoFrame.from_image(frame.to_image())))
+        target.mux(stream.encode())
+    return str(path)
+
+
+def video_batch(path):
+    processor = AutoProcessor.from_pretrained(NAME)
+    frames, metadata = load_video(path, num_frames=2, backend="pyav")
+    messages = [
+        {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "What happens?"}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "Someone speaks to the camera."}]},
+    ]
+    text = processor.apply_chat_template(messages, tokenize=False)
+    batch = processor(text=text, videos=[[frames]], video_metadata=[[metadata]], do_sample_frames=False)
+    batch = dict(batch.convert_to_tensors("pt"))
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["input_ids"] == processor.image_token_id, -100)}
+
+
+def step(attention, batch):
+    model = AutoModelForImageTextToText.from_pretrained(NAME, attn_implementation=attention, dtype=torch.float32)
+    model = sp_train.parallelize(model) if attention.startswith("sp_") else model
+    loss = model.train()(**batch).loss
+    loss.backward()
+    return loss.detach(), {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def published(path):
+    sp_train.enable()
+    batch = video_batch(path)
+    assert batch["pixel_values"].shape == (1, 2, 3, 512, 512)
+    loss, gradients = step("sp_auto", batch)
+    for gradient in gradients.values():
+        dist.reduce(gradient.div_(2), 0)
+    if dist.get_rank() == 0:
+        plain_loss, plain_gradients = step("sdpa", batch)
+        torch.testing.assert_close(loss, plain_loss, rtol=1e-5, atol=0)
+        assert_exact(gradients, plain_gradients)
+
+
+def test_smolvlm2_on_a_video_file(ranks, tmp_path):
+    ranks(2, published, as_mp4(tmp_path / "clip.mp4"))
+    ranks.stop(2)  # to give back their gigabytes
