@@ -48,9 +48,9 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     arguments = dict(zip(POSITIONAL, args, strict=False), **kwargs)
     _check_agreement(sharding, arguments)
     _check_arguments(arguments)
-    if sharding.group.count > 1 and _gathers_weights(model):
+    if in_step := sharding.group.count > 1 and _gathers_weights(model):
         arguments["synced_gpus"] = True
-    generation = Generation(sharding, arguments.get("assistant_model"), bool(arguments.get("synced_gpus")))
+    generation = Generation(sharding, arguments.get("assistant_model"), in_step)
 
     with ExitStack() as stack:
         for name, around in {
@@ -87,7 +87,12 @@ class Generation:
                 f"{mode} is not supported on a sharded cache: only greedy search and sampling are. Unset "
                 f"{MODES.get(mode, 'its arguments')}, in the call and in model.generation_config."
             )
-        _check_arguments({"cache_implementation": config.cache_implementation})
+        _check_arguments({name: getattr(config, name) for name in ("cache_implementation", "token_healing")})
+        if self.in_step and self.sharding.adapter.media and config.num_return_sequences > 1:
+            raise SequenceParallelError(
+                "With num_return_sequences above 1, transformers runs the vision tower in some groups only, and under "
+                "ZeRO-3 or FSDP the others would wait. Repeat the prompt in the batch instead."
+            )
         self.chunk = config.prefill_chunk_size or self.sharding.settings.prefill_chunk
         if self.chunk is not None and (type(self.chunk) is not int or self.chunk < 1):
             raise SequenceParallelError(f"prefill_chunk_size={self.chunk!r} must be a whole number above 0.")
@@ -131,8 +136,9 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
             raise SequenceParallelError(
                 f"A parallelized model makes its own, sharded cache. Leave {name} out, and pass the whole prompt."
             )
-    if arguments.get("custom_generate") is not None:
-        raise SequenceParallelError("custom_generate is not supported on a sharded cache. Leave it out.")
+    for name in ("custom_generate", "token_healing"):
+        if arguments.get(name):
+            raise SequenceParallelError(f"{name} is not supported on a sharded cache. Leave it out.")
     if (kind := arguments.get("cache_implementation")) not in (None, "dynamic", "hybrid"):
         raise SequenceParallelError(f"cache_implementation={kind!r} cannot be sharded. Set it to None.")
 

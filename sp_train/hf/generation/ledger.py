@@ -53,10 +53,8 @@ class Ledger:
         stays = [keys % ROW > next_columns[keys // ROW] - self.window for keys in self.held]
         self.kept = tuple(keys[stay] for keys, stay in zip(self.held, stays, strict=True))
         self.change = None if stays[self.rank].all() else Rows(stays[self.rank].nonzero().flatten())
-
-        counts = [len(keys) for keys in self.kept]
-        if deal_anew and max(counts) - min(counts) > 1:
-            self.kept = in_turn(torch.cat(self.kept).sort().values, len(counts))
+        if deal_anew:
+            self.kept = in_turn(torch.cat(self.kept).sort().values, len(self.kept))
             known = torch.cat(self.held).sort().values  # `route` wants small numbers
             held, wanted = ([torch.searchsorted(known, keys) for keys in side] for side in (self.held, self.kept))
             self.change = Move(held, wanted)
