@@ -19,7 +19,7 @@ class Media(Protocol):
         """The backbone's arguments to replace, so that its own code merges just this rank's features."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adapter:
     """The defaults describe the general way: cut at the first layer, gathered after the last."""
 
@@ -27,6 +27,10 @@ class Adapter:
     lean: bool = False
     # The model passes its output layer's result, changed only element by element, to `self.loss_function`.
     tiled_loss: bool = True
+    # The model counts positions by `position_ids`, so documents that share a row get what each would get alone.
+    packing: bool = True
+    # The model's arguments that would not be sharded exactly, such as "pixel_values". Passing one is an error.
+    refused_inputs: tuple[str, ...] = ()
     # `(backbone, its arguments, stream) -> position_ids` for the whole batch, or None for the usual ones.
     positions: Callable[[nn.Module, Mapping[str, Any], Stream], Tensor | None] | None = None
     media: Media | None = None

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from sp_train.comm.routing import route
-from sp_train.errors import UnsupportedModelError
+from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.hf.attention import with_filler
 from sp_train.hf.call import Call, active_call
+from sp_train.hf.logits import vocabulary_of
+from sp_train.hf.router import WHOLE_MASK
 from sp_train.hf.sharding import Sharding, accepts
 from sp_train.hf.stream import Stream
 from sp_train.layout.rows import Rows
@@ -28,6 +30,8 @@ def run_backbone(sharding: Sharding, module: nn.Module, forward: Callable[..., A
         if call.entered or call.decoding:  # the decoder inside a backbone, or generation, has seen to everything
             return forward(**inputs)
         as_tuple = inputs.get("return_dict", module.config.return_dict) not in (True, None)
+        if WHOLE_MASK in call.scratch:
+            inputs = inputs | {"attention_mask": call.scratch[WHOLE_MASK]}
         call.entered, call.lean = True, sharding.adapter.lean
         with sharding.independent_dropout(module):
             outputs = forward(**_arguments(sharding, module, inputs, call))
@@ -60,6 +64,8 @@ def _arguments(sharding: Sharding, module: nn.Module, inputs: dict[str, Any], ca
         return arguments if positions is None else arguments | {"position_ids": positions.to(device)}
 
     assert positions is not None
+    if name == "input_ids":
+        _check_ids(module, inputs[name])
     call.scratch["last position"] = positions.max()
     arguments |= {
         name: cut.take(inputs[name]),
@@ -70,6 +76,18 @@ def _arguments(sharding: Sharding, module: nn.Module, inputs: dict[str, Any], ca
     if not len(cut.own):  # the filler must be no placeholder
         arguments[name] = arguments[name] * 0 + (_plain_token(module.config) if name == "input_ids" else 0)
     return arguments | adapter.media.localize(module, inputs, cut) if adapter.media and outermost else arguments
+
+
+def _check_ids(module: Any, ids: Tensor) -> None:
+    """On all ranks. Otherwise the one that embeds a bad id would fail, and the others wait for it."""
+    vocabulary = vocabulary_of(module.get_input_embeddings())
+    for token in ids[(ids < 0) | (ids >= vocabulary)].unique().tolist():
+        if token not in _special_tokens(module.config):  # some models never embed their placeholders
+            raise SequenceParallelError(f"The token id {token} is not one of the model's {vocabulary}. Resize its embeddings.")
+
+
+def _special_tokens(config: Any) -> list[Any]:
+    return [value for key, value in vars(config).items() if key.endswith(("_token_id", "_token_index"))]
 
 
 def _check_packing(sharding: Sharding, module: nn.Module, stream: Stream) -> None:
@@ -84,7 +102,7 @@ def _check_packing(sharding: Sharding, module: nn.Module, stream: Stream) -> Non
 
 def _plain_token(config: Any) -> int:
     """An id that stands for no image or video."""
-    taken = [value for key, value in vars(config).items() if key.endswith(("_token_id", "_token_index"))]
+    taken = _special_tokens(config)
     return next(token for token in range(len(taken) + 1) if token not in taken)
 
 
@@ -112,7 +130,7 @@ def _restore(outputs: Any, call: Call) -> None:
 
     if outputs.get("hidden_states"):
         outputs["hidden_states"] = tuple(whole(states) for states in outputs["hidden_states"])
-    if outputs.get("router_logits"):  # [tokens, experts] for each layer: the model's own auxiliary loss follows
+    if outputs.get("router_logits") and WHOLE_MASK not in call.scratch:  # [tokens, experts] for each layer
         gathered = (cut.gather(logits.reshape(len(cut.rows), -1)) for logits in outputs["router_logits"])
         outputs["router_logits"] = tuple(logits.flatten(0, 1) for logits in gathered)
 

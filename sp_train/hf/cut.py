@@ -71,6 +71,7 @@ def make_cut(
     stream: Stream, config: Any, strategy: str, settings: Settings, group: Group, like: Tensor
 ) -> tuple[Cut, list[Estimate]]:
     """Picks the layout and places the tokens, for a text `config` and weights `like` this. Also says why."""
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     heads = config.num_attention_heads
     workload = Workload(
         masks=expected_masks(stream, config),

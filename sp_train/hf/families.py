@@ -1,17 +1,26 @@
 """The model types that the test suite shows to be exact."""
 
 from sp_train.hf.adapters import Adapter
-from sp_train.hf.vision.adapters import VISION_FAMILIES
 from sp_train.hf.recurrent import DELTA_NETS
+from sp_train.hf.vision.adapters import VISION_FAMILIES
 
 LEAN = Adapter(lean=True)
 HYBRID = Adapter(lean=True, mixers=DELTA_NETS)
 
 FAMILIES: dict[str, Adapter] = {
+    "deepseek_v3": LEAN,
+    "gemma2": LEAN,
+    "gemma3_text": LEAN,
+    "gpt_oss": LEAN,
     "llama": LEAN,
     "mistral": LEAN,
+    "mixtral": LEAN,
+    "olmo2": LEAN,
+    "phi3": LEAN,
     "qwen2": LEAN,
+    "qwen2_moe": LEAN,
     "qwen3": LEAN,
+    "qwen3_moe": LEAN,
     "qwen3_5_moe_text": HYBRID,
     "qwen3_5_text": HYBRID,
     "qwen3_next": HYBRID,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from sp_train.errors import SequenceParallelError
 from sp_train.hf.call import Call
 from sp_train.hf.layers import tiles_freely
 from sp_train.hf.logits import DeferredLogits, deferring, replaced, vocabulary_of
+from sp_train.hf.router import balances_experts, with_local_routing
 from sp_train.hf.sharding import Sharding, accepts
 from sp_train.hf.stream import IGNORED
 from sp_train.layout.placement import Placement
@@ -51,13 +53,10 @@ def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., An
             call.last_columns = _last_columns(model, inputs)
             return forward(**inputs)
         targets, measure = call.cut.stream.targets(inputs), _measure.get()
-        _check_targets(targets, vocabulary_of(model.get_output_embeddings()))
         as_tuple = inputs.get("return_dict", model.config.return_dict) not in (True, None)
 
         device = (inputs["labels"] if inputs.get("shift_labels") is None else inputs["shift_labels"]).device
-        count = inputs.get("num_items_in_batch")
-        count = torch.as_tensor((targets != IGNORED).sum() if count is None else count)
-        count = torch.where(count > 0, count, 1)  # a batch with no labels has no loss
+        count = label_count(inputs, targets)
         inputs = inputs | {"return_dict": True, "labels": _unshifted(targets).to(device)}
         inputs.pop("ignore_index", None)
 
@@ -70,6 +69,26 @@ def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., An
         else:
             outputs = _with_tiles(sharding, call, forward, inputs, targets, count, measure)
         return outputs.to_tuple() if as_tuple else outputs
+
+
+def label_count(inputs: Mapping[str, Any], targets: Tensor) -> Tensor:
+    """What the summed loss is divided by. Never 0: a batch with no labels has no loss."""
+    given = inputs.get("num_items_in_batch")
+    count = torch.as_tensor((targets != IGNORED).sum() if given is None else given)
+    return torch.where(count > 0, count, 1)
+
+
+def share_labels(sharding: Sharding, call: Call, targets: Tensor) -> Tensor:
+    """Has the backbone deal the labelled tokens' states out evenly. Returns the targets of this rank's."""
+    # Checked on all ranks. Otherwise the one that is dealt a bad label would fail, and the others wait for it.
+    vocabulary = vocabulary_of(sharding.anatomy.model.get_output_embeddings())
+    if len(bad := targets[(targets != IGNORED) & ((targets < 0) | (targets >= vocabulary))]):
+        raise SequenceParallelError(f"The label {int(bad[0])} is neither {IGNORED} nor one of the {vocabulary} ids.")
+    cut, targets = call.cut, targets.flatten()[call.cut.stream.slots]
+    # In the order in which the ranks hold them, so that only a rank's surplus moves.
+    held = torch.cat(cut.placement.owned)
+    call.wanted = Placement(held[targets[held] != IGNORED].tensor_split(cut.group.size))
+    return targets[call.wanted.owned[cut.group.rank]]
 
 
 def _last_columns(model: Any, inputs: dict[str, Any]) -> int:
@@ -90,11 +109,7 @@ def _with_tiles(
 ) -> Any:
     """The model's own forward runs on, so whatever it adds to the loss, such as a router's term, is added."""
     model, cut = sharding.anatomy.model, call.cut
-    head, targets = model.get_output_embeddings(), targets.flatten()[cut.stream.slots]
-    # In the order in which the ranks hold them, so that only a rank's surplus moves.
-    held = torch.cat(cut.placement.owned)
-    call.wanted = Placement(held[targets[held] != IGNORED].tensor_split(cut.group.size))
-    mine = targets[call.wanted.owned[cut.group.rank]]
+    head, mine = model.get_output_embeddings(), share_labels(sharding, call, targets)
     measured = []
 
     def loss_function(logits: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -105,8 +120,11 @@ def _with_tiles(
         return all_reduce(values.sum(), cut.group) / count.to(values.device)
 
     inputs.pop("logits_to_keep", None)
+    if sharding.adapter.lean and balances_experts(model, inputs):
+        forward = partial(with_local_routing, call, forward)
     with deferring(model, head), replaced(model, "_loss_function", loss_function):
         outputs = forward(**inputs)
+    assert call.wanted is not None
     return _with_logits(outputs, cut.collect(measured[0], call.wanted) if measure else None)
 
 
@@ -164,12 +182,3 @@ def _at_least_fp32(logits: Tensor) -> Tensor:
 
 def _unshifted(targets: Tensor) -> Tensor:
     return nn.functional.pad(targets[:, :-1], (1, 0), value=IGNORED)
-
-
-def _check_targets(targets: Tensor, vocabulary: int) -> None:
-    """Otherwise only the rank that is dealt the bad label would fail, and the others would wait for it."""
-    bad = targets[(targets != IGNORED) & ((targets < 0) | (targets >= vocabulary))]
-    if len(bad):
-        raise SequenceParallelError(
-            f"The label {int(bad[0])} is neither {IGNORED} nor among the {vocabulary} token ids."
-        )

@@ -1,5 +1,7 @@
 """Hooks one model instance."""
 
+from collections.abc import Iterable
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -9,11 +11,12 @@ from sp_train.hf.adapters import Adapter, registered_adapter
 from sp_train.hf.anatomy import Anatomy, dissect, find_sharded
 from sp_train.hf.attention import ATTENTION_NAMES
 from sp_train.hf.backbone import hook_rotary, run_backbone
+from sp_train.hf.check.verdict import UNTRIED, checked_adapter
 from sp_train.hf.families import FAMILIES
 from sp_train.hf.generation.generate import hook_generate
 from sp_train.hf.head import run_language_model
 from sp_train.hf.layers import hook_layers
-from sp_train.hf.sharding import Sharding, accepts, sharding_of
+from sp_train.hf.sharding import Sharding, predicts_tokens, sharding_of
 from sp_train.settings import Settings, current_settings
 
 MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lightningattention", "shortconv", "lstm")
@@ -29,20 +32,38 @@ def find_and_shard(model: nn.Module) -> None:
             f"{type(model).__name__} holds no transformers model with an sp_ attention name. Load it with "
             f'attn_implementation="sp_auto" (or {", ".join(list(ATTENTION_NAMES)[1:])}) after sp_train.enable().'
         )
-    model_type = found.config.model_type
-    adapter = registered_adapter(model_type) or FAMILIES.get(model_type) or Adapter()
-    shard(found, adapter, current_settings(), group)
+    shard(found, _adapter_for(dissect(found)), current_settings(), group)
+
+
+def _adapter_for(anatomy: Anatomy) -> Adapter:
+    model_type = anatomy.model.config.model_type
+    if adapter := registered_adapter(model_type):
+        return adapter
+    if model_type in FAMILIES and not _has_foreign_code(anatomy):
+        return FAMILIES[model_type]
+    refuse_unsharded_parts(anatomy, UNTRIED)
+    return checked_adapter(anatomy, shard)
+
+
+def _has_foreign_code(anatomy: Anatomy) -> bool:
+    """Remote code and subclasses often keep the model_type of a family that they differ from."""
+
+    def packages(modules: Iterable[nn.Module]) -> set[str]:
+        return {type(module).__module__.partition(".")[0] for module in modules}
+
+    authors = packages([anatomy.model, anatomy.backbone, anatomy.decoder, *anatomy.layers]) - {"transformers", "torch"}
+    return bool(authors & packages(anatomy.backbone.modules()))
 
 
 def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: Group) -> None:
     anatomy = dissect(model)
-    _refuse_unsharded_parts(anatomy, adapter)
+    refuse_unsharded_parts(anatomy, adapter)
     sharding = Sharding(anatomy, adapter, settings, group)
     _keep_towers_local(anatomy)
 
     for module in {id(module): module for module in (anatomy.backbone, anatomy.decoder)}.values():
         sharding.wrap_forward(module, run_backbone)
-    if model is not anatomy.backbone and model.get_output_embeddings() is not None and _predicts_next_token(model):
+    if model is not anatomy.backbone and model.get_output_embeddings() is not None and predicts_tokens(model):
         sharding.wrap_forward(model, run_language_model)
     if model.can_generate():
         hook_generate(model)
@@ -53,11 +74,7 @@ def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: G
             shard_mixer(module)
 
 
-def _predicts_next_token(model: PreTrainedModel) -> bool:
-    return model.can_generate() and accepts(model, "labels")
-
-
-def _refuse_unsharded_parts(anatomy: Anatomy, adapter: Adapter) -> None:
+def refuse_unsharded_parts(anatomy: Anatomy, adapter: Adapter) -> None:
     if getattr(anatomy.decoder.config, "layerdrop", 0):
         raise UnsupportedModelError("With layerdrop, the ranks would skip different layers. Set config.layerdrop to 0.")
     names = {module: name for name, module in anatomy.model.named_modules()}

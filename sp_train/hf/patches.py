@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from sp_train.comm.groups import current_group
 from sp_train.engine import TOTAL, for_engine
@@ -25,6 +25,8 @@ def install(undo: ExitStack) -> None:
         for name in ATTENTION_NAMES:
             interface.register(name, function)
             undo.callback(interface._global_mapping.pop, name, None)
+
+    _wrap(undo, PreTrainedModel, "get_correct_attn_implementation", functools.partial(_attention_name, undo))
 
     if importlib.util.find_spec("accelerate"):
         from transformers import Trainer
@@ -53,6 +55,17 @@ def _wrap(undo: ExitStack, owner: Any, name: str, around: Callable[..., Any]) ->
     undo.callback(setattr, owner, name, original)
 
 
+def _attention_name(undo: ExitStack, original: Callable[..., str], model: Any, *args: Any, **kwargs: Any) -> str:
+    """Older models look their attention class up by name. They get the eager one, and the check judges the result."""
+    name = original(model, *args, **kwargs)
+    if name in ATTENTION_NAMES:
+        for key, classes in getattr(inspect.getmodule(type(model)), "__dict__", {}).items():
+            if key.endswith("ATTENTION_CLASSES") and "eager" in classes and name not in classes:
+                classes[name] = classes["eager"]
+                undo.callback(classes.pop, name)
+    return name
+
+
 def _trainer_init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     from sp_train.hf.trainer import adopt
 
@@ -67,14 +80,12 @@ def _trainer_config_process(
     """Runs as TrainingArguments is made: before the weights load, and before ZeRO-3's loader reads the batch size."""
     from sp_train.hf.trainer import settle_batch_size
 
-    total, group = hf_config.config.get(TOTAL), current_group()
+    total = vars(hf_config).setdefault("sp_written", dict(hf_config.config)).get(TOTAL)
     plain = args.world_size * args.per_device_train_batch_size * args.gradient_accumulation_steps
     # The model is not known yet. A size that suits a plain run may be meant for one, unless the JSON says otherwise.
     if isinstance(total, int) and (total != plain or SECTION in hf_config.config):
-        settle_batch_size(hf_config, total, args, group)
+        settle_batch_size(hf_config, total, args, current_group())
     original(hf_config, args, *rest, **kwargs)
-    if SECTION in hf_config.config and total == "auto":
-        del hf_config.config[TOTAL]  # or a second pass would take the filled-in value for the user's
 
 
 def _deepspeed_initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

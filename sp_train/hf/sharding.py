@@ -14,12 +14,12 @@ from torch import nn
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
-from sp_train.errors import BatchMismatchError, SequenceParallelError
+from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
 from sp_train.hf.adapters import Adapter
 from sp_train.hf.anatomy import Anatomy, strategy_of
 from sp_train.hf.call import Call, activate, active_call
 from sp_train.hf.cut import make_cut
-from sp_train.hf.stream import read_stream
+from sp_train.hf.stream import Stream, read_stream
 from sp_train.layout.cost import explain
 from sp_train.memory.randomness import own_randomness
 from sp_train.settings import Settings
@@ -70,13 +70,29 @@ class Sharding:
         if any(inputs.get(name) is not None for name in ("cache", "past_key_values")):
             raise SequenceParallelError("A parallelized model takes no cache of yours. Call model.generate instead.")
 
+        stream = read_stream(inputs)
+        self._refuse_unsupported(entries, stream)
+
         like = torch.empty(0, dtype=self.anatomy.decoder.dtype, device=current_device())
         config = self.anatomy.decoder.config
-        cut, estimates = make_cut(read_stream(inputs), config, strategy, self.settings, self.group, like)
+        cut, estimates = make_cut(stream, config, strategy, self.settings, self.group, like)
         if str(cut.layout) not in self._logged and self.group.rank == self.group.index == 0:
             self._logged.add(str(cut.layout))
             logger.info("sp_%s on %d tokens uses %s", strategy, len(cut.stream), explain(estimates))
         return Call(self, cut, self.settings)
+
+    def _refuse_unsupported(self, inputs: Mapping[str, Any], stream: Stream) -> None:
+        model = self.anatomy.model
+        if refused := [name for name in self.adapter.refused_inputs if inputs.get(name, False) is not False]:
+            raise UnsupportedModelError(
+                f"{type(model).__name__} has not been shown to be exact with {refused[0]}. Leave it out, or say how to "
+                f'shard the model with sp_train.register_adapter("{model.config.model_type}", ...).'
+            )
+        if stream.packed and not self.adapter.packing:
+            raise UnsupportedModelError(
+                f"{type(model).__name__} does not give packed documents what each would get alone. "
+                "Give each document a row of its own."
+            )
 
     def independent_dropout(self, module: nn.Module) -> AbstractContextManager[None]:
         """Ranks are usually seeded alike, and would drop the same entries of different tokens."""
@@ -100,18 +116,23 @@ class Sharding:
         @torch.compiler.disable
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             sharding, inner = vars(module)["_sp_train"]
-            return around(sharding, module, inner, dict(zip(positional, args, strict=False), **kwargs))
+            return around(sharding, module, inner[around], dict(zip(positional, args, strict=False), **kwargs))
 
         # The Trainer reads the signature. Accelerate follows `__wrapped__` to unwrap, and must stop here.
         vars(forward).pop("__wrapped__", None)
         vars(forward)["__signature__"] = signature
-        vars(module)["_sp_train"] = self, module.forward
-        module.forward = MethodType(forward, module)
+        _, inner = vars(module).setdefault("_sp_train", (self, {}))
+        if around not in inner:
+            inner[around], module.forward = module.forward, MethodType(forward, module)
 
 
 def sharding_of(model: nn.Module) -> Sharding | None:
     """The sharding of a parallelized model, inside any wrappers."""
     return next((vars(module)["_sp_train"][0] for module in model.modules() if "_sp_train" in vars(module)), None)
+
+
+def predicts_tokens(model: Any) -> bool:
+    return model.can_generate() and accepts(model, "labels")
 
 
 def accepts(module: nn.Module, argument: str) -> bool:

@@ -1,0 +1,1 @@
+"""Compares a shrunken copy of a model, sharded, with the same copy unsharded."""
