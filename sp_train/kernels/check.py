@@ -52,12 +52,12 @@ class Finding(NamedTuple):
 
 
 @cache
-def check_once(kernel: Kernel, shape: Shape, masks: tuple[tuple[str, Segments], ...] = tuple(TINY.items())) -> None:
+def check_once(kernel: Kernel, shape: Shape) -> None:
     """Stops the job if the kernel disagrees with the reference on a tiny input."""
 
     def run() -> list[Finding]:
         torch.get_device_module(shape.device).set_device(shape.device)
-        return compare(kernel, shape, masks)
+        return compare(kernel, shape, TINY.items())
 
     def stop(problem: str) -> SequenceParallelError:
         return SequenceParallelError(

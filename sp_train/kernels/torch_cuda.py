@@ -1,4 +1,4 @@
-"""PyTorch's own CUDA flash kernel, so that a GPU needs no extra install. Large plain calls go to cuDNN."""
+"""PyTorch's own CUDA flash kernel, so that a GPU needs no extra install."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,35 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_train.kernels import cudnn
-from sp_train.kernels.check import Shape, check_once
 from sp_train.kernels.contract import Scores
 from sp_train.kernels.flash import Flash, Varlen, rng_state, seeded, version_2_refuses
-from sp_train.layout.segments import Segments
-
-_CUDNN = cudnn.Cudnn()
 
 
 class TorchCuda(Flash):
     name = "torch_cuda"
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
-        forward = _CUDNN.forward if _for_cudnn(q, v, segments, scores) else super().forward
-        return forward(q, k, v, segments, scores)
-
-    def backward(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        segments: Segments,
-        scores: Scores,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        backward = _CUDNN.backward if _for_cudnn(q, v, segments, scores) else super().backward
-        return backward(dout, q, k, v, out, lse, segments, scores)
 
     def _refuses(self, capability: tuple[int, int], width: int, scores: Scores) -> str | None:
         if scores.softcap:
@@ -57,13 +34,6 @@ class TorchCuda(Flash):
             return torch.ops.aten._flash_attention_backward(
                 *tensors, rng_state=state, unused=state.new_empty(()), **_options(varlen, scores)
             )
-
-
-def _for_cudnn(q: Tensor, v: Tensor, segments: Segments, scores: Scores) -> bool:
-    if not cudnn.pays(q, segments) or _CUDNN.refuses(q, v, scores):
-        return False
-    check_once(_CUDNN, Shape(q.device, q.dtype, q.shape[2], v.shape[2]), cudnn.CHECKED)
-    return True
 
 
 def _options(varlen: Varlen, scores: Scores) -> dict[str, Any]:

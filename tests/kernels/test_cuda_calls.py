@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sp_train.kernels import Scores, cudnn, select
+from sp_train.kernels import Scores, select
 from sp_train.kernels.flash_attn import Flash2, Flash4
 from sp_train.kernels.torch_cuda import TorchCuda
 from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_dropout_right, assert_right
@@ -47,26 +47,6 @@ def test_dropout_leaves_the_generator_alone(kernel):
     state = GENERATOR.manual_seed(7).get_state()
     assert_dropout_right(kernel, dtype=BF16)
     assert torch.equal(GENERATOR.get_state(), state)
-
-
-@pytest.mark.parametrize(
-    ("segments", "options", "on_cudnn"),
-    [
-        (segments_of([(40, 40), (30, 90)], None, 0), {}, True),
-        (segments_of([(60, 20), (30, 90)]), {}, True),
-        (segments_of([(40, 40), (3, 3)], None, 0), {}, False),
-        (segments_of([(40, 41)], None, 0), {}, False),
-        (segments_of([(40, 40)], 9, 0), {}, False),
-        (segments_of([(40, 40)], None, 0), {"deterministic": True}, False),
-    ],
-)
-def test_only_large_plain_calls_go_to_cudnn(stand_ins, monkeypatch, segments, options, on_cudnn):
-    kernel = TorchCuda()
-    monkeypatch.setattr(cudnn, "MIN_WORK", 1000 * 4 * 12)
-    for method in "forward", "backward":
-        monkeypatch.setattr(*((kernel, f"_{method}") if on_cudnn else (cudnn.Cudnn, method)), None)
-    assert_right(kernel, segments, Scores(0.3, **options), dim=12, value_dim=20, dtype=BF16)
-    assert not torch.are_deterministic_algorithms_enabled()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sp_train.kernels import Scores, cudnn, select_kernel
+from sp_train.kernels import Scores, select_kernel
 from sp_train.kernels.check import THOROUGH, Shape, compare
 from sp_train.kernels.select import KERNELS
 from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_dropout_right, assert_right, draw, kernel_results
@@ -88,21 +88,3 @@ def test_the_checks_pass_a_sound_kernel(kernel):
 def test_float32_runs_on_the_reference():
     empty = torch.empty(0, 4, 64, device="cuda")
     assert select_kernel(empty, empty, Scores(1.0)).name == "reference"
-
-
-@pytest.mark.parametrize(
-    ("segments", "shape"),
-    [
-        (MASKS["causal square"], {"dim": 64}),
-        (MASKS["causal rectangle"], {"heads": 7, "kv_heads": 1, "dim": 128}),
-        (segments_of([(130, 132), (77, 700), (64, 64)], None, 0), {"dim": 64}),
-        (segments_of([(130, 50), (77, 700)]), {"heads": 1, "kv_heads": 1, "dim": 20, "value_dim": 72}),
-    ],
-)
-def test_large_calls_on_cudnn(monkeypatch, segments, shape):
-    skip_if_refused(cudnn.Cudnn())
-    monkeypatch.setattr(cudnn, "MIN_WORK", 1)
-    monkeypatch.setattr(KERNELS["torch_cuda"], "_forward", None)  # so that the flash kernel cannot answer
-    monkeypatch.setattr(KERNELS["torch_cuda"], "_backward", None)
-    assert_right(KERNELS["torch_cuda"], segments, **shape, **BF16)
-    assert_blocks_add_up(KERNELS["torch_cuda"], **shape, **BF16)

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from sp_train.kernels import Scores, cudnn, flash
+from sp_train.kernels import Scores, flash
 from sp_train.kernels.reference import Reference
 from sp_train.layout.segments import Segments
 
@@ -89,27 +89,6 @@ def _aten_backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, c
 # fmt: on
 
 
-def _cudnn_mask(q, k, causal):
-    assert k.shape[2] > 1
-    assert not causal or q.shape[2] == k.shape[2], "its causal mask is aligned top-left"
-    return Segments((0, q.shape[2]), (0, k.shape[2]), None, 0 if causal else None)
-
-
-def _cudnn_forward(q, k, v, bias, compute_lse, dropout=0.0, causal=False, *, scale):
-    assert compute_lse and bias is None and not dropout
-    rows = (x[0].transpose(0, 1) for x in (q, k, v))
-    out, lse = Reference().forward(*rows, _cudnn_mask(q, k, causal), Scores(scale))
-    results = out.to(q.dtype).transpose(0, 1)[None], lse.T.contiguous()[None, :, :, None]
-    return *results, None, None, q.shape[2], k.shape[2], None, None, None
-
-
-def _cudnn_backward(dout, q, k, v, out, lse, *options, scale):
-    assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous()
-    *rows, lse = (x[0].transpose(0, 1) for x in (dout, q, k, v, out, lse))
-    grads = Reference().backward(*rows, lse[..., 0], _cudnn_mask(q, k, causal=options[-1]), Scores(scale))
-    return tuple(grad.to(q.dtype).transpose(0, 1)[None] for grad in grads)
-
-
 PACKAGES = {
     "flash_attn.flash_attn_interface": SimpleNamespace(
         _flash_attn_varlen_forward=_flash2_forward, _flash_attn_varlen_backward=_flash2_backward
@@ -119,8 +98,6 @@ PACKAGES = {
 OPERATORS = {
     "_flash_attention_forward": _aten_forward,
     "_flash_attention_backward": _aten_backward,
-    "_scaled_dot_product_cudnn_attention": _cudnn_forward,
-    "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
 }
 
 
@@ -128,13 +105,11 @@ OPERATORS = {
 def cuda_stand_ins(monkeypatch, capability=(9, 0)):
     for name, package in PACKAGES.items():
         monkeypatch.setitem(sys.modules, name, package)
-    for module in flash, cudnn:
-        monkeypatch.setattr(module, "capability", lambda device: capability)
+    monkeypatch.setattr(flash, "capability", lambda device: capability)
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
         patch.object(torch.cuda, "default_generators", {None: GENERATOR}),
         patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: True),
-        patch.object(torch.backends.cudnn, "is_available", lambda: True),
     ):
         for name, function in OPERATORS.items():
             library.impl(name, function, "CPU")
