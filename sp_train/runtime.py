@@ -26,12 +26,23 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
     section the keywords override. Calling it again replaces the settings for models parallelized from then on.
     """
     overrides = options if size is None else {**options, "size": size}
-    engine_config = read_config(config)
-    settings = parse_settings(engine_config, overrides)
+    engine_config: dict[str, Any] = {}
+    settings, mistake = Settings(), None
+    try:
+        engine_config = read_config(config)
+        settings = parse_settings(engine_config, overrides)
+    except SequenceParallelError as error:  # perhaps on this rank alone: a node may lack the file
+        mistake = str(error)
     join(settings.timeout)
 
     world = Group.of(dist.group.WORLD)
-    if difference := disagreement(asdict(settings), world):
+    difference = disagreement({**asdict(settings), "mistake": mistake}, world)
+    mistakes = [mistake] * world.size
+    if difference:
+        dist.all_gather_object(mistakes, mistake)
+    if any(mistakes):
+        raise SequenceParallelError(next(filter(None, mistakes)))
+    if difference:
         raise SequenceParallelError(f"Every rank must pass the same settings to sp_train.enable, but {difference}.")
     in_file = isinstance(config, str | os.PathLike) and "size" not in overrides
     group_size = settings.group_size(

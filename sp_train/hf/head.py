@@ -20,7 +20,7 @@ from sp_train.hf.router import balances_experts, with_local_routing
 from sp_train.hf.sharding import Sharding, accepts
 from sp_train.hf.stream import IGNORED
 from sp_train.layout.placement import Placement
-from sp_train.memory.tiles import tile_tokens, tiled
+from sp_train.memory.tiles import tile_tokens, tiled, tiled_sum
 
 # (fp32 logits [tokens, vocabulary], their targets [tokens]) -> a value, or a row of values, for each token
 Measure = Callable[[Tensor, Tensor], Tensor]
@@ -47,6 +47,8 @@ def keeping_logits(sharding: Sharding) -> Iterator[None]:
 
 
 def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    if inputs.get("fused_lm_head"):  # the forward inside is TRL's, which measures the labels itself: see trl.py
+        return forward(**inputs)
     with sharding.call(inputs) as call:
         keep_logits = inputs.pop("keep_logits", sharding.settings.keep_logits)
         if inputs.get("labels") is None and inputs.get("shift_labels") is None:
@@ -140,7 +142,10 @@ def _measure_tiles(sharding: Sharding, head: nn.Module, logits: Tensor, targets:
 
     def forward(hidden: Tensor) -> Tensor:
         tokens = sharding.settings.tile_tokens or tile_tokens(vocabulary_of(head), hidden.device.type)
-        return tiled(measure_tile, hidden[0], head.parameters(), tokens if tiles_freely(head) else len(padded))
+        if not tiles_freely(head):
+            return measure_tile(hidden[0], slice(None))
+        run = tiled_sum if measure is _cross_entropy and head.training else tiled  # the loss needs only the sum
+        return run(measure_tile, hidden[0], head.parameters(), tokens)
 
     with replaced(head, "forward", forward), sharding.independent_dropout(head):
         return head(hidden)[: len(targets)]

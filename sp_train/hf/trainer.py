@@ -29,6 +29,7 @@ from sp_train.hf.head import keeping_logits
 from sp_train.hf.loader import SharedLoader, Sharing
 from sp_train.hf.sharding import Sharding, sharding_of
 from sp_train.hf.stream import read_stream
+from sp_train.hf.trl import run_fused_head
 from sp_train.settings import read_config
 
 
@@ -40,7 +41,8 @@ def adopt(trainer: Any) -> None:
     _check_arguments(trainer, sharding.group)
     if trainer.is_deepspeed_enabled:
         plugin = trainer.accelerator.state.deepspeed_plugin
-        written = read_config(trainer.args.deepspeed) if trainer.args.deepspeed else plugin.deepspeed_config
+        # The Trainer has filled in "auto" by now, for a plain run.
+        written = read_config(trainer.args.deepspeed) if trainer.args.deepspeed else plugin.hf_ds_config.sp_written
         settle_batch_size(plugin.hf_ds_config, written.get(TOTAL), trainer.args, sharding.group)
         check_engine_config(plugin.deepspeed_config, sharding.group)
 
@@ -98,6 +100,15 @@ class GroupTrainer(Trainer):
         sharding = sharding_of(self.model)
         assert sharding is not None
         return sharding
+
+    def sp_shard_models(self) -> None:
+        """A subclass may hold more models, such as a reference. By its first loader, it has made but not called them."""
+        from_trl = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
+        for module in list(vars(self).values()):
+            if isinstance(module, nn.Module) and find_sharded(module):
+                sharding = sharding_of(parallelize(module))
+                if from_trl and sharding is not None:
+                    sharding.wrap_forward(sharding.anatomy.model, run_fused_head)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = super().call_model_init(*args, **kwargs)
@@ -187,11 +198,7 @@ class GroupAccelerator(Accelerator):
     def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None, **_: Any) -> Any:
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return super().prepare_data_loader(data_loader)
-        # A trainer may hold more models, such as a reference. They are there by now, and have not yet been called.
-        for module in list(vars(self.sp_trainer).values()):
-            if isinstance(module, nn.Module) and find_sharded(module):
-                parallelize(module)
-
+        self.sp_trainer.sp_shard_models()
         deal = isinstance(data_loader.dataset, IterableDataset) and self.dispatch_batches is not False
         if deal and self.split_batches:
             raise SequenceParallelError("With split_batches, an iterable data set needs dispatch_batches=False.")

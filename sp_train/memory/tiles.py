@@ -25,14 +25,31 @@ def tiled(function: Callable[[Tensor, slice], Tensor], x: Tensor, parameters: It
     `parameters` are all that `function` uses. Each gets one gradient, summed over the tiles in fp32, since ZeRO
     reduces a gradient as soon as it arrives.
     """
+    tiles, trained = _split(len(x), tokens), [parameter for parameter in parameters if parameter.requires_grad]
     if len(x) <= tokens:
-        return function(x, slice(0, len(x)))
-    count = -(-len(x) // tokens)
-    tiles = [slice(len(x) * tile // count, len(x) * (tile + 1) // count) for tile in range(count)]
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
+        return function(_Together.apply(x, *trained), slice(0, len(x)))
     if not torch.is_grad_enabled() or not (x.requires_grad or trained):
         return _by_tiles(function, x, tiles)
     return _Tiled.apply(_Save.apply(x if x.requires_grad else x.detach().requires_grad_()), function, tiles, *trained)
+
+
+def tiled_sum(
+    function: Callable[[Tensor, slice], Tensor], x: Tensor, parameters: Iterable[Tensor], tokens: int
+) -> Tensor:
+    """The sum of `tiled`'s values, as `[1]`. A sum's gradient is known but for one factor, so nothing is recomputed:
+    each tile takes its gradients in forward, and backward scales them.
+    """
+    kind, trained = x.device.type, [parameter for parameter in parameters if parameter.requires_grad]
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    # In fp16, gradients stay in range only under the loss scale, which forward does not know.
+    if len(x) <= tokens or dtype == torch.float16 or not torch.is_grad_enabled() or not (x.requires_grad or trained):
+        return tiled(function, x, trained, tokens).sum()[None]
+    return _TiledSum.apply(x, function, _split(len(x), tokens), *trained)
+
+
+def _split(rows: int, tokens: int) -> list[slice]:
+    count = -(-rows // tokens)
+    return [slice(rows * tile // count, rows * (tile + 1) // count) for tile in range(count)]
 
 
 def _by_tiles(function: Callable[[Tensor, slice], Tensor], x: Tensor, tiles: list[slice]) -> Tensor:
@@ -42,6 +59,21 @@ def _by_tiles(function: Callable[[Tensor, slice], Tensor], x: Tensor, tiles: lis
     for rows in tiles[1:]:
         result[rows] = function(x[rows], rows)
     return result
+
+
+class _Together(torch.autograd.Function):
+    """Holds back the parameters' gradients, so that they arrive in the order in which a tiled run hands them over.
+
+    One rank may need tiles where another does not, and ZeRO-2 lays out its buckets by order of arrival.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class _Save(torch.autograd.Function):
@@ -82,6 +114,33 @@ class _Tiled(torch.autograd.Function):
                 dx[rows], *terms = torch.autograd.grad(result, (tile, *ctx.parameters), grad[rows], allow_unused=True)
                 totals = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
                 del terms
+        return dx, None, None, *totals
+
+
+class _TiledSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, function: Callable[[Tensor, slice], Tensor], tiles: list[slice], *parameters: Tensor
+    ) -> Tensor:
+        dx, sums = torch.empty_like(x), []
+        totals: list[Tensor | None] = [None] * len(parameters)
+        for rows in tiles:
+            tile = x[rows].detach().requires_grad_()
+            with torch.enable_grad():
+                result = function(tile, rows).sum()
+            with torch.autocast(x.device.type, enabled=False):
+                dx[rows], *terms = torch.autograd.grad(result, (tile, *parameters), allow_unused=True)
+            totals = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
+            sums.append(result.detach())
+            del terms
+        ctx.save_for_backward(dx, *totals)
+        return torch.stack(sums).sum()[None]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # `grad` is `[1]`, and not a scalar, so that the product is in fp32 and the factor is not rounded.
+        dx, *totals = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
         return dx, None, None, *totals
 
 

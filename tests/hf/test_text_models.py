@@ -117,7 +117,9 @@ def test_length_dependent_rotary_scaling(ranks, rope):
 
 def with_lora(model):
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj", "lm_head"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=2, lora_alpha=1, target_modules=["q_proj", "up_proj", "lm_head"], init_lora_weights=False
+    )
     return peft.get_peft_model(model, config)
 
 
