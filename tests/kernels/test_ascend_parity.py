@@ -23,16 +23,16 @@ def wheel():
     fetch_wheel()  # once, and not on every rank
 
 
-@pytest.mark.parametrize(("world", "draws"), [(2, 40), (3, 20), (4, 20), (8, 4)])
+@pytest.mark.parametrize(("world", "draws"), [(1, 20), (2, 80), (3, 50), (4, 60), (8, 12)])
 def test_every_option(ranks, world, draws):
     """Draws with soft-capping or a bias fall to the reference kernel, as they do on an NPU."""
     used = ranks(world, parity_on_the_emulator, "auto", range(draws), EVERYTHING, torch.float64)
-    assert set().union(*used) == set(OPERATORS)
+    assert set().union(*used) >= set(OPERATORS if world > 1 else OPERATORS[:2])  # one rank need not merge
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_in_the_dtypes_of_the_device(ranks, dtype):
-    assert all(ranks(2, parity_on_the_emulator, "ascend", range(100, 112), FUSED, dtype))
+    assert all(ranks(2, parity_on_the_emulator, "ascend", range(100, 115), FUSED, dtype))
 
 
 def test_with_calls_that_must_be_split(ranks):

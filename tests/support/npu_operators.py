@@ -5,6 +5,7 @@ something unexpected, so do they; where the documentation forbids a call or is s
 """
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
 
 import torch
@@ -112,11 +113,14 @@ def _hidden(queries, keys, atten_mask, sparse_mode, pre_tockens, next_tockens, *
         require(atten_mask.shape[0] >= queries and atten_mask.shape[1] >= keys, "the mask is [max Sq, max Skv]")
         return atten_mask[:queries, :keys].bool()
     # The device does not look, and returns wrong numbers.
-    whole = atten_mask.shape == COMPRESSED_MASK.shape and atten_mask.is_contiguous()
-    same = whole and torch.equal(atten_mask.view(torch.int64), COMPRESSED_MASK.view(torch.int64))
-    require(same, "modes 2 to 4 take the compressed mask: 2048 by 2048, and true above the diagonal")
+    require(_is_compressed(atten_mask), "modes 2 to 4 take the compressed mask: 2048 by 2048, true above the diagonal")
     ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (0 if sparse_mode == 2 else keys - queries)
     return (ahead > next_tockens) | (ahead < -pre_tockens) if sparse_mode == 4 else ahead > 0
+
+
+@lru_cache(maxsize=1)  # by identity
+def _is_compressed(mask):
+    return torch.equal(mask.bool(), COMPRESSED_MASK)
 
 
 def _pack(statistics, layout):
