@@ -1,5 +1,10 @@
 """The model types that the test suite shows to be exact."""
 
+from dataclasses import replace
+from typing import Any
+
+from transformers import AutoConfig
+
 from sp_train.hf.adapters import Adapter
 from sp_train.hf.recurrent import DELTA_NETS
 from sp_train.hf.vision.adapters import VISION_FAMILIES
@@ -26,3 +31,12 @@ FAMILIES: dict[str, Adapter] = {
     "qwen3_next": HYBRID,
     **VISION_FAMILIES,
 }
+
+
+def tested_adapter(config: Any) -> Adapter | None:
+    """A type such as LLaVA wraps any language model, and counts as tested only around one that is."""
+    adapter = FAMILIES.get(config.model_type)
+    if adapter is None or config.sub_configs.get("text_config") is not AutoConfig:
+        return adapter
+    inner = FAMILIES.get(config.text_config.model_type)
+    return replace(inner, positions=adapter.positions, media=adapter.media) if inner and inner.lean else None

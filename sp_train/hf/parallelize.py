@@ -12,7 +12,7 @@ from sp_train.hf.anatomy import Anatomy, dissect, find_sharded
 from sp_train.hf.attention import ATTENTION_NAMES
 from sp_train.hf.backbone import hook_rotary, run_backbone
 from sp_train.hf.check.verdict import UNTRIED, checked_adapter
-from sp_train.hf.families import FAMILIES
+from sp_train.hf.families import tested_adapter
 from sp_train.hf.generation.generate import hook_generate
 from sp_train.hf.head import run_language_model
 from sp_train.hf.layers import hook_layers
@@ -39,8 +39,8 @@ def _adapter_for(anatomy: Anatomy) -> Adapter:
     model_type = anatomy.model.config.model_type
     if adapter := registered_adapter(model_type):
         return adapter
-    if model_type in FAMILIES and not _has_foreign_code(anatomy):
-        return FAMILIES[model_type]
+    if (adapter := tested_adapter(anatomy.model.config)) and not _has_foreign_code(anatomy):
+        return adapter
     refuse_unsharded_parts(anatomy, UNTRIED)
     return checked_adapter(anatomy, shard)
 

@@ -16,7 +16,7 @@ from transformers import (
 from sp_train.errors import SequenceParallelError
 from sp_train.hf.adapters import Adapter, registered_adapter
 from sp_train.hf.anatomy import dissect
-from sp_train.hf.families import FAMILIES
+from sp_train.hf.families import tested_adapter
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def shape_of(config: Any, trust_remote_code: bool = False) -> Shape:
     kinds = getattr(text, "layer_types", None) or ()
     return Shape(
         config=text,
-        adapter=registered_adapter(config.model_type) or FAMILIES.get(config.model_type) or Adapter(),
+        adapter=registered_adapter(config.model_type) or tested_adapter(config) or Adapter(),
         parameters=_count(model),
         layer_parameters=max(map(_count, layers)),
         active_parameters=_count(stack) - idle + text.vocab_size * text.hidden_size,

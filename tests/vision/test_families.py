@@ -2,9 +2,22 @@
 
 import pytest
 import torch
+from transformers import AutoConfig
 
-from tests.support.parity import STRATEGIES, assert_exact, gradients, plain_loss
-from tests.vision.families import CONFIGS, vision_cases, vision_pair
+from sp_train.hf.families import tested_adapter as adapter_of
+from sp_train.hf.vision.adapters import VISION_FAMILIES
+from tests.support.parity import STRATEGIES, TINY, assert_exact, check_cases, gradients, plain_loss
+from tests.vision.families import (
+    CONFIGS,
+    DELTA_NET,
+    MOE,
+    SHARED,
+    image,
+    sample,
+    vision_cases,
+    vision_config,
+    vision_pair,
+)
 
 
 def every_case(family, strategies, **settings):
@@ -30,3 +43,34 @@ def test_images_and_video_padded_and_packed(ranks, family):
 @pytest.mark.parametrize(("family", "attention"), [("qwen3_vl", "sp_ring"), ("gemma3", "sp_allgather")])
 def test_four_ranks_in_two_dimensions(ranks, family, attention):
     ranks(4, every_case, family, [attention], head_degree=2)
+
+
+def test_every_family_in_the_table_is_tested_and_divides_its_tower():
+    assert CONFIGS.keys() == VISION_FAMILIES.keys()
+    assert all(adapter_of(vision_config(family)).media for family in CONFIGS)
+
+
+def llava_around(model_type, **text):
+    return AutoConfig.for_model("llava", **CONFIGS["llava"] | {"text_config": TINY | text | {"model_type": model_type}})
+
+
+def around_a_hybrid():
+    pair = vision_pair("llava", config=llava_around("qwen3_next", **DELTA_NET | MOE | SHARED))
+    check_cases(*pair, {"packed": vision_cases("llava")["packed"]})
+
+
+def test_a_wrapper_is_only_as_tested_as_its_language_model(ranks):
+    assert adapter_of(llava_around("recurrent_gemma")) is None
+    ranks(2, around_a_hybrid)
+
+
+def in_bfloat16():
+    for family in CONFIGS:
+        model, plain = vision_pair(family, prepare=lambda model: model.bfloat16())
+        batch = sample(family, 2, image(), 6)  # fp32 pixels, as the host keeps them, and a rank with none
+        with torch.no_grad():
+            torch.testing.assert_close(model(**batch).loss, plain(**batch).loss, rtol=2**-7, atol=0)
+
+
+def test_bfloat16_weights_with_fp32_pixels(ranks):
+    ranks(2, in_bfloat16)
