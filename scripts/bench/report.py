@@ -1,0 +1,85 @@
+"""The results as Markdown, and as a plot."""
+
+from .contenders import OURS
+
+# For each figure: how its value reads, its target at the CPU size, and whether the target is a floor.
+FIGURES = {
+    "document": ("{:.3g}x faster", 1.3, True),
+    "padded": ("{:.3g}x faster", 3, True),
+    "tail": ("{:.3g}x faster", 2, True),
+    "memory": ("{:.3g}x less", 7, True),
+    "memory-tiled": ("{:.3g}x less", 1, True),
+    "flat": ("{:.3g}x", 1.15, False),
+    "flat-video": ("{:.3g}x", 1.15, False),
+    "scaling": ("{:.3g}x faster", 1.9, True),
+    "tower": ("{:.3g}x the time", 0.6, False),
+    "first-token": ("{:.3g}x faster", 1.7, True),
+    "cache": ("{:.3g}x", 0.55, False),
+    "planning": ("{:.3g} s", 1, False),
+    "prediction": ("{:.1%}", 0.15, False),
+}
+
+
+def markdown(results):
+    figures = sorted(results["figures"], key=lambda figure: list(FIGURES).index(figure["key"]))
+    judged, rows = results["targets apply"], []
+    for figure in figures:
+        (form, target, floor), value = FIGURES[figure["key"]], figure["value"]
+        result = "no peer" if value is None else form.format(value)
+        if judged and value is not None and (value < target if floor else value > target):
+            result += " (**missed**)"
+        measured = "; ".join(f"{name} {_amount(amount, figure['unit'])}" for name, amount in figure["measured"].items())
+        wanted = [f"{'at least' if floor else 'at most'} {form.format(target)}"] * judged
+        rows.append([figure["label"], *wanted, result, measured])
+    parts = [results["machine"], _table(["Workload", *["Target"] * judged, "Result", "Measured"], rows)]
+
+    for figure in figures:
+        if counted := figure["details"].get("per layer"):
+            rows = [[name, f"{n['collectives']:g}", _amount(n["bytes"], "bytes")] for name, n in counted.items()]
+            parts.append(_table(["One layer, forward and backward", "Collectives", "Received by a rank"], rows))
+        if spent := figure["details"].get("profile"):
+            rows = [[name, *(_amount(seconds, "s") for seconds in kinds.values())] for name, kinds in spent.items()]
+            parts.append(_table([figure["label"], *spent[OURS]], rows))
+
+    if compared := [figure["details"] for figure in figures if "losses" in figure["details"]]:
+        loss, gradient = (max(details[error] for details in compared) for error in ("loss error", "gradient error"))
+        parts.append(f"Losses differ by at most {loss:.1e}, and gradients by {gradient:.1e}, in relative terms.")
+    parts += [f"**The contenders disagree** in: {figure['label']}." for figure in disagreements(results)]
+    for kind in ("absent", "skipped", "failed"):
+        parts += [f"{kind.capitalize()}: {name} ({reason})" for name, reason in results[kind].items()]
+    return "\n\n".join(parts)
+
+
+def disagreements(results):
+    return [figure for figure in results["figures"] if not figure["details"].get("agree", True)]
+
+
+def plot(results, path):
+    """One panel for each comparison with the peers."""
+    from matplotlib.figure import Figure
+
+    shown = [figure for figure in results["figures"] if figure["key"] in ("document", "padded", "tail", "memory")]
+    if not shown:
+        return
+    canvas = Figure(figsize=(8, 0.4 + 1.45 * len(shown)), layout="constrained")
+    for axes, figure in zip(canvas.subplots(len(shown), squeeze=False)[:, 0], shown, strict=True):
+        names, values = zip(*figure["measured"].items(), strict=True)
+        bars = axes.barh(names, values, color=["#1f6feb" if name == OURS else "#b1b8c0" for name in names])
+        axes.bar_label(bars, [_amount(value, figure["unit"]) for value in values], padding=4)
+        title = figure["label"].partition(", against")[0] + (": time of a step" if figure["unit"] == "s" else "")
+        axes.set_title(title, loc="left", fontsize=11)
+        axes.set(xlim=(0, 1.15 * max(values)), xticks=[])
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    canvas.supxlabel(results["machine"].partition(";")[0] + ". Shorter is better.", fontsize=9)
+    canvas.savefig(path, dpi=130)
+
+
+def _amount(value, unit):
+    if unit == "s":
+        return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.3g} ms"
+    return f"{value / 2**20:,.1f} MiB" if value >= 2**20 else f"{value / 2**10:.1f} KiB"
+
+
+def _table(header, rows):
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))

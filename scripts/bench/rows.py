@@ -1,0 +1,291 @@
+"""The rows of the benchmark. Each runs on every rank, and yields its figures."""
+
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, masking_utils
+
+from sp_train.comm.groups import Group
+from sp_train.hf.call import active_call
+from sp_train.hf.cut import make_cut
+from sp_train.hf.masks import read_ranges
+from sp_train.hf.stream import read_stream
+from sp_train.layout.plan import make_plan
+from sp_train.planning.activations import activations
+from sp_train.planning.job import Job
+from sp_train.planning.shape import shape_of
+from sp_train.settings import Settings
+
+from . import meters, workloads
+from .contenders import DEEPSPEED, OURS, STOCK, TILED, Contender, absence, ours, peer, peers
+from .memory import held_bytes, peak_bytes
+from .workloads import Scale, build, llama, qwen3_vl, text, video
+
+# Of a loss and of a gradient, relative. In bf16 each contender rounds in its own way.
+TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.bfloat16: (2e-3, 5e-2)}
+PLANNED_RANKS = 32
+
+
+@dataclass(frozen=True)
+class Setup:
+    scale: Scale
+    ranks: int
+    device: torch.device
+    dtype: torch.dtype
+    attention: str
+    rounds: int
+    clock: str
+    profile: bool
+
+    @property
+    def tokens(self):
+        return self.scale.tokens * self.ranks
+
+
+@dataclass
+class Figure:
+    key: str
+    label: str
+    value: float | None  # None if there was nothing to compare with
+    unit: str  # of the measurements: "s" or "bytes"
+    measured: dict[str, float]
+    details: dict = field(default_factory=dict)
+
+
+def document(setup):
+    batch = text([setup.tokens], setup.scale.vocabulary)
+    yield _race("document", "One document", setup, llama(setup.scale), batch, traffic=setup.ranks > 1)
+
+
+def padded(setup):
+    lengths = [setup.tokens // part for part in (2, 4, 8, 8)]
+    label = "Padded rows of {:,}, {:,}, {:,} and {:,}".format(*lengths)
+    yield _race("padded", label, setup, llama(setup.scale), text(lengths, setup.scale.vocabulary))
+
+
+def tail(setup):
+    vocabulary = setup.scale.large_vocabulary
+    label = f"Labels on the last sixteenth, vocabulary {vocabulary:,}"
+    yield _race(
+        "tail", label, setup, llama(setup.scale, vocab_size=vocabulary), text([setup.tokens], vocabulary, 1 / 16)
+    )
+
+
+def memory(setup):
+    vocabulary, default = setup.scale.large_vocabulary, DEEPSPEED if setup.ranks > 1 else STOCK
+    contenders = _contenders(setup, llama(setup.scale, vocab_size=vocabulary), text([setup.tokens], vocabulary))
+    peaks, results = {}, {}
+    for name, contender in contenders.items():
+        peaks[name] = _peak(setup, partial(_record, results, name, contender))
+    for key, rival in (("memory", default), ("memory-tiled", TILED)):
+        label = f"Peak memory above the model, vocabulary {vocabulary:,}, against {rival}"
+        ratio = peaks[rival] / peaks[OURS] if rival in peaks else None
+        yield Figure(key, label, ratio, "bytes", peaks, _agreement(setup, results))
+
+
+def prediction(setup):
+    vocabulary = setup.scale.large_vocabulary
+    config = llama(setup.scale, vocab_size=vocabulary)
+    contender, layouts = ours(setup, config, text([setup.tokens], vocabulary)), []
+    contender.model.model.norm.register_forward_hook(lambda *_: layouts.append(active_call().cut.layout))
+    for parameter in contender.model.parameters():  # the planner counts gradients apart
+        parameter.grad = torch.zeros_like(parameter)
+    measured = _peak(setup, contender.step)
+    job = Job(shape_of(config), setup.ranks, cpu=setup.device.type == "cpu", element_size=setup.dtype.itemsize)
+    peaks = {"predicted": activations(job, layouts[0], setup.tokens).peak, "measured": measured}
+    yield Figure(
+        "prediction", "Error of the planner's activation memory", abs(peaks["predicted"] / measured - 1), "bytes", peaks
+    )
+
+
+def flat(setup):
+    """Half of the ranks with half of the tokens, and then all."""
+    scale, sizes = setup.scale, (setup.ranks // 2, setup.ranks)
+    for key, name, config in (("flat", "Llama", llama(scale)), ("flat-video", "Qwen3-VL with video", qwen3_vl(scale))):
+        peaks = {}
+        for size in sizes:
+            tokens = scale.tokens * size
+            batch = text([tokens], scale.vocabulary) if key == "flat" else video(config, tokens, scale.frame)
+            peaks[f"{tokens:,} tokens on {size}"] = _peak(setup, ours(setup, config, batch, size).step)
+        half, whole = peaks.values()
+        yield Figure(
+            key, f"Peak memory of a rank, {' against '.join(reversed(peaks))}: {name}", whole / half, "bytes", peaks
+        )
+
+
+def scaling(setup):
+    config, batch = llama(setup.scale), text([setup.tokens], setup.scale.vocabulary)
+    many, one = ours(setup, config, batch), ours(setup, config, batch, size=1)
+    results = {}
+    _record(results, OURS, many)
+    _record(results, "one rank", one)
+    steps = {OURS: partial(_step, many), "one rank": _alone(partial(_step, one))}
+    yield _timed("scaling", f"{setup.ranks} ranks against 1", setup, steps, _agreement(setup, results))
+
+
+def tower(setup):
+    """From the pixels to the language model's inputs, and backward."""
+    config = qwen3_vl(setup.scale)
+    batch = video(config, setup.tokens, setup.scale.frame)
+    divided, plain = ours(setup, config, batch), build(config, "sdpa", setup.device, setup.dtype)
+    repeated = Contender(plain, lambda: plain(**{key: value.to(setup.device) for key, value in batch.items()}))
+
+    def front_end(contender, weight):
+        def forward():
+            inputs = _until(contender.model.model.language_model, contender.forward)
+            features = inputs["inputs_embeds"], *inputs["deepstack_visual_embeds"]
+            return sum(x.float().square().sum() for x in features) * weight / setup.tokens
+
+        return Contender(contender.model, forward)
+
+    contenders, results = {OURS: front_end(divided, setup.ranks), "repeated": front_end(repeated, 1)}, {}
+    for name, contender in contenders.items():
+        _record(results, name, contender, "model.visual.blocks.0.attn.qkv.weight")
+    steps = {name: partial(_step, contender) for name, contender in contenders.items()}
+    label = "Video sample, trainable tower, against the tower repeated on each rank"
+    figure = _timed("tower", label, setup, steps, _agreement(setup, results))
+    yield replace(figure, value=1 / figure.value)
+
+
+def generation(setup):
+    config, prompt = llama(setup.scale), text([setup.tokens], setup.scale.vocabulary)
+    prompt = {key: prompt[key].to(setup.device) for key in ("input_ids", "attention_mask")}
+    models = {OURS: ours(setup, config, prompt).model, STOCK: build(config, "sdpa", setup.device, setup.dtype)}
+    if setup.ranks > 1:
+        models["one rank"] = ours(setup, config, prompt, size=1).model
+    options = {"max_new_tokens": 1, "do_sample": False, "return_dict_in_generate": True, "use_cache": True}
+    runs = {name: partial(model.eval().generate, **prompt, **options) for name, model in models.items()}
+
+    logits = {name: _first_logits(run) for name, run in runs.items()}
+    error = max(float((other - logits[OURS]).norm() / other.norm()) for other in logits.values())
+    details = {"agree": error <= TOLERANCES[setup.dtype][1], "logit error": error}
+    label = f"Time to the first token of a {setup.tokens:,}-token prompt, against one rank"
+    yield _timed(
+        "first-token", label, setup, {n: run if n == OURS else _alone(run) for n, run in runs.items()}, details
+    )
+
+    caches = {name: meters.busiest(held_bytes(runs[name], setup.device)) for name in (OURS, STOCK)}
+    yield Figure("cache", "Cache of a rank, against one rank", caches[OURS] / caches[STOCK], "bytes", caches)
+
+
+def _first_logits(generate):
+    return meters.mean(generate(output_logits=True).logits[0])
+
+
+def planning(setup):
+    """A model's call, up to its first layer. The model is narrow, so that embedding the tokens is no part of it."""
+    tokens, window = setup.scale.planned, setup.scale.planned // 256
+    narrow = workloads.dimensions(setup.scale, hidden_size=setup.scale.heads, intermediate_size=8, head_dim=2)
+    batch = text([tokens], setup.scale.vocabulary)
+    cases = {
+        "one document": (None, batch),
+        "packed": (None, batch | {"position_ids": workloads.long_tailed_positions(tokens)}),
+        "sliding window": (window, batch),
+    }
+    calls = {}
+    for name, (size, inputs) in cases.items():
+        contender = ours(setup, AutoConfig.for_model("mistral", **narrow, sliding_window=size), inputs)
+        calls[name] = partial(_until, contender.model.model.layers[0], contender.forward)
+    calls[f"packed, on one of {PLANNED_RANKS} ranks"] = partial(_plan_for_a_cluster, setup, cases["packed"][1])
+    times = meters.interleaved(calls, setup.rounds, setup.clock)
+    best = {name: min(values) for name, values in times.items()}
+    yield Figure("planning", f"Planning {tokens:,} tokens, at worst", max(best.values()), "s", best, {"times": times})
+
+
+def _plan_for_a_cluster(setup, batch):
+    """A rank plans without the others, so they need not exist."""
+    group = Group(nodes=tuple(rank // 8 for rank in range(PLANNED_RANKS)))
+    like, stream = torch.empty(0, dtype=setup.dtype, device=setup.device), read_stream(batch)
+    cut, _ = make_cut(stream, llama(setup.scale), "auto", Settings(), group, like)
+    ranges = read_ranges(masking_utils.causal_mask_function, stream, setup.device)
+    make_plan(ranges, cut.placement, cut.placement, cut.layout, group.rank)
+
+
+def _contenders(setup, config, batch):
+    present = {name: peer(name, setup, config, batch) for name in peers(setup.ranks) if not absence(name)}
+    return {OURS: ours(setup, config, batch), **present}
+
+
+def _race(key, label, setup, config, batch, traffic=False):
+    contenders, results, counted = _contenders(setup, config, batch), {}, {}
+    for name, contender in contenders.items():  # this also warms each up
+        meter = meters.Traffic(contender.model.model)
+        _record(results, name, contender, meter=meter if traffic else None)
+        totals = {"collectives": meter.collectives, "bytes": meters.busiest(meter.received)}
+        counted[name] = {what: total / config.num_hidden_layers for what, total in totals.items()}
+    steps = {name: partial(_step, contender) for name, contender in contenders.items()}
+    return _timed(key, label, setup, steps, _agreement(setup, results) | ({"per layer": counted} if traffic else {}))
+
+
+def _timed(key, label, setup, functions, details):
+    """The best time of the fastest other function, over ours."""
+    times = meters.interleaved(functions, setup.rounds, setup.clock)
+    best = {name: min(values) for name, values in times.items()}
+    details = details | {"times": times}
+    if setup.profile:
+        details["profile"] = {name: meters.profile(function) for name, function in functions.items()}
+    others = [seconds for name, seconds in best.items() if name != OURS]
+    return Figure(key, label, min(others) / best[OURS] if others else None, "s", best, details)
+
+
+def _step(contender):
+    contender.step()
+    contender.reset()
+
+
+def _alone(function):
+    """The other ranks stay idle, so that this one has the machine to itself."""
+    return function if dist.get_rank() == 0 else lambda: None
+
+
+def _peak(setup, function):
+    return meters.busiest(peak_bytes(function, setup.device))
+
+
+def _record(results, name, contender, weight="model.layers.0.self_attn.k_proj.weight", meter=None):
+    """Runs a step, and notes its loss and a gradient that has come through every layer."""
+    with meter or nullcontext():
+        loss = contender.step()
+    gradient = contender.model.get_parameter(weight).grad
+    contender.reset()
+    results[name] = float(meters.mean(loss)), meters.mean(gradient).cpu()
+
+
+def _agreement(setup, results):
+    loss, gradient = results[OURS]
+    loss_error = max(abs(other / loss - 1) for other, _ in results.values())
+    gradient_error = max(float((other - gradient).norm() / gradient.norm()) for _, other in results.values())
+    most_loss, most_gradient = TOLERANCES[setup.dtype]
+    return {
+        "agree": loss_error <= most_loss and gradient_error <= most_gradient and bool(gradient.isfinite().all()),
+        "losses": {name: loss for name, (loss, _) in results.items()},
+        "loss error": loss_error,
+        "gradient error": gradient_error,
+    }
+
+
+class _Reached(Exception):
+    pass
+
+
+def _until(module, forward):
+    """Runs `forward` until it calls `module`, and returns the keywords of that call."""
+    keywords = {}
+
+    def stop(_, args, kwargs):
+        keywords.update(kwargs)
+        raise _Reached
+
+    with module.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
+        forward()
+    return keywords
+
+
+ROWS = {
+    row.__name__: row
+    for row in (document, padded, tail, memory, prediction, scaling, tower, generation, planning, flat)
+}
+NEED_SEVERAL_RANKS = ("scaling", "tower", "flat")
