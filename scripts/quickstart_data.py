@@ -24,7 +24,7 @@ PHOTOGRAPHS = {
     "clock": "a blurred wall clock",  # Stefan van der Walt, public domain
 }
 HELD_OUT = ("chelsea", "rocket", "coins")  # never trained on, in any pair
-TRAINING_ROWS = 12
+TRAINING_ROWS = 8
 
 
 def conversation(first: str, second: str) -> dict:

@@ -1,0 +1,21 @@
+# Qwen2.5-VL-7B on videos of up to 128K tokens: 16 minutes at one frame a second.
+# Hardware: one node of eight 80 GB GPUs, as predicted by
+#   sp-train plan recipes/models/qwen2.5-vl-7b.json --tokens 128K --devices 8 --size 8 --memory 80GB --zero 2 --freeze-vision
+model: Qwen/Qwen2.5-VL-7B-Instruct
+output: outputs/qwen2.5-vl-7b-video-128k
+size: 8
+deepspeed: zero2
+freeze_vision: true
+data:
+  train: data/videos.jsonl
+  max_length: 131072
+  fps: 1
+  max_frames: 960
+  max_pixels: 200704  # 448 x 448: two frames make 256 tokens
+training:
+  gradient_accumulation_steps: 8
+  learning_rate: 1.0e-5
+  lr_scheduler_type: cosine
+  warmup_steps: 0.03
+  save_steps: 50
+  dataloader_num_workers: 2
