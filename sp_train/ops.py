@@ -151,7 +151,7 @@ def _cuts(name: str, lengths: Lengths, total: int, group: Group) -> list[int]:
 
 
 def _held(name: str, sizes: Lengths, x: Tensor, dim_name: str, dim: int, group: Group) -> list[int]:
-    """Each rank's size along `dim`: as promised, or from the ranks, which then also compare the rest of their shapes."""
+    """Each rank's size along `dim`: as promised, or from the ranks, which then compare the rest of their shapes."""
     if sizes is not None:
         mine = x.shape[_dim(dim_name, dim, x)]
         fits = len(sizes) == group.size and all(map(is_count, sizes)) and sizes[group.rank] == mine

@@ -118,7 +118,7 @@ def set_scope(scope: Scope | None) -> None:
 
 @torch.compiler.disable
 def enter(module: object) -> bool:
-    """Begins a call of a module at which a recomputation may start. The outermost, for which it is true, must `leave`."""
+    """Begins a call of a module at which a recomputation may start. True for the outermost, which must `leave`."""
     outermost = not _tracker.running
     if outermost:
         replay = _tracker.replay()
