@@ -4,6 +4,11 @@ import pytest
 
 # Set before torch loads, and inherited by every rank and launcher that a test starts.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+# On a machine with GPUs, the engines still run on CPU ranks, and looking for a GPU must not spoil the later forks.
+os.environ.update(DS_ACCELERATOR="cpu", PYTORCH_NVML_BASED_CUDA_CHECK="1")
+# With more ranks than cores, gloo's thread preempts the one that holds its lock and then spins. This policy stops that.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 from tests.support.ranks import Ranks
 

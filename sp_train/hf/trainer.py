@@ -102,7 +102,7 @@ class GroupTrainer(Trainer):
         return sharding
 
     def sp_shard_models(self) -> None:
-        """A subclass may hold more models, such as a reference. By its first loader, it has made but not called them."""
+        """A subclass may hold more models, such as a reference. At its first loader, they exist but are unused."""
         from_trl = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
         for module in list(vars(self).values()):
             if isinstance(module, nn.Module) and find_sharded(module):

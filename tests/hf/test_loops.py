@@ -1,4 +1,4 @@
-"""`parallelize` in a hand-written loop: two groups of two ranks, against one process that takes both groups' batches."""
+"""`parallelize` in a hand-written loop: two groups of two ranks, against one process with both groups' batches."""
 
 import pytest
 import torch
