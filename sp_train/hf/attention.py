@@ -34,6 +34,8 @@ def sharded_attention(
     if not cached and (not isinstance(attention_mask, ShardedMask) or attention_mask.plan is None):
         if active_call() is None:
             raise SequenceParallelError(NOT_PARALLELIZED)
+        if refusal := getattr(attention_mask, "refusal", None):
+            raise UnsupportedModelError(f"{type(module).__name__}: {refusal}")
         raise _unsupported(module, "does not take its mask from transformers' mask functions")
     call, cut = attention_mask.call, attention_mask.call.cut
     if position_bias is not None:

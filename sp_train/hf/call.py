@@ -61,8 +61,8 @@ class ShardedMask:
 
     ndim = 4  # transformers leaves a 4D mask alone
 
-    def __init__(self, call: Call, plan: Plan | None, keep: bool = False) -> None:
-        self.call, self.plan = call, plan
+    def __init__(self, call: Call, plan: Plan | None, keep: bool = False, refusal: str | None = None) -> None:
+        self.call, self.plan, self.refusal = call, plan, refusal  # why it has no plan, for a layer that needs one
         self._kept: list[Kept] | None = [] if keep else None
         self._replayed = 0
 
@@ -73,7 +73,7 @@ class ShardedMask:
 
     def keeping(self) -> "ShardedMask":
         """A copy for one checkpointed run of one layer, which keeps that run's attention results."""
-        return ShardedMask(self.call, self.plan, keep=True)
+        return ShardedMask(self.call, self.plan, keep=True, refusal=self.refusal)
 
     def next_kept(self) -> Kept | None:
         """A fresh store for each attention call of the forward, and the same ones again, in order, in recomputation."""

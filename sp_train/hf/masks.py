@@ -50,7 +50,10 @@ def sharded_mask(
         )
     if call.cached_mask:
         return call.cached_mask(mask_function, kv_offset, torch.device(device))
-    ranges = read_ranges(mask_function, cut.stream, torch.device(device))
+    try:
+        ranges = read_ranges(mask_function, cut.stream, torch.device(device))
+    except UnsupportedModelError as error:  # models also make masks that no layer uses, such as a window of 0
+        return ShardedMask(call, None, refusal=str(error))
     return ShardedMask(call, make_plan(ranges, cut.placement, cut.placement, cut.layout, cut.group.rank))
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from sp_train.hf.anatomy import dissect
 
 VOCABULARY, WIDTH, POSITIONS = 256, 32, 512
-MOST_PARAMETERS = 150_000_000
+MOST_PARAMETERS = 80_000_000  # of a copy that has to keep all its layers
 
 # What a setting is, going by its name.
 TOWER = re.compile(r"vision|visual|audio|image|video|vq|speech|perceiver|encoder|sam_|vit|codec|resampler")
@@ -37,22 +37,26 @@ class _Plan:
     heads: int
     length: int  # for windows, chunks and the like
     thorough: bool  # also takes every unknown large number for a length, since that is what could hide a difference
-    keeps_media: bool = False  # the sizes of images, and the token ids
+    fits_data: bool = False  # keeps the vocabulary, the positions and the sizes of images
     depth: tuple[int, int] = (0, 0)  # the layers that there are, and how many to keep
     widths: dict[int, int] = field(default_factory=dict)  # hidden sizes, old to new: other parts must still fit them
     tokens: dict[int, int] = field(default_factory=dict)
 
 
-def small_configs(kind: type[PreTrainedModel], config: PreTrainedConfig, length: int = 8) -> Iterator[PreTrainedConfig]:
+def small_configs(
+    kind: type[PreTrainedModel], config: PreTrainedConfig, length: int, for_real_data: bool
+) -> Iterator[PreTrainedConfig]:
     """From the smallest on. Names tell only so much, so the caller takes the first whose model runs.
 
     If none can even be built, the first one's error is raised.
     """
-    errors, plans = [], (_Plan(2, length, True), _Plan(4, length, False), _Plan(4, length, False, keeps_media=True))
+    plans = [_Plan(heads, length, thorough=heads == 2, fits_data=for_real_data) for heads in (2, 4)]
+    plans.append(_Plan(2, length, thorough=False, fits_data=True))
+    errors = []
     for plan in plans:
         try:
             deep = _apply(config, plan)
-            small = deep if plan.keeps_media else _shallow(kind, config, plan, deep)
+            small = deep if plan is plans[-1] else _shallow(kind, config, plan, deep)
             if (size := _skeleton(kind, small).num_parameters() if small is deep else 0) > MOST_PARAMETERS:
                 raise ValueError(f"{size:,} parameters are left")
         except Exception as error:
@@ -104,7 +108,7 @@ def _apply(config: PreTrainedConfig, plan: _Plan) -> PreTrainedConfig:
     hidden = (_hidden(section, tower, plan) for section, tower in sorted(sections, key=lambda pair: not pair[1]))
     ids = {v for section, _ in sections for k, vs in section.items() if TOKEN.search(k) for v in _listed(vs)}
     large = sorted(v for v in ids if type(v) is int and v >= VOCABULARY // 2)
-    tokens = {} if plan.keeps_media else {old: VOCABULARY // 2 + new for new, old in enumerate(large)}
+    tokens = {} if plan.fits_data else {old: VOCABULARY // 2 + new for new, old in enumerate(large)}
     plan = replace(plan, widths=dict(filter(None, hidden)), tokens=tokens)
     return type(config).from_dict(_shrink(settings, plan, tower=False, outer={}))
 
@@ -177,21 +181,23 @@ def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int
     if re.search(r"experts$|expert_num$", key):
         return min(value, 4)
     if VOCABULARIES.search(key):
-        return value if plan.keeps_media else min(value, VOCABULARY)
+        return value if plan.fits_data else min(value, VOCABULARY)
     if OTHER_WIDTH.search(key) and key != "patch_dim":
         feeds_forward = re.search(r"intermediate|ff|inner|mlp|rank|moe|expert", key)
         merged = (
             new * n for n in (1, 2, 3, 4) for old, new in widths.items() if old * n == value and not feeds_forward
         )
         return next(merged, min(value, WIDTH))
-    if key == "image_size" and type(section.get("patch_size")) is int and not plan.keeps_media:
+    if key == "image_size" and type(section.get("patch_size")) is int and not plan.fits_data:
         return min(value, 8 * section["patch_size"])
-    if key == "mm_tokens_per_image" and not plan.keeps_media:
+    if key == "mm_tokens_per_image" and not plan.fits_data:
         return min(value, 4)
     if tower:
         return value
     if MOST_POSITIONS.search(key) and not LENGTH.search(key):
-        return 2 * plan.length if "dynamic" in repr(section.get("rope_parameters")) else POSITIONS
+        if "dynamic" in repr(section.get("rope_parameters")):
+            return 2 * plan.length
+        return max(value, POSITIONS) if plan.fits_data else POSITIONS
     if (LENGTH.search(key) and "layer" not in key) or (plan.thorough and value > 16 and not NO_LENGTH.search(key)):
         return min(value, plan.length)
     return value

@@ -45,10 +45,12 @@ class Small:
         return build(type(self.model), self.config, attention, self.seed)
 
 
-def shrink(kind: type[PreTrainedModel], config: PreTrainedConfig, unit: int = 8, seed: int = 0) -> Small:
+def shrink(
+    kind: type[PreTrainedModel], config: PreTrainedConfig, unit: int = 8, seed: int = 0, for_real_data: bool = False
+) -> Small:
     """Every length in the configuration becomes `unit`. If no copy runs, the smallest one's error is raised."""
     errors, text_only = [], []
-    for small in small_configs(kind, config, unit):
+    for small in small_configs(kind, config, unit, for_real_data):
         try:
             model = build(kind, small, "eager", seed)
             sampler = Sampler(model, unit, seed)
@@ -120,6 +122,16 @@ def compare(got: Step, wanted: Step) -> Difference:
     }
     worst = max(errors, key=errors.__getitem__)
     return Difference(_share(abs(got.loss - wanted.loss), 1e-5 * abs(wanted.loss)), errors[worst], worst)
+
+
+def rounding(plain: PreTrainedModel, case: Case, wanted: Step) -> float:
+    """The difference that rounding alone can explain: twice what a change in the weights' last bit makes."""
+    nudged, generator = copy.deepcopy(plain), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in nudged.parameters():
+            steps = torch.randint(-1, 2, weight.shape, generator=generator, dtype=torch.int8).to(weight.device)
+            weight.mul_(1 + steps * torch.finfo(torch.float32).eps)
+    return 2 * compare(take_step(nudged, case.plain, case.checkpointed), wanted).worst
 
 
 def _share(error: float, allowed: float) -> float:

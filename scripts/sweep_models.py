@@ -1,0 +1,260 @@
+"""Judges every causal and image-text model type of the installed transformers on two ranks, for docs/models.md.
+
+    nice python scripts/sweep_models.py                  # every type that has no result yet
+    nice python scripts/sweep_models.py gpt2 falcon      # these, again
+
+Each type is shrunk and handed to `sp_train.parallelize`. Whatever that accepts is then judged here, on other weights,
+lengths, batches and strategies than its own check uses. The exit status is 1 if any type is wrong.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from contextlib import ExitStack
+from multiprocessing.connection import wait
+from pathlib import Path
+
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+from transformers.models.auto import modeling_auto
+
+import sp_train
+import sp_train.hf.parallelize
+import sp_train.hf.patches
+from sp_train.hf.anatomy import dissect
+from sp_train.hf.check.cases import Case, Sampler
+from sp_train.hf.check.ranks import sharded_step
+from sp_train.hf.check.step import build, compare, shrink, take_step
+from sp_train.hf.check.verdict import UNTRIED
+from sp_train.hf.families import FAMILIES
+from sp_train.hf.sharding import sharding_of
+
+TYPES = sorted(
+    {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+)
+UNIT, SEED = 12, 1
+EXACT, REFUSED, UNBUILT, WRONG = "exact", "refused", "could not be built small", "WRONG"
+BEGIN, END = "<!-- written by scripts/sweep_models.py -->", "<!-- end -->"
+
+
+def further_cases(sampler):
+    """Beyond the kinds that the check draws."""
+    square = sampler.rows([sampler.text(64), sampler.text(40)], left=[1])  # as many tokens as many a head is wide
+    square["labels"][:, :-9] = -100
+    short = sampler.rows([sampler.text(3)])
+    packed = sampler.packed("", [sampler.text(length) for length in (7, 31, 18)])
+    del packed.batch["position_ids"]
+    packed.batch.update(cu_seq_lens_q=torch.tensor([0, 7, 38, 56]), attention_mask=torch.ones(1, 56, dtype=torch.long))
+    return [
+        Case("labels at the end", square, square),
+        Case("three tokens", short, short),
+        Case("packed by lengths", packed.batch, packed.plain),
+    ]
+
+
+def structural_refusal(kind, model_type):
+    """A model that is refused for what it is made of need not be able to run."""
+    try:
+        with torch.device("meta"):
+            skeleton = kind._from_config(AutoConfig.for_model(model_type), attn_implementation="eager")
+    except Exception:  # some default sizes do not fit each other, though the shrunken ones do
+        return None
+    try:
+        sp_train.hf.parallelize.refuse_unsharded_parts(dissect(skeleton), UNTRIED)
+    except sp_train.UnsupportedModelError as error:
+        return str(error)
+
+
+def prepare(model_type):
+    """On the first rank: a result, or the small model's class and configuration and the plain model's steps."""
+    try:
+        config = AutoConfig.for_model(model_type)
+        sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        kind = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
+        if model_type not in FAMILIES and (why := structural_refusal(kind, model_type)):
+            return {"verdict": REFUSED, "why": why}, None
+        small = shrink(kind, config, UNIT, SEED)
+        further = further_cases(Sampler(small.model, UNIT, SEED + 1))
+        return None, (
+            kind,
+            small.config,
+            small.steps + [(case, take_step(small.model, case.plain)) for case in further],
+        )
+    except Exception as error:
+        return {"verdict": UNBUILT, "why": repr(error), "trace": traceback.format_exc()}, None
+
+
+def judge(model_type, rank):
+    sp_train.enable()
+    result, prepared = prepare(model_type) if rank == 0 else (None, None)
+    shared = [prepared and (*prepared[:2], [(case, None) for case, _ in prepared[2]])]
+    dist.broadcast_object_list(shared)
+    if shared[0] is None:
+        return result
+    kind, config, steps = prepared or shared[0]
+    try:
+        model = sp_train.parallelize(build(kind, config, "sp_ring", SEED))
+    except sp_train.UnsupportedModelError as error:
+        return {"verdict": REFUSED, "why": str(error)}
+
+    errors, refused = {}, []
+    for index, (case, wanted) in enumerate(steps):
+        try:
+            got = sharded_step(model, ("sp_ring", "sp_ulysses")[index % 2], case)
+        except sp_train.UnsupportedModelError:
+            refused.append(case.name)
+        else:
+            errors[case.name] = compare(got, wanted).worst if wanted else 0.0
+    adapter, worst = sharding_of(model).adapter, max(errors, key=errors.get)
+    return {
+        "verdict": EXACT if errors[worst] <= 1 else WRONG,
+        "why": f"{worst}: {errors[worst]:.3g} times the bound",
+        "lean": adapter.lean,
+        "tiled": adapter.tiled_loss,
+        "packing": "packed" in errors,
+        "images": "image" in errors or bool(adapter.media)
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        else None,
+        "errors": errors,
+        "refused": refused,
+    }
+
+
+def serve(model_type, rank, store, pipe):
+    try:
+        dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+        result = judge(model_type, rank)
+    except Exception as error:
+        pipe.send({"verdict": WRONG, "why": repr(error), "trace": traceback.format_exc()})
+    else:
+        if rank == 0:
+            pipe.send(result)
+    time.sleep(3600)  # ended by the parent, so that the other rank never reports a lost connection instead
+
+
+def sweep(model_type, limit):
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [context.Pipe(duplex=False) for _ in range(2)]
+        ranks = [context.Process(target=serve, args=(model_type, r, f"{folder}/store", pipes[r][1])) for r in range(2)]
+        for process in ranks:
+            process.start()
+        ready = wait([ours for ours, _ in pipes] + [process.sentinel for process in ranks], limit)
+        results = [ours.recv() for ours, _ in pipes if ours in ready]
+        for process in ranks:
+            process.kill()
+            process.join()
+    return results[0] if results else {"verdict": WRONG, "why": f"a rank died, or took over {limit} s"}
+
+
+def work(types, taken, args):
+    while True:
+        with taken.get_lock():
+            index, taken.value = taken.value, taken.value + 1
+        if index >= len(types):
+            return
+        started = time.monotonic()
+        result = {"type": types[index], **sweep(types[index], args.limit)}
+        seconds = time.monotonic() - started
+        print(f"{types[index]:28}{seconds:5.0f} s  {result['verdict']}: {result['why'][:260]}", flush=True)
+        with args.results.open("a") as file:
+            print(json.dumps(result), file=file)
+
+
+def table(results):
+    def of(verdict):
+        return {name: result for name, result in sorted(results.items()) if result["verdict"] == verdict}
+
+    def names(types):
+        return ", ".join(f"`{name}`" for name in types)
+
+    counts = Counter(result["verdict"] for result in results.values())
+    lines = [
+        f"Of the {len(results)} types in transformers {transformers.__version__}, **{counts[EXACT]} are exact**, "
+        f"{counts[REFUSED]} are refused, {counts[UNBUILT]} could not be built small, and {counts[WRONG]} are wrong.",
+        "\n### Exact\n\n| Front end | Loss | Packing | Images | Types |\n|---|---|---|---|---|",
+    ]
+    ways = {}
+    for name, result in of(EXACT).items():
+        way = (
+            "lean" if result["lean"] else "whole-length",
+            "tiled" if result["tiled"] else "whole logits",
+            "yes" if result["packing"] else "refused",
+            {None: "", True: "yes", False: "refused"}[result["images"]],
+        )
+        ways.setdefault(way, []).append(name)
+    lines += [f"| {' | '.join(way)} | {names(types)} |" for way, types in sorted(ways.items())]
+    for verdict in filter(of, (REFUSED, WRONG)):
+        reasons = {}
+        for name, result in of(verdict).items():
+            reasons.setdefault(_reason(result["why"]), []).append((name, re.search(r" \((\w+)\) ", result["why"])))
+        lines.append(f"\n### {verdict.capitalize()}\n\n| Why | Types, and the module that is named |\n|---|---|")
+        for reason, types in sorted(reasons.items()):
+            listed = ", ".join(f"`{name}`" + (f" ({module[1]})" if module else "") for name, module in types)
+            lines.append(f"| {reason} | {listed} |")
+    return "\n".join([*lines, f"\n### {UNBUILT.capitalize()}\n", names(of(UNBUILT))])
+
+
+def _reason(message):
+    reasons = {
+        "mixes tokens outside": "A layer mixes tokens outside attention",
+        "encoder-decoder": "It is an encoder-decoder model",
+        "no stack of decoder layers": "It has no plain stack of decoder layers",
+        "mask": "It builds its own mask, or computes with it",
+        "gives another result": "It gives another result on a part of the tokens",
+        "fails on a part": "It cannot run on a part of the tokens",
+    }
+    return next((reason for words, reason in reasons.items() if words in message), message.partition(". ")[0])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*", metavar="TYPE", help="judge these again")
+    parser.add_argument("--results", type=Path, default=Path("build/sweep.jsonl"), help="kept, to resume from")
+    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs/models.md")
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each type")
+    parser.add_argument("--jobs", type=int, default=1, help="types at a time")
+    args = parser.parse_args()
+    if unknown := sorted(set(args.types) - set(TYPES)):
+        parser.error(f"{unknown[0]} is no causal or image-text model type")
+
+    transformers.logging.set_verbosity_error()
+    with ExitStack() as undo:  # for what `enable` imports: once here, and not in every rank
+        sp_train.hf.patches.install(undo)
+    gc.freeze()  # or every rank's first collection copies all that was imported
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    args.results.touch()
+
+    def read():
+        return {result["type"]: result for result in map(json.loads, args.results.read_text().splitlines())}
+
+    context = multiprocessing.get_context("fork")
+    types, taken = args.types or sorted(set(TYPES) - read().keys()), context.Value("i")
+    jobs = [context.Process(target=work, args=(types, taken, args)) for _ in range(args.jobs)]
+    for job in jobs:
+        job.start()
+    for job in jobs:
+        job.join()
+
+    results = read()
+    if results.keys() >= set(TYPES):
+        before, _, rest = args.docs.read_text().partition(BEGIN)
+        args.docs.write_text(f"{before}{BEGIN}\n{table(results)}\n{END}{rest.partition(END)[2]}")
+    return int(any(result["verdict"] == WRONG for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

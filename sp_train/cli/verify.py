@@ -1,0 +1,193 @@
+"""`sp-train verify`: a sharded model against the plain one, in loss and gradients, on ranks of its own."""
+
+import argparse
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from multiprocessing.connection import wait
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import sp_train
+from sp_train.comm.device import backend_name, current_device, device_type
+from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.finetune.data import add_data_arguments, data_options, load_processor, prepare_data
+from sp_train.layout.cost import STRATEGIES
+
+SAMPLES = 2  # of --data
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a model's name or folder; only its config is read, unless --weights is given")
+    add("--size", type=int, default=2, metavar="N", help="ranks to start (default: 2)")
+    add("--strategy", choices=STRATEGIES, type=_bare, help="one strategy (default: ulysses, allgather and ring)")
+    add("--data", metavar="FILE", help=f"compare on its first {SAMPLES} samples, alone, padded and packed")
+    add("--weights", action="store_true", help="load the real weights, in fp32, in place of a shrunken random copy")
+    add("--adapters", metavar="FILE", help="a Python file to run first, which calls sp_train.register_adapter")
+    add("--trust-remote-code", action="store_true", help="run the model's own code from the hub")
+    add_data_arguments(parser)
+
+
+def _bare(strategy: str) -> str:
+    return strategy.removeprefix("sp_")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.size < 1:
+        raise SequenceParallelError(f"--size {args.size} must be a whole number above 0.")
+    if args.adapters and not os.path.isfile(args.adapters):
+        raise SequenceParallelError(f"--adapters {args.adapters} is no file.")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["sp_train.hf.parallelize", "transformers.trainer"])  # imported once for all ranks
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [context.Process(target=_serve, args=(rank, f"{folder}/store", args)) for rank in range(args.size)]
+        try:
+            for process in ranks:
+                process.start()
+            # The first rank has the verdict. Another one ends with an error only if it has crashed.
+            while ranks[0].exitcode is None and not any(process.exitcode for process in ranks):
+                wait([process.sentinel for process in ranks if process.exitcode is None], timeout=1)
+            return 0 if ranks[0].exitcode == 0 else 1
+        finally:
+            for process in filter(lambda process: process.is_alive(), ranks):
+                process.kill()
+                process.join()
+
+
+def _serve(rank: int, store: str, args: argparse.Namespace) -> None:
+    kind = device_type()
+    accelerated = kind != "cpu" and getattr(torch, kind).device_count() >= args.size
+    if accelerated:
+        getattr(torch, kind).set_device(rank)
+        torch.backends.cudnn.allow_tf32 = False
+    torch.set_num_threads(max(1, torch.get_num_threads() // args.size))
+    backend = backend_name() if accelerated else "gloo"
+    dist.init_process_group(backend, store=dist.FileStore(store, args.size), rank=rank, world_size=args.size)
+    try:
+        status = verify(args)
+    except SequenceParallelError as error:
+        status = 1
+        if rank == 0:
+            print(f"sp-train verify: {error}", file=sys.stderr)
+    sys.exit(status if rank == 0 else 0)
+
+
+def verify(args: argparse.Namespace) -> int:
+    """On every rank. The first one also runs the plain model, prints, and returns the exit status."""
+    from sp_train.hf.check.ranks import sharded_step
+    from sp_train.hf.check.step import compare, rounding, take_step
+
+    sp_train.enable()
+    if args.adapters:
+        runpy.run_path(args.adapters)
+    model, plain, cases = _prepare(args)
+    strategies = [args.strategy] if args.strategy else [name for name in STRATEGIES if name != "auto"]
+    first, device, mismatches, compared = dist.get_rank() == 0, current_device(), 0, 0
+
+    def say(line: str) -> None:
+        if first:
+            print(line, flush=True)
+
+    what = "the real weights" if args.weights else "a shrunken copy with random weights"
+    say(f"{type(model).__name__}: {what}, in fp32, on {dist.get_world_size()} {device.type} rank(s)\n")
+    say(f"{'case':22}{'strategy':11}{'plain loss':>12}{'sharded':>12}  worst gradient error")
+    for case in cases:
+        case = replace(case, batch=_on(device, case.batch), plain=_on(device, case.plain))
+        wanted = take_step(plain.to(device), case.plain, case.checkpointed) if first else None
+        for strategy in strategies:
+            try:
+                got = sharded_step(model.to(device), f"sp_{strategy}", case)
+            except UnsupportedModelError as error:
+                say(f"{case.name:22}refused: {error}")
+                break
+            if wanted:
+                difference, verdict = compare(got, wanted), "exact"
+                if difference.worst > 1:
+                    verdict = "within rounding" if difference.worst <= rounding(plain, case, wanted) else "MISMATCH"
+                mismatches, compared = mismatches + (verdict == "MISMATCH"), compared + 1
+                say(
+                    f"{case.name:22}{strategy:11}{wanted.loss:12.6f}{got.loss:12.6f}  "
+                    f"{difference.gradient * 1e-5:.1e}  {verdict}  ({difference.parameter})"
+                )
+    say(f"\n{mismatches} of {compared} differ." if mismatches or not compared else f"\nAll {compared} agree.")
+    return 1 if mismatches or not compared else 0
+
+
+def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
+    """The parallelized model, the plain one (on the first rank), and the cases."""
+    from sp_train.hf.check.cases import Sampler
+    from sp_train.hf.check.step import shrink
+
+    kind, config = _read_model(args)
+    cases = list(_data_cases(args)) if args.data else None
+    if args.weights:
+
+        def load(attention: str) -> Any:  # in eval mode, which keeps dropout out
+            try:
+                return kind.from_pretrained(args.model, dtype=torch.float32, attn_implementation=attention)
+            except OSError as error:
+                raise SequenceParallelError(f"Cannot load the weights of {args.model}: {error}") from error
+
+        model, plain = sp_train.parallelize(load("sp_auto")), load("eager") if dist.get_rank() == 0 else None
+        drawn = [cases]
+        if cases is None and plain is not None:
+            sampler = Sampler(plain, unit=32)
+            drawn = [sampler.text_cases() + sampler.image_cases()]
+        dist.broadcast_object_list(drawn)
+        return model, plain, drawn[0] or []
+
+    with torch.device("meta"):  # first the verdict that a run would get on the real configuration
+        sp_train.parallelize(kind._from_config(config, attn_implementation="sp_auto"))
+    try:
+        small = shrink(kind, _read_model(args)[1], unit=12, seed=1, for_real_data=cases is not None)
+    except Exception as error:
+        raise SequenceParallelError(f"No shrunken copy of {args.model} runs ({error!r}). Pass --weights.") from error
+    return sp_train.parallelize(small.twin("sp_auto")), small.model, cases or [case for case, _ in small.steps]
+
+
+def _read_model(args: argparse.Namespace) -> tuple[Any, Any]:
+    import transformers
+
+    trust = {"trust_remote_code": args.trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(args.model, **trust)
+        remote = getattr(config, "auto_map", {})
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote:
+            auto = transformers.AutoModelForImageTextToText
+        elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
+            auto = transformers.AutoModelForCausalLM
+        else:
+            auto = transformers.AutoModel
+        with torch.device("meta"):
+            model = auto.from_config(config, attn_implementation="eager", **trust)
+    except (OSError, ValueError, ImportError) as error:
+        raise SequenceParallelError(f"Cannot read the model {args.model}: {error}") from error
+    return type(model), model.config
+
+
+def _data_cases(args: argparse.Namespace) -> Iterator[Any]:
+    from sp_train.hf.check.cases import Case
+
+    processor = load_processor(args.model, trust_remote_code=args.trust_remote_code)
+    options = data_options(args)
+    options = replace(options, streaming=True, pack=None, max_length=options.length_limit)
+    data = prepare_data(args.data, processor, options)
+    items = [item for _, item in zip(range(SAMPLES), data.dataset, strict=False)]  # type: ignore[call-overload]
+    alone, padded = data.collator(items[:1]), data.collator(items)
+    yield Case("first sample", alone, alone)
+    if len(items) > 1:
+        yield Case("padded, checkpointed", padded, padded, checkpointed=True)
+        packed = data.collator([[row for item in items for row in item]])
+        positions = torch.cat([torch.arange(length) for length in padded["attention_mask"].sum(1).tolist()])
+        yield Case("packed", packed | {"position_ids": positions[None]}, padded)
+
+
+def _on(device: torch.device, batch: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
