@@ -29,6 +29,7 @@ def test_every_layout_with_full_and_sliding_layers(ranks, world, attention, sett
 
 
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+CHUNKED = EXPERTS | {"attention_chunk_size": 6, "attn_temperature_tuning": False, "intermediate_size_mlp": 8}
 LATENT = {"num_key_value_heads": 6, "head_dim": 4, "first_k_dense_replace": 2, "q_lora_rank": 8, "kv_lora_rank": 8}
 LATENT |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 5}
 
@@ -44,6 +45,7 @@ FAMILIES = {
     "learned positions, the general way": ("gpt2", {"num_key_value_heads": 6}),
     "soft-capping": ("gemma2", {"sliding_window": 5, "attn_logit_softcapping": 0.3, "query_pre_attn_scalar": 1}),
     "sinks": ("gpt_oss", EXPERTS | {"sliding_window": 5}),
+    "chunked attention": ("llama4_text", CHUNKED),
     "latent attention": ("deepseek_v3", LATENT),
     "a cache that is made anew midway": ("phi3", long_rotary(22)),
 }

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from unittest import mock
 
 import peft
 import pytest
@@ -11,7 +12,9 @@ from transformers import DynamicCache, GenerationConfig
 
 import sp_train
 from tests.generation.checks import GREEDY, assert_same, check_greedy, eval_pair, prompt
+from tests.generation.test_vision import media_prompt
 from tests.support.parity import assert_same_step, model_pair, text_batch, text_config
+from tests.vision.families import vision_pair
 
 
 class Collector(list):
@@ -139,6 +142,24 @@ def refusals():
     with pytest.raises(sp_train.SequenceParallelError, match="no cache of yours"):
         model(batch["input_ids"][:, :1], cache=used)
     check_greedy(model, plain, batch)  # and nothing is left behind
+
+
+def unsupported_models():
+    sp_train.enable()
+    with mock.patch.dict("sp_train.hf.adapters._registered"):
+        sp_train.register_adapter("llava", sp_train.Adapter(refused_inputs=("pixel_values",)))
+        model, _ = vision_pair("llava")
+    with pytest.raises(sp_train.UnsupportedModelError, match="with pixel_values"):
+        model.generate(**media_prompt("llava"), max_new_tokens=2)
+
+    model, _ = eval_pair(text_config(), "sp_auto")
+    model.model.layers[1].register_forward_pre_hook(lambda _, a, kw: (a, kw | {"cache": None}), with_kwargs=True)
+    with pytest.raises(sp_train.UnsupportedModelError, match="other keys than its cache returns"):
+        model.generate(**prompt([8]), max_new_tokens=2)
+
+
+def test_models_that_cannot_use_the_cache_are_refused(ranks):
+    ranks(2, unsupported_models)
 
 
 def test_refusals_name_their_cause_on_every_rank(ranks):

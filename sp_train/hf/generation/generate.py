@@ -36,9 +36,9 @@ MODES = {
 }
 
 
-def hook_generate(model: nn.Module) -> None:
+def hook_generate(model: Any) -> None:
     """A bound method, so that a deep copy is a model of its own. peft and the Trainer call it by name."""
-    vars(model)["generate"] = MethodType(generate, model)
+    vars(model).update(_sp_train_generate=model.generate, generate=MethodType(generate, model))
 
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +49,7 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     _check_agreement(sharding, arguments)
     _check_arguments(arguments)
     if in_step := sharding.group.count > 1 and _gathers_weights(model):
-        arguments["synced_gpus"] = True
+        kwargs["synced_gpus"] = True
     generation = Generation(sharding, arguments.get("assistant_model"), in_step)
 
     with ExitStack() as stack:
@@ -67,7 +67,7 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
             if getattr(module, "gradient_checkpointing", False):  # in training mode, such a layer drops its cache
                 stack.enter_context(replaced(module, "gradient_checkpointing", False))
         stack.enter_context(first_ranks_randomness(sharding.group))
-        return type(model).generate(model, **arguments)
+        return vars(model)["_sp_train_generate"](*args, **kwargs)
 
 
 @dataclass
@@ -101,7 +101,10 @@ class Generation:
 
     def encode(self, own: Callable[..., Any], ids: Any, model_kwargs: dict[str, Any], name: str, config: Any) -> Any:
         """transformers would encode every image on every rank. An adapter divides them, in the forward."""
-        if self.sharding.adapter.media and config.num_return_sequences == 1:  # only features can be repeated
+        adapter = self.sharding.adapter
+        if adapter.media and config.num_return_sequences == 1:  # only features can be repeated
+            return model_kwargs
+        if any(model_kwargs.get(key) is not None for key in adapter.refused_inputs):  # for the forward to refuse
             return model_kwargs
         pixels = {key: model_kwargs[key] for key in self.sharding.host_keys if model_kwargs.get(key) is not None}
         return own(ids, model_kwargs | {key: value.to(current_device()) for key, value in pixels.items()}, name, config)

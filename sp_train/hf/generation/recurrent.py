@@ -29,7 +29,13 @@ def run_mixer(module: nn.Module, sharded: Callable[..., Any], *args: Any, **kwar
 
 
 def hand_over_states(sharding: Sharding, states: dict[Any, Any], cache: ShardedCache) -> None:
-    for module in mixers_of(sharding):
+    mixers = mixers_of(sharding)
+    if sum(cache.is_linear) > len(mixers):
+        raise UnsupportedModelError(
+            "The model caches states that no sharded layer accounts for. Generate with use_cache=False, or load the "
+            "model with another attention name."
+        )
+    for module in mixers:
         state = states.get(module)
         if not isinstance(state, State) or state.convolution is None or state.recurrence is None:
             raise UnsupportedModelError(
