@@ -91,13 +91,18 @@ def _shard_load(workload: Workload, layout: Layout) -> tuple[float, float]:
     """Scores per head on the busiest shard, and the most keys that a shard fetches."""
     if layout.sequence_degree == 1:
         return sum(share * float(mask.work.sum()) for mask, share in workload.masks), 0.0
+    stride = max(len(workload.masks[0][0]) // (SAMPLED_TOKENS * layout.size), 1)
+    masks = [(Ranges(m.lo[::stride] // stride, -(-m.hi[::stride] // stride)), share) for m, share in workload.masks]
+
+    def sampled(positions: torch.Tensor) -> torch.Tensor:
+        return positions[positions % stride == 0] // stride
+
     if workload.fixed:
-        stride, masks, (queries, keys) = 1, workload.masks, workload.fixed
+        queries, keys = (Placement(tuple(map(sampled, side.owned)), sampled(side.shared)) for side in workload.fixed)
     else:
-        stride = max(len(workload.masks[0][0]) // (SAMPLED_TOKENS * layout.size), 1)
-        masks = [(Ranges(m.lo[::stride] // stride, -(-m.hi[::stride] // stride)), share) for m, share in workload.masks]
         queries = keys = place(torch.stack([share * mask.work.double() for mask, share in masks]).sum(0), layout)
-    q_shards, k_shards = queries.shards(layout), [shard.sort().values for shard in keys.shards(layout)]
+    q_shards = [torch.cat([shard, queries.shared]) for shard in queries.shards(layout)]
+    k_shards = [shard.sort().values for shard in keys.shards(layout)]
     busiest = fetched = 0.0
     for (mask, share), (whole, _) in zip(masks, workload.masks, strict=True):
         work = whole[::stride].work
