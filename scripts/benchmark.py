@@ -22,17 +22,17 @@ from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1")  # before torch loads
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs without being installed
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs without being installed
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as multiprocessing
+from bench import report
+from bench.contenders import absence, peers
+from bench.meters import CLOCKS
+from bench.rows import NEED_SEVERAL_RANKS, ROWS, Setup
+from bench.workloads import SCALES
 
-from scripts.bench import report
-from scripts.bench.contenders import absence, peers
-from scripts.bench.meters import CLOCKS
-from scripts.bench.rows import NEED_SEVERAL_RANKS, ROWS, Setup
-from scripts.bench.workloads import SCALES
 from sp_train.comm.device import device_type
 from sp_train.hf.attention import ATTENTION_NAMES
 

@@ -44,21 +44,22 @@ def _storages(tree):
 
 def peak_bytes(function, device):
     """The most that `function()` holds on `device` at any time, above what was there before."""
-    if device.type == "cpu":
-        with LiveTensors() as tensors:
-            function()
-        return tensors.peak
-    module = torch.get_device_module(device)
-    module.reset_peak_memory_stats()
-    before = module.memory_allocated()
-    function()
-    return module.max_memory_allocated() - before
+    return _watch(function, device)[0]
 
 
 def held_bytes(function, device):
     """What the result of `function()` keeps alive on `device`."""
-    with LiveTensors() as tensors:
-        before = 0 if device.type == "cpu" else torch.get_device_module(device).memory_allocated()
-        _result = function()
-        gc.collect()
-        return tensors.live if device.type == "cpu" else torch.get_device_module(device).memory_allocated() - before
+    return _watch(function, device)[1]
+
+
+def _watch(function, device):
+    if device.type == "cpu":
+        with LiveTensors() as tensors:
+            _result = function()
+        return tensors.peak, tensors.live
+    module = torch.get_device_module(device)
+    gc.collect()  # or an earlier run's garbage could be freed meanwhile, and hide as much
+    module.reset_peak_memory_stats()
+    before = module.memory_allocated()
+    _result = function()
+    return module.max_memory_allocated() - before, module.memory_allocated() - before

@@ -23,7 +23,7 @@ KINDS = {  # words in an operator's name; the first kind that matches counts
 
 
 def busiest(value):
-    values = torch.tensor([float(value)], dtype=torch.float64, device=current_device())
+    values = torch.tensor([float(value)], device=current_device())
     dist.all_reduce(values, dist.ReduceOp.MAX)
     return values.item()
 

@@ -13,6 +13,7 @@ from sp_train.hf.call import active_call
 from sp_train.hf.cut import make_cut
 from sp_train.hf.masks import read_ranges
 from sp_train.hf.stream import read_stream
+from sp_train.kernels import torch_cpu
 from sp_train.layout.plan import make_plan
 from sp_train.planning.activations import activations
 from sp_train.planning.job import Job
@@ -242,6 +243,7 @@ def _alone(function):
 
 
 def _peak(setup, function):
+    torch_cpu._additive_mask.cache_clear()  # or only the first run would pay for the kernel's masks
     return meters.busiest(peak_bytes(function, setup.device))
 
 

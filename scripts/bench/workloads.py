@@ -22,16 +22,16 @@ class Scale:
     dim: int
     vocabulary: int
     large_vocabulary: int
-    tower: tuple[int, int, int, int]  # layers, hidden, MLP, heads
+    tower: tuple[int, int, int, int, int]  # layers, hidden, MLP, heads, and a patch's side in pixels
     frame: int  # a video frame's height and width, in patches
     planned: int = 2**20  # tokens
 
 
 SCALES = {
-    "cpu": Scale(4096, 2, 256, 896, 8, 2, 64, 512, 32000, tower=(2, 64, 256, 2), frame=16),
+    "cpu": Scale(4096, 2, 256, 896, 8, 2, 64, 512, 32000, tower=(2, 64, 256, 2, 4), frame=16),
     # Four layers of an 8B Llama, and of Qwen3-VL-8B's tower.
-    "accelerator": Scale(16384, 4, 4096, 14336, 32, 8, 128, 32000, 128256, tower=(4, 1152, 4304, 16), frame=32),
-    "smoke": Scale(64, 2, 32, 64, 8, 2, 16, 64, 256, tower=(2, 16, 32, 2), frame=4, planned=2048),
+    "accelerator": Scale(16384, 4, 4096, 14336, 32, 8, 128, 32000, 128256, tower=(4, 1152, 4304, 16, 16), frame=32),
+    "smoke": Scale(64, 2, 32, 64, 8, 2, 16, 64, 256, tower=(2, 16, 32, 2, 4), frame=4, planned=2048),
 }
 
 
@@ -54,15 +54,11 @@ def llama(scale, **overrides):
 
 
 def qwen3_vl(scale):
-    layers, hidden, mlp, heads = scale.tower
+    layers, hidden, mlp, heads, patch = scale.tower
     side = scale.dim * 5 // 32
     rotary = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [scale.dim // 2 - 2 * side, side, side]}
     tower = {"depth": layers, "hidden_size": hidden, "intermediate_size": mlp, "num_heads": heads}
-    tower |= {
-        "out_hidden_size": scale.hidden,
-        "deepstack_visual_indexes": [0],
-        "patch_size": 16 if hidden > 1000 else 4,
-    }
+    tower |= {"out_hidden_size": scale.hidden, "deepstack_visual_indexes": [0], "patch_size": patch}
     text = dimensions(scale, rope_parameters=rotary)
     return AutoConfig.for_model("qwen3_vl", text_config=text, vision_config=tower, **MEDIA_TOKENS)
 

@@ -111,6 +111,7 @@ def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
     layout, savings, needed = leanest(job, budget, tokens)
     most = longest(job, budget)
     fixes = [f"--tokens {most}, the most that fit"] * bool(most) + ["more --devices"]
+    fixes += ["more --host-memory"] * (needed.total <= USABLE * budget.device)
     fixes += ["--lora-rank"] * (not job.lora_rank) + ["--freeze-vision"] * bool(job.shape.tower and job.trains_tower)
     host = f", and {report.amount(needed.host * min(job.per_node, job.devices))} on each host" * bool(needed.host)
     return (

@@ -57,11 +57,6 @@ def _tile(job: Job, tokens: int, width: int) -> int:
     return -(-tokens // count)
 
 
-def _weight_gradients(job: Job, parameters: int) -> float:
-    """One tile's, and their sum in fp32."""
-    return 0 if job.lora_rank else parameters * (job.element_size + FP32)
-
-
 def _loss(job: Job, own: int, normed: int) -> float:
     shape = job.shape
     tile = _tile(job, own, shape.vocabulary) if shape.adapter.tiled_loss else normed
@@ -77,8 +72,10 @@ def _mlp(job: Job, own: int) -> float:
     shape, size = job.shape, job.element_size
     if shape.experts_per_token:  # not tiled, and each token is copied to its experts and back
         return own * (6 * shape.mlp + 3 * shape.experts_per_token * shape.hidden) * size
-    tiles = _tile(job, own, 4 * shape.mlp) * (6 * shape.mlp + shape.hidden) * size
-    in_tiles = own * shape.hidden * size + tiles + _weight_gradients(job, 3 * shape.hidden * shape.mlp)
+    tile, weights = _tile(job, own, 4 * shape.mlp), 0 if job.lora_rank else 3 * shape.hidden * shape.mlp
+    in_tiles = (tile * (6 * shape.mlp + shape.hidden) + weights) * size
+    if tile < own:  # the input's gradient is put together, and the weights' are summed in fp32
+        in_tiles += own * shape.hidden * size + weights * FP32
     return max(in_tiles, 3 * own * shape.hidden * FP32)  # or the norm's backward, which follows
 
 
@@ -113,7 +110,7 @@ def _attention(job: Job, layout: Layout, own: int) -> float:
 
 
 def _tower(job: Job, tokens: float) -> tuple[float, float]:
-    """What the tower holds while the language model runs, and at its own peak, for this many visual tokens."""
+    """What the tower holds for backward, and at its own peak, for this many visual tokens."""
     tower, size = job.shape.tower, job.element_size
     if tower is None:
         return 0.0, 0.0
@@ -121,6 +118,6 @@ def _tower(job: Job, tokens: float) -> tuple[float, float]:
     pixels, states = patches * tower.pixels * size, patches * tower.hidden * size
     features = tower.outputs * tokens * job.shape.hidden * size
     if not job.trains_tower:
-        return features, pixels + features + 8 * states + 2 * patches * tower.mlp * size
+        return 0.0, pixels + features + 8 * states + 2 * patches * tower.mlp * size
     saved = pixels + (tower.layers + 4 * tower.outputs) * states
-    return saved + features, saved + 12 * states + 3 * patches * tower.mlp * size
+    return saved, saved + features + 12 * states + 3 * patches * tower.mlp * size
