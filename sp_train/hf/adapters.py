@@ -13,7 +13,9 @@ from sp_train.hf.stream import Stream
 class Media(Protocol):
     """Divides a family's images and videos among the group."""
 
-    host_keys: tuple[str, ...]  # the batch's pixel tensors, which may stay on the host
+    @property
+    def host_keys(self) -> tuple[str, ...]:
+        """The batch's pixel tensors, which may stay on the host."""
 
     def localize(self, backbone: nn.Module, inputs: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
         """The backbone's arguments to replace, so that its own code merges just this rank's features."""
