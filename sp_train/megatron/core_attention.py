@@ -86,12 +86,18 @@ class CoreAttention(MegatronModule):
 
         left, right = self.window
         causal = "causal" in (attn_mask_type or self.attn_mask_type).name
+        fetch, head_degree = self._layout(group.size)
         geometry = Geometry(
-            1 if packed is not None else query.shape[1],
-            *(_documents(len(query), packed, "q", group.size), _documents(len(key), packed, "kv", group.size)),
-            (left, 0 if causal else right),
-            (query.shape[-2], key.shape[-2], query.shape[-1], query.element_size()),
-            *(group.size, group.rank, CPU if query.device.type == "cpu" else ACCELERATOR, *self._layout(group.size)),
+            batch=1 if packed is not None else query.shape[1],
+            queries=_documents(len(query), packed, "q", group.size),
+            keys=_documents(len(key), packed, "kv", group.size),
+            window=(left, 0 if causal else right),
+            shape=(query.shape[-2], key.shape[-2], query.shape[-1], query.element_size()),
+            size=group.size,
+            rank=group.rank,
+            hardware=CPU if query.device.type == "cpu" else ACCELERATOR,
+            fetch=fetch,
+            head_degree=head_degree,
         )
         if attention_mask is None:
             plan, q_rows, k_rows = prepare_once(geometry)
@@ -149,7 +155,8 @@ def _window(config: Any, layer_number: int) -> tuple[int | None, int | None]:
 
 def _documents(local: int, packed: Any, side: str, size: int) -> Documents:
     name, total, multiple = f"packed_seq_params.cu_seqlens_{side}", local * size, 2 * size if size > 1 else 1
-    real = padded = (0, total)
+    real: tuple[int, ...] = (0, total)
+    padded = real
     if packed is not None:
         real = padded = _on_host(name, getattr(packed, f"cu_seqlens_{side}"))
         if (with_padding := getattr(packed, f"cu_seqlens_{side}_padded")) is not None:

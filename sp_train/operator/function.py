@@ -1,6 +1,7 @@
 """`sp_train.attention`: checks, learns the geometry, and hands the rows that take part to the strategies."""
 
 from dataclasses import replace
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -61,9 +62,9 @@ def attention(
         head_degree = settings.head_degree_for(ranks.size)
     deterministic = settings.deterministic if deterministic is None else deterministic
     given = Arguments(
-        *(q, k, v, strategy, causal, attention_mask, cu_seqlens, cu_seqlens_k, kv_sharded, equal_lengths, window),
-        *(softcap, sinks, alibi_slopes, scale, dropout, deterministic, joint, joint_position, head_degree),
-    )
+        q, k, v, strategy, causal, attention_mask, cu_seqlens, cu_seqlens_k, kv_sharded, equal_lengths, window,
+        softcap, sinks, alibi_slopes, scale, dropout, deterministic, joint, joint_position, head_degree,
+    )  # fmt: skip
     if given.needs_lengths:
         out = _sharded(given, ranks, *_lengths(given, ranks, scope))
     else:
@@ -114,10 +115,17 @@ def _sharded(
 
     left, right = given.window or (None, None)
     geometry = Geometry(
-        *(batch, queries, keys, (left, 0 if given.causal else right)),
-        *(q.shape[2], given.k.shape[2], q.shape[3], q.element_size()),
-        *(group.rank, group.nodes, CPU if q.device.type == "cpu" else ACCELERATOR),
-        *(given.strategy, given.head_degree, settings.head_chunks),
+        batch=batch,
+        queries=queries,
+        keys=keys,
+        window=(left, 0 if given.causal else right),
+        shape=(q.shape[2], given.k.shape[2], q.shape[3], q.element_size()),
+        rank=group.rank,
+        nodes=group.nodes,
+        hardware=CPU if q.device.type == "cpu" else ACCELERATOR,
+        strategy=given.strategy,
+        head_degree=given.head_degree,
+        head_chunks=settings.head_chunks,
     )
     prepared = prepare(geometry)
     terms: list[PositionBias] = []
@@ -132,13 +140,10 @@ def _sharded(
     q_rows, k_rows = prepared.queries.rows, prepared.keys.rows
     q, k, v = (rows.take(x.flatten(0, 1)) for rows, x in zip((q_rows, k_rows, k_rows), tensors, strict=True))
     scale = q.shape[2] ** -0.5 if given.scale is None else given.scale
-    out = attend(
-        *(q, k, v, prepared.plan, group if given.kv_sharded else _alone(group)),
-        Scores(scale, given.softcap, dropout=given.dropout, deterministic=given.deterministic),
-        sinks=given.sinks,
-        bias=(lambda *tile: sum((term(*tile) for term in terms[1:]), terms[0](*tile))) if terms else None,
-        kernel=settings.kernel,
-    )
+    scores = Scores(scale, given.softcap, dropout=given.dropout, deterministic=given.deterministic)
+    bias = (lambda *tile: reduce(torch.add, (term(*tile) for term in terms))) if terms else None
+    group = group if given.kv_sharded else _alone(group)
+    out = attend(q, k, v, prepared.plan, group, scores, sinks=given.sinks, bias=bias, kernel=settings.kernel)
     shape = tensors[0].shape[:2]
     return q_rows.spread(out, shape.numel()).view(*shape, *out.shape[1:])
 

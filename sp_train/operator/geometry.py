@@ -50,10 +50,7 @@ class Geometry:
     queries: Tokens
     keys: Tokens  # whole keys are one shard
     window: tuple[int | None, int | None]
-    heads: int
-    kv_heads: int
-    dim: int
-    element_size: int
+    shape: tuple[int, int, int, int]  # heads, KV heads, width, bytes of an element
     rank: int
     nodes: tuple[int, ...]
     hardware: Hardware
@@ -91,8 +88,7 @@ def prepare(geometry: Geometry) -> Prepared:
             mine = Placement((queries.placement.owned[rank],), queries.placement.shared)
             return Prepared(make_plan(mask, mine, keys.placement, Layout(1, 1), 0), queries, keys)
 
-        shape = geometry.heads, geometry.kv_heads, geometry.dim, geometry.element_size
-        fixed = queries.placement, keys.placement
+        shape, fixed = geometry.shape, (queries.placement, keys.placement)
         workload = Workload([(mask, 1.0)], *shape, geometry.nodes, geometry.hardware, fixed)
         estimates = rank_layouts(workload, geometry.strategy, geometry.head_degree, geometry.head_chunks)
         layout = estimates[0].layout

@@ -60,7 +60,7 @@ def apply_plan(
         raise ArgumentError("model has a plan already. Put all of its splits and gathers into one.")
     borders: dict[str, list[_Border]] = {}
     for pattern, entry in plan.items():
-        entries = list(entry) if isinstance(entry, list | tuple) else [entry]
+        entries: list[Any] = list(entry) if isinstance(entry, list | tuple) else [entry]
         require(all(isinstance(e, _Border) for e in entries), f"plan[{pattern!r}]", entry, "Splits and Gathers")
         peers = [name for name in modules if name and name.count(".") == pattern.count(".")]
         names = [name for name in peers if fnmatchcase(name, pattern)] if pattern else [""]

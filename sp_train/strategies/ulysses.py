@@ -78,7 +78,7 @@ class HeadTrade:
                     _of_heads(target[: len(piece)], side.heads[by]).add_(piece)
 
         if len(ranks) == 1:
-            return Pending.ready(add(outgoing))
+            return Pending.ready(outgoing).then(add)
         incoming = [[(side.travelling(me), len(side.heads[by]), x.shape[2]) for x, side in parts] for by in ranks]
         return self._start(outgoing, incoming, targets[0].dtype).then(add)
 

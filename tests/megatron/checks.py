@@ -26,25 +26,11 @@ from tests.support.traffic import count_traffic
 
 TOKENS, DOCUMENTS, SAMPLES = 27, (0, 11, 12, 27), 4  # no length is a multiple of anything that Megatron needs
 HAS_SINKS = "softmax_type" in {field.name for field in fields(TransformerConfig)}
-_groups = {}
-
-
-def use_groups(tp, cp):
-    """Making Megatron's many groups is slow, so each set is kept and swapped back in."""
-    if (tp, cp) not in _groups:
-        parallel_state.destroy_model_parallel() if not _groups else vars(parallel_state).update(_groups["none"])
-        _groups.setdefault("none", _state())
-        parallel_state.initialize_model_parallel(tp, context_parallel_size=cp, create_gloo_process_groups=False)
-        _groups[tp, cp] = _state()
-    vars(parallel_state).update(_groups[tp, cp])
-
-
-def _state():
-    return {name: value for name, value in vars(parallel_state).items() if name.startswith("_") and name.isupper()}
 
 
 def configure(tp, cp, **options):
-    use_groups(tp, cp)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(tp, context_parallel_size=cp)
     defaults = {
         "num_layers": 2,
         "hidden_size": 32,
@@ -235,8 +221,7 @@ def wrong_settings_are_refused():
 def the_recipe_learns_the_same_at_any_context_size():
     histories = []
     for sizes in ("--tensor-parallel 2 --context-parallel 1", "--tensor-parallel 1 --context-parallel 2"):
-        use_groups(2, 2)
-        vars(parallel_state).update(_groups["none"])
+        parallel_state.destroy_model_parallel()
         histories.append(recipe.train(recipe.parse(f"{sizes} --tokens 50 --steps 4".split()), "cpu"))
     assert histories[0] == pytest.approx(histories[1], rel=1e-4)
     assert histories[1][-1] < 0.9 * histories[1][0]

@@ -37,6 +37,11 @@ def use_on_cpu(path):
     for name in ("tensor", "zeros", "ones", "empty"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
 
+    # Megatron makes dozens of groups of the same ranks, and each gloo group has a thread that polls.
+    new_group = functools.cache(torch.distributed.new_group)
+    torch.distributed.new_group = lambda ranks, **options: new_group(tuple(ranks))
+    torch.distributed.destroy_process_group = lambda group=None: None
+
     from megatron.core import tensor_parallel
     from megatron.core.tensor_parallel import random
 
