@@ -9,6 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from sp_train.memory.randomness import RandomState
 
+Rowwise = Callable[[Tensor, slice], Tensor]  # (a tile, the rows that it came from) -> a result for each row
+
 # Values in a tile's widest tensor: enough to keep an accelerator's matrix units busy, or to sit near a CPU's cache.
 ACCELERATOR_TILE = 2**28
 CPU_TILE = 2**22
@@ -19,7 +21,7 @@ def tile_tokens(width: int, device_type: str) -> int:
     return max((CPU_TILE if device_type == "cpu" else ACCELERATOR_TILE) // width, FEWEST_TOKENS)
 
 
-def tiled(function: Callable[[Tensor, slice], Tensor], x: Tensor, parameters: Iterable[Tensor], tokens: int) -> Tensor:
+def tiled(function: Rowwise, x: Tensor, parameters: Iterable[Tensor], tokens: int) -> Tensor:
     """`function(x[rows], rows)` for each tile of at most `tokens` rows, end to end. Backward recomputes each tile.
 
     `parameters` are all that `function` uses. Each gets one gradient, summed over the tiles in fp32, since ZeRO
@@ -27,15 +29,14 @@ def tiled(function: Callable[[Tensor, slice], Tensor], x: Tensor, parameters: It
     """
     tiles, trained = _split(len(x), tokens), [parameter for parameter in parameters if parameter.requires_grad]
     if len(x) <= tokens:
-        return function(_Together.apply(x, *trained), slice(0, len(x)))
+        return function(_Together.apply(x, *_in_turn(trained)), slice(0, len(x)))
     if not torch.is_grad_enabled() or not (x.requires_grad or trained):
         return _by_tiles(function, x, tiles)
-    return _Tiled.apply(_Save.apply(x if x.requires_grad else x.detach().requires_grad_()), function, tiles, *trained)
+    saved = _Save.apply(x if x.requires_grad else x.detach().requires_grad_())
+    return _Tiled.apply(saved, function, tiles, trained, *_in_turn(trained))
 
 
-def tiled_sum(
-    function: Callable[[Tensor, slice], Tensor], x: Tensor, parameters: Iterable[Tensor], tokens: int
-) -> Tensor:
+def tiled_sum(function: Rowwise, x: Tensor, parameters: Iterable[Tensor], tokens: int) -> Tensor:
     """The sum of `tiled`'s values, as `[1]`. A sum's gradient is known but for one factor, so nothing is recomputed:
     each tile takes its gradients in forward, and backward scales them.
     """
@@ -44,7 +45,15 @@ def tiled_sum(
     # In fp16, gradients stay in range only under the loss scale, which forward does not know.
     if len(x) <= tokens or dtype == torch.float16 or not torch.is_grad_enabled() or not (x.requires_grad or trained):
         return tiled(function, x, trained, tokens).sum()[None]
-    return _TiledSum.apply(x, function, _split(len(x), tokens), *trained)
+    return _TiledSum.apply(x, function, _split(len(x), tokens), trained, *_in_turn(trained))
+
+
+def _in_turn(parameters: list[Tensor]) -> list[Tensor]:
+    """Aliases, through which gradients that are made together arrive in a fixed order. Autograd breaks ties by chance.
+
+    One rank may need tiles where another does not, and ZeRO-2 lays out its buckets by order of arrival.
+    """
+    return [parameter.view_as(parameter) for parameter in parameters]
 
 
 def _split(rows: int, tokens: int) -> list[slice]:
@@ -52,7 +61,7 @@ def _split(rows: int, tokens: int) -> list[slice]:
     return [slice(rows * tile // count, rows * (tile + 1) // count) for tile in range(count)]
 
 
-def _by_tiles(function: Callable[[Tensor, slice], Tensor], x: Tensor, tiles: list[slice]) -> Tensor:
+def _by_tiles(function: Rowwise, x: Tensor, tiles: list[slice]) -> Tensor:
     first = function(x[tiles[0]], tiles[0])
     result = first.new_empty(len(x), *first.shape[1:])
     result[tiles[0]] = first
@@ -62,10 +71,7 @@ def _by_tiles(function: Callable[[Tensor, slice], Tensor], x: Tensor, tiles: lis
 
 
 class _Together(torch.autograd.Function):
-    """Holds back the parameters' gradients, so that they arrive in the order in which a tiled run hands them over.
-
-    One rank may need tiles where another does not, and ZeRO-2 lays out its buckets by order of arrival.
-    """
+    """Holds the parameters' gradients back until the input's is done, as a tiled run does."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
@@ -92,7 +98,7 @@ class _Save(torch.autograd.Function):
 class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, function: Callable[[Tensor, slice], Tensor], tiles: list[slice], *parameters: Tensor
+        ctx: Any, x: Tensor, function: Rowwise, tiles: list[slice], parameters: list[Tensor], *_: Any
     ) -> Tensor:
         kind = x.device.type
         ctx.saver, ctx.function, ctx.tiles, ctx.parameters = x.grad_fn, function, tiles, parameters
@@ -114,13 +120,13 @@ class _Tiled(torch.autograd.Function):
                 dx[rows], *terms = torch.autograd.grad(result, (tile, *ctx.parameters), grad[rows], allow_unused=True)
                 totals = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
                 del terms
-        return dx, None, None, *totals
+        return dx, None, None, None, *totals
 
 
 class _TiledSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, function: Callable[[Tensor, slice], Tensor], tiles: list[slice], *parameters: Tensor
+        ctx: Any, x: Tensor, function: Rowwise, tiles: list[slice], parameters: list[Tensor], *_: Any
     ) -> Tensor:
         dx, sums = torch.empty_like(x), []
         totals: list[Tensor | None] = [None] * len(parameters)
@@ -141,7 +147,7 @@ class _TiledSum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # `grad` is `[1]`, and not a scalar, so that the product is in fp32 and the factor is not rounded.
         dx, *totals = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
-        return dx, None, None, *totals
+        return dx, None, None, None, *totals
 
 
 def _add(total: Tensor | None, term: Tensor | None) -> Tensor | None:

@@ -86,18 +86,18 @@ def test_padding_is_neither_sent_nor_computed(ranks, attention):
 
 
 def widest_tensors(attention, training):
-    tokens, tile = 1000, 50
+    tokens, tile = 2400, 90
     model, _ = model_pair(text_config(hidden_size=30, intermediate_size=44), attention, tile_tokens=tile)
     model.gradient_checkpointing_enable()
     batch = text_batch([tokens])
-    batch["labels"][:, :-200] = -100
+    batch["labels"][:, :-800] = -100
     labelled = []
     model.lm_head.register_forward_pre_hook(lambda _, args: labelled.append(args[0].shape[1]))
     with Operations() as operations, torch.set_grad_enabled(training):
         loss = model.train(training)(**batch).loss
         if training:
             loss.backward()
-    assert labelled == [200 // 4]
+    assert labelled == [800 // 4]
     assert operations.most_rows(VOCABULARY) <= tile
     assert operations.most_rows(44) <= tile
     assert operations.most_rows(30) <= tokens // 4 + 4

@@ -26,7 +26,9 @@ def train(folder, kind, attention, size, lora=False, **options):
     tokenizer = tiny_processor("llama")
     config = text_config(vocab_size=len(tokenizer))
     model, more = build(config, attention), {}
-    options = arguments(folder, bf16=False, max_length=None, eval_strategy="epoch", learning_rate=0.1) | options
+    if kind == "dpo" and not lora:
+        more["ref_model"] = build(text_config(vocab_size=len(tokenizer), rms_norm_eps=1e-3), attention)
+    options = arguments(folder, bf16=False, max_length=None, eval_strategy="epoch", learning_rate=0.5) | options
     if lora:
         more["peft_config"] = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
     if kind == "sft":
@@ -37,9 +39,6 @@ def train(folder, kind, attention, size, lora=False, **options):
             {"prompt": text(i, 1 + i % 4), "chosen": text(i + 3, 2), "rejected": text(0, 1 + i % 2)} for i in range(8)
         ]
         trainer_class, args = trl.DPOTrainer, trl.DPOConfig(**options)
-        more["ref_model"] = (
-            None if lora else build(text_config(vocab_size=len(tokenizer), rms_norm_eps=1e-3), attention)
-        )
     datasets.Dataset.from_list(rows).save_to_disk(folder / f"data{torch.distributed.get_rank()}{size}")
     torch.distributed.barrier()
     data = datasets.load_from_disk(folder / f"data0{size}")
@@ -59,10 +58,10 @@ def train(folder, kind, attention, size, lora=False, **options):
 @pytest.mark.parametrize(
     ("world", "kind", "options"),
     [
-        (4, "sft", {"gradient_accumulation_steps": 2, "learning_rate": 0.5}),
-        (2, "sft", {"padding_free": True, "lora": True, "deepspeed": zero(2), "learning_rate": 0.5}),
+        (4, "sft", {"gradient_accumulation_steps": 2}),
+        (2, "sft", {"padding_free": True, "lora": True, "deepspeed": zero(2)}),
         (2, "dpo", {"deepspeed": zero(3)}),
-        (2, "dpo", {"lora": True, "learning_rate": 0.5}),
+        (2, "dpo", {"lora": True}),
         (4, "dpo", {"precompute_ref_log_probs": True}),
     ],
     ids=["sft", "sft packed with lora", "dpo with a reference", "dpo with lora", "dpo precomputed"],
