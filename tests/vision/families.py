@@ -35,7 +35,7 @@ def _tiles(text, tower=(), token="image_token_id", **rest):
     return {"text_config": TINY | text, "vision_config": TILE_TOWER | dict(tower), token: IMAGE} | rest
 
 
-MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 SHARED = {"shared_expert_intermediate_size": 8}

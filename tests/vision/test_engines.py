@@ -91,7 +91,7 @@ def uneven_groups(engine, family, frozen=False, reentrant=None):
         ("fsdp", "smolvlm", {"frozen": True}),
         ("zero1", "qwen2_5_vl", {}),
         ("zero2", "qwen3_vl", {"reentrant": True}),
-        ("zero2", "llava_onevision", {}),
+        ("zero2", "llava_onevision", {"reentrant": False}),
         ("zero2", "llava", {"frozen": True}),
         ("zero3", "qwen3_vl", {"reentrant": False}),
         ("zero3", "llava_onevision", {}),
