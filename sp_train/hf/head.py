@@ -52,6 +52,8 @@ def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., An
     with sharding.call(inputs) as call:
         keep_logits = inputs.pop("keep_logits", sharding.settings.keep_logits)
         if inputs.get("labels") is None and inputs.get("shift_labels") is None:
+            if inputs.get("use_cache") and call.cached_mask is None:  # a decoding loop would lose its context unawares
+                raise SequenceParallelError("use_cache=True gives no cache here. Decode with model.generate instead.")
             call.last_columns = _last_columns(model, inputs)
             return forward(**inputs)
         targets, measure = call.cut.stream.targets(inputs), _measure.get()

@@ -40,6 +40,7 @@ def bad_batches():
         ({"labels": batch["labels"].index_fill(1, torch.tensor(11), 97)}, "label 97"),
         ({"input_ids": batch["input_ids"].index_fill(1, torch.tensor(11), 97)}, "token id 97"),
         ({"output_attentions": True}, "output_attentions"),
+        ({"labels": None, "use_cache": True}, "model.generate"),
     ):
         with pytest.raises(SequenceParallelError, match=message):
             model(**batch | more)
