@@ -18,7 +18,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -42,9 +42,8 @@ from sp_train.hf.check.verdict import UNTRIED
 from sp_train.hf.families import FAMILIES
 from sp_train.hf.sharding import sharding_of
 
-TYPES = sorted(
-    {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
-)
+SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - SEEING.keys()) + sorted(SEEING)
 UNIT, SEED = 12, 1
 EXACT, REFUSED, UNBUILT, WRONG = "exact", "refused", "could not be built small", "WRONG"
 BEGIN, END = "<!-- written by scripts/sweep_models.py -->", "<!-- end -->"
@@ -70,30 +69,32 @@ def structural_refusal(kind, model_type):
     try:
         with torch.device("meta"):
             skeleton = kind._from_config(AutoConfig.for_model(model_type), attn_implementation="eager")
-    except Exception:  # some default sizes do not fit each other, though the shrunken ones do
-        return None
-    try:
         sp_train.hf.parallelize.refuse_unsharded_parts(dissect(skeleton), UNTRIED)
-    except sp_train.UnsupportedModelError as error:
-        return str(error)
+    except Exception as error:
+        return str(error) if isinstance(error, sp_train.UnsupportedModelError) else None
+
+
+def model_class(model_type):
+    config = transformers.CONFIG_MAPPING[model_type]
+    sees = model_type in SEEING
+    return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING)[config]
 
 
 def prepare(model_type):
     """On the first rank: a result, or the small model's class and configuration and the plain model's steps."""
+    kind = None
     try:
-        config = AutoConfig.for_model(model_type)
-        sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        kind = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
-        if model_type not in FAMILIES and (why := structural_refusal(kind, model_type)):
+        kind, config = model_class(model_type), AutoConfig.for_model(model_type)
+        suspect = re.search(r"mamba|linear|conv|ssm|recurrent|time_step", repr(vars(config.get_text_config())))
+        if suspect and model_type not in FAMILIES and (why := structural_refusal(kind, model_type)):  # saves time
             return {"verdict": REFUSED, "why": why}, None
         small = shrink(kind, config, UNIT, SEED)
         further = further_cases(Sampler(small.model, UNIT, SEED + 1))
-        return None, (
-            kind,
-            small.config,
-            small.steps + [(case, take_step(small.model, case.plain)) for case in further],
-        )
+        steps = small.steps + [(case, take_step(small.model, case.plain)) for case in further]
+        return None, (kind, small.config, steps)
     except Exception as error:
+        if kind and (why := structural_refusal(kind, model_type)):
+            return {"verdict": REFUSED, "why": why}, None
         return {"verdict": UNBUILT, "why": repr(error), "trace": traceback.format_exc()}, None
 
 
@@ -125,9 +126,7 @@ def judge(model_type, rank):
         "lean": adapter.lean,
         "tiled": adapter.tiled_loss,
         "packing": "packed" in errors,
-        "images": "image" in errors or bool(adapter.media)
-        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        else None,
+        "images": "image" in errors or bool(adapter.media) if model_type in SEEING else None,
         "errors": errors,
         "refused": refused,
     }
@@ -167,6 +166,8 @@ def work(types, taken, args):
         if index >= len(types):
             return
         started = time.monotonic()
+        with suppress(Exception):  # imported once for both ranks, which report any error
+            model_class(types[index])
         result = {"type": types[index], **sweep(types[index], args.limit)}
         seconds = time.monotonic() - started
         print(f"{types[index]:28}{seconds:5.0f} s  {result['verdict']}: {result['why'][:260]}", flush=True)
@@ -183,7 +184,9 @@ def table(results):
 
     counts = Counter(result["verdict"] for result in results.values())
     lines = [
-        f"Of the {len(results)} types in transformers {transformers.__version__}, **{counts[EXACT]} are exact**, "
+        f"Of the {len(TYPES)} types in transformers {transformers.__version__}, "
+        + (f"{len(results)} have been judged: " if len(results) < len(TYPES) else "")
+        + f"**{counts[EXACT]} are exact**, "
         f"{counts[REFUSED]} are refused, {counts[UNBUILT]} could not be built small, and {counts[WRONG]} are wrong.",
         "\n### Exact\n\n| Front end | Loss | Packing | Images | Types |\n|---|---|---|---|---|",
     ]
@@ -234,6 +237,7 @@ def main():
     transformers.logging.set_verbosity_error()
     with ExitStack() as undo:  # for what `enable` imports: once here, and not in every rank
         sp_train.hf.patches.install(undo)
+    shrink(model_class("llama"), AutoConfig.for_model("llama", num_hidden_layers=1))  # and what a first step imports
     gc.freeze()  # or every rank's first collection copies all that was imported
     args.results.parent.mkdir(parents=True, exist_ok=True)
     args.results.touch()
@@ -241,8 +245,8 @@ def main():
     def read():
         return {result["type"]: result for result in map(json.loads, args.results.read_text().splitlines())}
 
-    context = multiprocessing.get_context("fork")
-    types, taken = args.types or sorted(set(TYPES) - read().keys()), context.Value("i")
+    context, done = multiprocessing.get_context("fork"), read()
+    types, taken = args.types or [name for name in TYPES if name not in done], context.Value("i")
     jobs = [context.Process(target=work, args=(types, taken, args)) for _ in range(args.jobs)]
     for job in jobs:
         job.start()
@@ -250,9 +254,8 @@ def main():
         job.join()
 
     results = read()
-    if results.keys() >= set(TYPES):
-        before, _, rest = args.docs.read_text().partition(BEGIN)
-        args.docs.write_text(f"{before}{BEGIN}\n{table(results)}\n{END}{rest.partition(END)[2]}")
+    before, _, rest = args.docs.read_text().partition(BEGIN)
+    args.docs.write_text(f"{before}{BEGIN}\n{table(results)}\n{END}{rest.partition(END)[2]}")
     return int(any(result["verdict"] == WRONG for result in results.values()))
 
 

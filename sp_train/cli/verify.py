@@ -143,8 +143,9 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
         dist.broadcast_object_list(drawn)
         return model, plain, drawn[0] or []
 
-    with torch.device("meta"):  # first the verdict that a run would get on the real configuration
-        sp_train.parallelize(kind._from_config(config, attn_implementation="sp_auto"))
+    with torch.device("meta"):
+        real = kind._from_config(config, attn_implementation="sp_auto")
+    sp_train.parallelize(real)  # for the verdict that a run would get
     try:
         small = shrink(kind, _read_model(args)[1], unit=12, seed=1, for_real_data=cases is not None)
     except Exception as error:

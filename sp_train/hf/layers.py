@@ -40,7 +40,7 @@ def tiled_modules(sharding: Sharding) -> list[nn.Module]:
     """The modules whose weights ZeRO-3 should gather all at once."""
     model = sharding.anatomy.model
     modules = [module for module in model.modules() if "_sp_train_mlp" in vars(module)]
-    modules += [module for module in model.modules() if type(module).__name__ in sharding.adapter.mixers]
+    modules += [module for module in model.modules() if "_sp_train_replicated" in vars(module)]
     head = model.get_output_embeddings()
     return modules if head is None or not list(head.children()) else [*modules, head]
 

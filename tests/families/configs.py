@@ -19,10 +19,39 @@ HYBRIDS = {
     "qwen3_5_text": DELTA_NET | THREE_AXES,
     "qwen3_5_moe_text": DELTA_NET | THREE_AXES | QWEN_EXPERTS,
 }
+WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+SEVEN_EXPERTS = ROUTER | {"num_local_experts": 7}
+EXPERTS = {
+    "gpt_oss": WINDOWS | SEVEN_EXPERTS,
+    "mixtral": SEVEN_EXPERTS | {"sliding_window": 9},
+    "qwen2_moe": QWEN_EXPERTS,
+    "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True},
+    "deepseek_v3": {
+        "num_key_value_heads": 6,
+        "head_dim": 4,
+        "q_lora_rank": 12,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 8,
+    },
+}
+DENSE = {
+    "gemma2": WINDOWS | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 3},
+    "gemma3_text": WINDOWS,
+    "olmo2": {},
+    "phi3": {"sliding_window": 11, "hidden_size": 48},
+}
 
 
 def family_config(model_type, **overrides):
-    return text_config(model_type, **HYBRIDS[model_type] | overrides)
+    return text_config(model_type, **(HYBRIDS | EXPERTS | DENSE)[model_type] | overrides)
 
 
 def with_long_memory(model):

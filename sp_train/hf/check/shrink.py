@@ -142,7 +142,7 @@ def _hidden(section: dict[str, Any], tower: bool, plan: _Plan) -> tuple[int, int
 def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, Any]) -> dict[str, Any]:
     known = {key: value for key, value in (*outer.items(), *section.items()) if value is not None}
     own_width = dict(filter(None, [_hidden(section, tower, plan)]))
-    layers, kept = plan.depth
+    layers, kept = (_first(section, ("num_hidden_layers", "depth")), 2) if tower else plan.depth
 
     def shrunk(key: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -150,7 +150,12 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
                 value = {index: part for index, part in value.items() if not layers or int(index) < kept}
             inner = tower or bool(TOWER.search(key))
             return _shrink(value, plan, inner, {} if inner != tower else known)
-        if isinstance(value, list | tuple | str) and layers and len(value) == layers and not tower:
+        if (
+            isinstance(value, list | tuple | str)
+            and layers
+            and len(value) == layers
+            and (not tower or "layer_types" in key)
+        ):
             value = value[:kept] if not isinstance(value, str) or key.endswith("pattern") else value
         elif isinstance(value, list | tuple) and LAYER_INDICES.search(key) and all(type(v) is int for v in value):
             return list(range(len(value)))[:2] if tower else [v for v in value if not layers or v < kept]

@@ -33,8 +33,8 @@ SETTINGS = Settings(kernel="reference", tile_tokens=16)
 # Rounding in a deep random model can pass the bound of "exact". A real difference passes it thousands of times over.
 MARGIN = 20
 TEXT_INPUTS = re.compile(
-    r"self|kwargs|input_ids|inputs_embeds|attention_mask|position_ids|labels|logits_to_keep|(use_)?cache.*|"
-    r"past_key_values|output_.*|return_dict"
+    r"self|kwargs|input_ids|inputs_embeds|attention_mask|position_ids|(shift_)?labels|.*logits_to_keep|"
+    r"(use_)?cache.*|past_key_values|output_.*|return_dict|num_items_in_batch|cu_seq_lens_.|max_length_.|seq_idx"
 )
 
 _verdicts: dict[tuple[type, str], Adapter | str] = {}

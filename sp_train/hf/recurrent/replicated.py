@@ -19,6 +19,18 @@ def replicate_mixer(module: nn.Module) -> None:
     The module is called on each document alone, with no mask. Its own work and memory do not divide.
     """
     wrap_mixer(module, _mix)
+    # Groups differ in their numbers of documents, so ZeRO-3 has to gather the module's weights all at once.
+    vars(module)["_sp_train_replicated"] = True
+    module.register_forward_pre_hook(_positional, with_kwargs=True, prepend=True)
+
+
+def _positional(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """ZeRO-3 takes such a module's backward to be over when that of its positional inputs is."""
+    kwargs = dict(kwargs)
+    states, *rest = args or [kwargs.pop("hidden_states")]
+    if torch.is_grad_enabled() and not states.requires_grad:
+        states = states.detach().requires_grad_()
+    return (states, *rest), kwargs
 
 
 def _mix(module: nn.Module, call: Call, timeline: Timeline, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
