@@ -13,7 +13,7 @@ from sp_train.layout.plan import make_plan
 from sp_train.layout.ranges import Ranges, search
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (row, head, query, key) -> whether it is seen
-SPOT_CHECKS = 2**14  # pairs of a query and a key, and as many more as there are tokens
+SPOT_CHECKS = 2**14  # pairs of a query and a key, and one more for every 16 tokens
 
 NOT_PARALLELIZED = (
     'This model has an "sp_" attention name, but was not parallelized. Call sp_train.parallelize(model) after loading '
@@ -71,7 +71,7 @@ def read_ranges(mask_function: MaskFunction, stream: Stream, device: torch.devic
 
     if len(stream):
         # Keys at every scale of distance, the query's own included. Seeded, so that all ranks reach the same verdict.
-        count = min(SPOT_CHECKS + len(stream), 8 * len(stream) * int(stream.borders.diff().max()))
+        count = min(SPOT_CHECKS + len(stream) // 16, 8 * len(stream) * int(stream.borders.diff().max()))
         where, scale, side = torch.rand(3, count, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
         queries = (where * len(stream)).long().clamp_(max=len(stream) - 1)
         room = torch.where(side < 0.5, start[queries] - queries, end[queries] - 1 - queries)

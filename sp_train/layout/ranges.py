@@ -70,12 +70,20 @@ def search(sees: Callable[[Tensor], Tensor], own: Tensor, floor: Tensor, ceiling
         seen = own
         for guess in (own + step, hidden - step):
             seen, hidden = narrow(seen, hidden, guess)
-        for _ in range((int((hidden - seen).abs().max()) - 1).bit_length()):
+        gaps = (hidden - seen).abs()
+        if (widest := int(gaps.max())) > 8:
+            # A window is equally wide for most queries. So each tries another width, and then all the widest that held.
+            seen, hidden = narrow(seen, hidden, own + step * (own % (widest // 2)))
+            width = ((seen - own).abs() * (gaps > 1)).max()
+            for guess in (own + step * width, own + step * (width + 1)):
+                seen, hidden = narrow(seen, hidden, guess)
+            widest = int((hidden - seen).abs().max())
+        for _ in range((widest - 1).bit_length()):
             seen, hidden = narrow(seen, hidden, (seen + hidden) >> 1)
         return seen
 
     def narrow(seen: Tensor, hidden: Tensor, guess: Tensor) -> tuple[Tensor, Tensor]:
-        guess = torch.where((hidden - seen).abs() > 1, guess, seen)
+        guess = torch.where((guess - seen) * (hidden - guess) > 0, guess, seen)  # only if it lies between them
         visible = sees(guess) | (guess == seen)
         return torch.where(visible, guess, seen), torch.where(visible, hidden, guess)
 

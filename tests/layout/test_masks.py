@@ -99,4 +99,16 @@ def test_search_finds_each_range_in_few_questions(rows):
 
     found = search(sees, own, floor, top + 1)
     assert [edge.tolist() for edge in found] == [lo.tolist(), (last + 1).tolist()]
-    assert len(asked) <= 2 * (2 + (5000).bit_length())
+    assert len(asked) <= 2 * (5 + (5000).bit_length())  # five guesses, then bisection
+
+
+def test_a_window_is_found_without_bisection():
+    own, calls = torch.arange(20_000), []
+
+    def sees(keys):
+        calls.append(keys)
+        return (keys <= own) & (keys > own - 777)
+
+    lo, hi = search(sees, own, torch.zeros_like(own), torch.full_like(own, len(own)))
+    assert torch.equal(lo, (own - 776).clamp(min=0)) and torch.equal(hi, own + 1)
+    assert len(calls) == 7
