@@ -191,6 +191,7 @@ def planning(setup):
         contender = ours(setup, AutoConfig.for_model("mistral", **narrow, sliding_window=size), inputs)
         calls[name] = partial(_until, contender.model.model.layers[0], contender.forward)
     calls[f"packed, on one of {PLANNED_RANKS} ranks"] = partial(_plan_for_a_cluster, setup, cases["packed"][1])
+    calls["one document"]()  # to warm up
     times = meters.interleaved(calls, setup.rounds, setup.clock)
     best = {name: min(values) for name, values in times.items()}
     yield Figure("planning", f"Planning {tokens:,} tokens, at worst", max(best.values()), "s", best, {"times": times})
