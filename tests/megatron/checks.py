@@ -3,6 +3,7 @@
 from dataclasses import fields
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -135,6 +136,22 @@ def recomputation_repeats_dropout():
     plain, recomputed = (ours(2, 2, {}, attention_dropout=0.5, recompute_granularity=x) for x in (None, "selective"))
     assert_exact(recomputed, plain)
     assert not torch.isclose(plain[0], ours(2, 2, {})[0])
+
+
+def the_example_in_the_docs_matches_stock():
+    page = (Path(__file__).parents[2] / "docs/megatron.md").read_text()
+    wanted, _ = stock(1, (0, TOKENS))
+    plain = configure(1, 4)
+    kept = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "init_method_std")
+    kept += ("hidden_dropout", "attention_dropout", "use_cpu_initialization")
+    names = {"architecture": {name: getattr(plain, name) for name in kept}, "vocabulary": recipe.VOCABULARY}
+    names |= globals() | {"tokens": 64}
+    torch.manual_seed(0)
+    exec(page.split("```python\n")[1].partition("```")[0], names)
+    losses, reduce = names["forward_step"](iter([samples()]), names["model"])
+    totals = reduce(losses)[2]["lm loss"].clone()
+    dist.all_reduce(totals)
+    torch.testing.assert_close(totals[0] / totals[1], wanted, rtol=1e-5, atol=0)
 
 
 def attention(config, **keywords):

@@ -51,6 +51,7 @@ def test_loss_and_gradients_match_stock_attention(run, tp, cp, packed, options):
         "recomputation_repeats_dropout",
         "comm_types_pick_their_strategy",
         "batches_split_as_megatron_splits_them",
+        "the_example_in_the_docs_matches_stock",
         "wrong_settings_are_refused",
         "the_recipe_learns_the_same_at_any_context_size",
     ],
