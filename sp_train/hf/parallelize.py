@@ -85,7 +85,8 @@ def refuse_unsharded_parts(anatomy: Anatomy, adapter: Adapter) -> None:
         if kind in adapter.mixers:
             continue
         convolves = isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
-        if convolves or (module not in anatomy.layers and any(word in kind.lower() for word in MIXER_WORDS)):
+        named = any(word in kind.lower() for word in MIXER_WORDS) and not kind.lower().endswith(("norm", "mlp"))
+        if convolves or (named and module not in anatomy.layers):
             raise UnsupportedModelError(
                 f"{names[module]} ({kind}) mixes tokens outside attention, and each rank would see only its own. "
                 "Load the model with another attention name, or shard that layer through sp_train.register_adapter."

@@ -84,7 +84,17 @@ def build(kind: type[PreTrainedModel], config: PreTrainedConfig, attention: str,
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+        _soften(module)
     return model.train()
+
+
+def _soften(attention: nn.Module) -> None:
+    """Some models leave the scaling of scores to training. On random weights, their softmax would magnify rounding."""
+    scaling, dim = getattr(attention, "scaling", None), getattr(attention, "head_dim", None)
+    weights = (getattr(getattr(attention, name, None), "weight", None) for name in ("q_norm", "q_proj"))
+    weight = next((weight for weight in weights if weight is not None), None)
+    if weight is not None and isinstance(scaling, float) and dim and (sharpness := scaling * dim**0.5) > 2:
+        weight.detach().div_(sharpness)
 
 
 def take_step(model: PreTrainedModel, batch: Batch, checkpointed: bool = False) -> Step:
