@@ -71,7 +71,9 @@ def rank_layouts(
         busiest, fetched = _shard_load(workload, Layout(degree, size // degree))
         # A chunk with less than a whole KV head would send that head again.
         chunks = [head_chunks] if head_chunks else range(1, min(max(workload.kv_heads // degree, 1), MOST_CHUNKS) + 1)
-        for fetch in ("allgather", "ring"):
+        # All-gather holds all the keys that it fetches. Past a shard's worth, memory would grow with the whole length.
+        flat = size // degree <= 2 or fetched * (size // degree) <= len(workload.masks[0][0])
+        for fetch in ("allgather", "ring") if flat or strategy == "allgather" else ("ring",):
             if fetch == strategy or (strategy in ("auto", "ulysses") and (fetch == "allgather" or degree < size)):
                 layouts = [Layout(degree, size // degree, fetch, count) for count in chunks]
                 estimates.append(min((_estimate(workload, layout, busiest, fetched) for layout in layouts), key=_time))

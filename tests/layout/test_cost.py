@@ -74,3 +74,11 @@ def test_the_reason_names_the_choice_and_the_runner_up():
     estimates = rank_layouts(workload(28, 4))
     assert [estimate.seconds for estimate in estimates] == sorted(estimate.seconds for estimate in estimates)
     assert all(word in explain(estimates) for word in (str(estimates[0].layout), str(estimates[1].layout), "imbalance"))
+
+
+def test_auto_all_gathers_no_more_than_a_shard_of_keys():
+    def gathering(**mask):
+        layouts = [estimate.layout for estimate in rank_layouts(workload(32, 8, **mask))]
+        return {layout.sequence_degree for layout in layouts if layout.fetch == "allgather"}
+
+    assert (gathering(), gathering(window=512)) == ({1, 2}, {1, 2, 4, 8})
