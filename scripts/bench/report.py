@@ -11,6 +11,7 @@ FIGURES = {
     "memory-tiled": ("{:.3g}x less", 1, True),
     "flat": ("{:.3g}x", 1.15, False),
     "flat-video": ("{:.3g}x", 1.15, False),
+    "flat-auto": ("{:.3g}x", 1.15, False),
     "scaling": ("{:.3g}x faster", 1.9, True),
     "tower": ("{:.3g}x the time", 0.6, False),
     "first-token": ("{:.3g}x faster", 1.7, True),

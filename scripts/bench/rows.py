@@ -103,18 +103,22 @@ def prediction(setup):
 
 
 def flat(setup):
-    """Half of the ranks with half of the tokens, and then all."""
+    """Half of the ranks with half of the tokens, and then all. Only the ring's buffers never grow with the length."""
     scale, sizes = setup.scale, (setup.ranks // 2, setup.ranks)
-    for key, name, config in (("flat", "Llama", llama(scale)), ("flat-video", "Qwen3-VL with video", qwen3_vl(scale))):
+    for key, name, config, attention in (
+        ("flat", "Llama", llama(scale), "sp_ring"),
+        ("flat-video", "Qwen3-VL with video", qwen3_vl(scale), "sp_ring"),
+        ("flat-auto", "Llama", llama(scale), setup.attention),
+    ):
         peaks = {}
         for size in sizes:
             tokens = scale.tokens * size
-            batch = text([tokens], scale.vocabulary) if key == "flat" else video(config, tokens, scale.frame)
-            peaks[f"{tokens:,} tokens on {size}"] = _peak(setup, ours(setup, config, batch, size).step)
+            batch = video(config, tokens, scale.frame) if key == "flat-video" else text([tokens], scale.vocabulary)
+            contender = ours(replace(setup, attention=attention), config, batch, size)
+            peaks[f"{tokens:,} tokens on {size}"] = _peak(setup, contender.step)
         half, whole = peaks.values()
-        yield Figure(
-            key, f"Peak memory of a rank, {' against '.join(reversed(peaks))}: {name}", whole / half, "bytes", peaks
-        )
+        label = f"Peak memory of a rank, {' against '.join(reversed(peaks))}: {name}, {attention}"
+        yield Figure(key, label, whole / half, "bytes", peaks)
 
 
 def scaling(setup):
