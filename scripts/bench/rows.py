@@ -167,7 +167,7 @@ def generation(setup):
     logits = {name: _first_logits(run) for name, run in runs.items()}
     error = max(float((other - logits[OURS]).norm() / other.norm()) for other in logits.values())
     details = {"agree": error <= TOLERANCES[setup.dtype][1], "logit error": error}
-    label = f"Time to the first token of a {setup.tokens:,}-token prompt, against one rank"
+    label = f"Time to the first token after {setup.tokens:,} tokens of prompt, against one rank"
     yield _timed(
         "first-token", label, setup, {n: run if n == OURS else _alone(run) for n, run in runs.items()}, details
     )
