@@ -47,15 +47,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_arguments(parser)
 
     training = parser.add_argument_group("training", "Every field of TrainingArguments is a flag. Among them:")
-    for name in TRAINING_FIELDS:
+    for name, kind in TRAINING_FIELDS.items():
         if name != "deepspeed":
+            bare: dict[str, Any] = {"nargs": "?", "const": "true"} if kind in (bool, bool | None) else {}
             training.add_argument(
                 *dict.fromkeys(["--" + name.replace("_", "-"), "--" + name]),
                 dest="recipe.output" if name == "output_dir" else f"recipe.training.{name}",
                 default=argparse.SUPPRESS,
                 metavar="N",
                 help=None if name in _SHOWN else argparse.SUPPRESS,
-                **({"nargs": "?", "const": "true"} if TRAINING_FIELDS[name] in (bool, bool | None) else {}),
+                **bare,
             )
 
 

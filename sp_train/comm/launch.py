@@ -15,11 +15,12 @@ from sp_train.comm.device import backend_name, current_device, device_type
 from sp_train.errors import SequenceParallelError
 
 
-def join(timeout: float) -> None:
+def join(timeout: float, *, cpu: bool = False) -> None:
     """Binds this rank's device and starts the default process group, unless it has been started.
 
     Accelerate and DeepSpeed read torchrun's variables, so those are exported where the launcher has not set them.
     `timeout` is in seconds, and bounds the rendezvous and every later collective of the default group.
+    With `cpu`, the job leaves the machine's accelerators alone.
     """
     if dist.is_initialized():
         return
@@ -27,12 +28,14 @@ def join(timeout: float) -> None:
         os.environ.update(_from_srun() if _under_srun() else _alone())
     if "LOCAL_SIZE" in os.environ:  # the deepspeed launcher's name for it
         os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["LOCAL_SIZE"])
-    _bind_device(int(os.environ.setdefault("LOCAL_RANK", "0")))
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    if not cpu:
+        _bind_device(local_rank)
 
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.HashStore() if world == 1 else None  # a lone process needs no port
     dist.init_process_group(
-        backend_name(), rank=rank, world_size=world, store=store, timeout=timedelta(seconds=timeout)
+        "gloo" if cpu else backend_name(), rank=rank, world_size=world, store=store, timeout=timedelta(seconds=timeout)
     )
 
 

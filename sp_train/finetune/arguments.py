@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from sp_train.comm.device import device_type
 from sp_train.finetune.recipe import Recipe, RecipeError
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "per_device_train_batch_size": 1,
     "per_device_eval_batch_size": 1,
     "gradient_accumulation_steps": 1,
@@ -23,7 +23,7 @@ _DEFAULTS = {
     "label_names": ["labels"],
 }
 # name: (the one value that works, why)
-_FIXED = {
+_FIXED: dict[str, tuple[Any, str]] = {
     "auto_find_batch_size": (False, "one rank that retries with a smaller batch would leave the others waiting"),
     "dataloader_in_order": (True, "a resumed run could not tell which samples it has seen"),
     "enable_jit_checkpoint": (False, "SIGTERM and SIGUSR1 always save a checkpoint"),
@@ -38,7 +38,7 @@ _FIXED = {
 def with_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
     """Every field that differs from the stock default. `training` holds those that the user chose."""
     kind = device_type()
-    fixed = _FIXED | {"use_cpu": (kind == "cpu", "the device is found by itself; hide it to train on the CPU")}
+    fixed = _FIXED | {"use_cpu": (kind == "cpu", "the device is found by itself; DS_ACCELERATOR=cpu picks the CPU")}
     for name, (value, reason) in fixed.items():
         if (training.get(name, value) or None) != (value or None):
             raise RecipeError(f"{name}={training[name]!r} cannot be used: {reason}. Leave it out.")
@@ -64,7 +64,7 @@ def with_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
     if recipe.data_options.streaming and training.get("max_steps", 0) <= 0:
         raise RecipeError("A streamed data set has no length, so the run needs one. Pass --max-steps.")
 
-    values = defaults | training | {name: value for name, (value, _) in fixed.items()}
+    values: dict[str, Any] = defaults | training | {name: value for name, (value, _) in fixed.items()}
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
         if values[name] < 1:
             raise RecipeError(f"{name}={values[name]} is not valid. Set it to 1 or more.")

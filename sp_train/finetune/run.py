@@ -1,6 +1,7 @@
 """One fine-tuning run. Everything that can be refused is refused before the first weight loads."""
 
 import logging
+import os
 import signal
 from contextlib import closing
 from pathlib import Path
@@ -81,7 +82,8 @@ def _enable(recipe: Recipe, config: dict[str, Any]) -> None:
     if "ddp_timeout" in recipe.training:
         options.setdefault("timeout", recipe.training["ddp_timeout"])
     settings = parse_settings(config, options)
-    join(settings.timeout)
+    # Hiding the GPUs is no way to choose the CPU: the deepspeed launcher shows them again.
+    join(settings.timeout, cpu=os.environ.get("DS_ACCELERATOR") == "cpu")
     if dist.get_rank() > 0:  # the same words from every rank would bury them
         logging.getLogger("sp_train").setLevel(logging.WARNING)
         transformers.logging.disable_progress_bar()

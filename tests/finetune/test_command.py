@@ -9,6 +9,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -16,6 +17,7 @@ import torch
 import transformers
 
 from sp_train.finetune.data import DataOptions, load_processor, prepare_data
+from sp_train.finetune.progress import ProgressBar
 from tests.finetune.jobs import processes_of, report_engine, succeed, wait_until
 from tests.finetune.lesson import STEPS, assert_same, checkpoints, weights, write_chats
 from tests.support.processors import save_tiny_model
@@ -105,3 +107,16 @@ def test_a_wheel_runs_under_the_deepspeed_launcher_and_saves_when_that_is_ended(
     assert "Stopped by SIGTERM" in log.read_text(), log.read_text()
     (step,) = checkpoints(output)
     assert json.loads((output / f"checkpoint-{step}" / "progress.json").read_text())["ranks"] == 2
+
+
+def test_a_terminal_gets_one_bar_with_the_figures(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    args, state = SimpleNamespace(disable_tqdm=False), transformers.TrainerState(global_step=3, max_steps=8)
+    logs = {"loss": 1.5, "train_tokens_per_second": 12345.0, "peak_memory_gib": 4.0}
+    bar = ProgressBar()
+    bar.on_train_begin(args, state, None)
+    bar.on_step_end(args, state, None)
+    bar.on_log(args, state, None, logs=logs)
+    bar.on_train_end(args, state, None)
+    printed = capsys.readouterr()
+    assert printed.out == "" and re.search(r"4/8 .*loss 1.5000, 12,345 tokens/s, peak memory 4.0 GiB", printed.err)

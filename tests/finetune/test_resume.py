@@ -4,6 +4,7 @@ import signal
 from functools import partial
 
 import pytest
+import torch
 
 from tests.finetune.jobs import finetune, report_engine, signal_during, succeed
 from tests.finetune.lesson import assert_same, checkpoints, contents, weights
@@ -24,6 +25,15 @@ def test_another_group_size_then_another_world_size(lesson, output, tmp_path, st
     assert "Converting" in stop_at(4, 3, *command, "--size", 3, "--per-device-train-batch-size", 4)
     succeed(2, *command, "--size", 1, hooks=[partial(report_engine, tmp_path / "report")])
     lesson.check(output, tmp_path / "report")
+
+
+def test_bf16_goes_on_from_its_master_weights(lesson, output, tmp_path):
+    command = [lesson.recipe, "--bf16", "--max-steps", 2, "--output"]
+    succeed(2, *command, tmp_path / "unbroken")
+    stop_at(1, 2, *command, output)
+    succeed(2, *command, output)
+    assert {tensor.dtype for tensor in weights(output).values()} == {torch.bfloat16}
+    assert_same(weights(output), weights(tmp_path / "unbroken"), tolerance=0)
 
 
 def test_what_cannot_go_on_exactly_is_refused(lesson, output):
