@@ -47,6 +47,22 @@ TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - SEEING.k
 UNIT, SEED = 12, 1
 EXACT, REFUSED, UNBUILT, WRONG = "exact", "refused", "could not be built small", "WRONG"
 BEGIN, END = "<!-- written by scripts/sweep_models.py -->", "<!-- end -->"
+# Settings that these types' default configurations leave out, and that their models need.
+GAPS = {
+    "dbrx": {"d_model": 256, "attn_config": {"rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"hidden_size": 256}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "reformer": {"is_decoder": True},
+}
+
+
+def default_config(model_type):
+    return AutoConfig.for_model(model_type, **GAPS.get(model_type, {}))
 
 
 def further_cases(sampler):
@@ -68,7 +84,7 @@ def structural_refusal(kind, model_type):
     """A model that is refused for what it is made of need not be able to run."""
     try:
         with torch.device("meta"):
-            skeleton = kind._from_config(AutoConfig.for_model(model_type), attn_implementation="eager")
+            skeleton = kind._from_config(default_config(model_type), attn_implementation="eager")
         sp_train.hf.parallelize.refuse_unsharded_parts(dissect(skeleton), UNTRIED)
     except Exception as error:
         return str(error) if isinstance(error, sp_train.UnsupportedModelError) else None
@@ -84,7 +100,7 @@ def prepare(model_type):
     """On the first rank: a result, or the small model's class and configuration and the plain model's steps."""
     kind = None
     try:
-        kind, config = model_class(model_type), AutoConfig.for_model(model_type)
+        kind, config = model_class(model_type), default_config(model_type)
         suspect = re.search(r"mamba|linear|conv|ssm|recurrent|time_step", repr(vars(config.get_text_config())))
         if suspect and model_type not in FAMILIES and (why := structural_refusal(kind, model_type)):  # saves time
             return {"verdict": REFUSED, "why": why}, None

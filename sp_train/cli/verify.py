@@ -180,7 +180,7 @@ def _data_cases(args: argparse.Namespace) -> Iterator[Any]:
     options = data_options(args)
     options = replace(options, streaming=True, pack=None, max_length=options.length_limit)
     data = prepare_data(args.data, processor, options)
-    items = [item for _, item in zip(range(SAMPLES), data.dataset, strict=False)]  # type: ignore[call-overload]
+    items = [item for _, item in zip(range(SAMPLES), data.dataset, strict=False)]  # type: ignore[arg-type]
     alone, padded = data.collator(items[:1]), data.collator(items)
     yield Case("first sample", alone, alone)
     if len(items) > 1:

@@ -92,6 +92,8 @@ def _leave(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = 
     if not last or call.lean or output is None:
         return None
     if isinstance(output, Tensor):
+        if output.ndim == 4 and output.shape[1:3] == (1, len(call.cut.rows)):  # [copies, 1, tokens, width]
+            return _gather(output[:, 0].movedim(0, 1), call).movedim(2, 0)
         return _gather(output[0], call)
     return type(output)([_gather(output[0][0], call), *output[1:]])
 

@@ -1,6 +1,7 @@
 """Hooks one model instance."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -99,6 +100,6 @@ def _keep_towers_local(anatomy: Anatomy) -> None:
     text = {id(module.config) for module in anatomy.decoder.modules() if hasattr(module, "config")}
     text |= {id(anatomy.model.config), id(anatomy.backbone.config), id(anatomy.model.config.get_text_config())}
     for module in anatomy.model.modules():
-        config = getattr(module, "config", None)
+        config: Any = getattr(module, "config", None)
         if id(config) not in text and getattr(config, "_attn_implementation", None) in ATTENTION_NAMES:
             config._attn_implementation = "sdpa" if getattr(module, "_supports_sdpa", True) else "eager"

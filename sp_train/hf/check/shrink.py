@@ -84,10 +84,12 @@ def _shallow(kind: type[PreTrainedModel], config: PreTrainedConfig, plan: _Plan,
     try:
         kinds = kinds_of_layer(deep)
         enough = max(2, *(kinds.index(one) + 1 for one in kinds))
-        if enough < len(kinds):
-            shallow = _apply(config, replace(plan, depth=(len(kinds), enough)))
-            if [one for one, _ in kinds_of_layer(shallow)] == [one for one, _ in kinds[:enough]]:
-                return shallow
+        # Where the last layers are of a kind of their own, a shorter model's last ones may be too.
+        for depth in sorted({min(enough, 12), enough}):
+            if {listed for _, listed in kinds[:depth]} == {listed for _, listed in kinds} and depth < len(kinds):
+                shallow = _apply(config, replace(plan, depth=(len(kinds), depth)))
+                if {one for one, _ in kinds_of_layer(shallow)} == {one for one, _ in kinds}:
+                    return shallow
     except Exception:  # its layers depend on their number in some other way
         pass
     return deep

@@ -98,7 +98,8 @@ def apart_from_the_job() -> Iterator[None]:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         # set_float32_matmul_precision("medium") lets a CPU multiply in bf16.
-        undo.callback(setattr, matmul := torch.backends.mkldnn.matmul, "fp32_precision", matmul.fp32_precision)
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
         matmul.fp32_precision = "ieee"
 
         undo.enter_context(warnings.catch_warnings(action="ignore"))
