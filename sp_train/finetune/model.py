@@ -12,7 +12,6 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.pytorch_utils import Conv1D
 
 from sp_train.finetune.recipe import Recipe, RecipeError
@@ -33,10 +32,6 @@ def load_model(recipe: Recipe, config: PreTrainedConfig, dtype: torch.dtype) -> 
     model = auto_class.from_pretrained(
         recipe.model, dtype=dtype, attn_implementation=recipe.attention, trust_remote_code=recipe.trust_remote_code
     )
-    if is_deepspeed_zero3_enabled():
-        # That loader notes every renaming it knows, used or not, and saving would undo them all: Gemma3's weights
-        # would be saved as "language_model.model.model...". With none noted, they get transformers' usual names.
-        model._weight_conversions = None
     tower = model.get_encoder(modality="image")
     if recipe.lora is not None:
         from peft import LoraConfig, get_peft_model

@@ -29,6 +29,10 @@ def strategy_of(model: PreTrainedModel) -> str | None:
     return ATTENTION_NAMES.get(model.config.get_text_config()._attn_implementation)
 
 
+def is_checkpointed(layer: nn.Module) -> bool:
+    return layer.training and bool(getattr(layer, "gradient_checkpointing", False))
+
+
 def dissect(model: PreTrainedModel) -> Anatomy:
     name, text = type(model).__name__, model.config.get_text_config()
     if getattr(model.config, "is_encoder_decoder", False):

@@ -83,7 +83,7 @@ def _check_ids(module: Any, ids: Tensor) -> None:
     vocabulary = vocabulary_of(module.get_input_embeddings())
     for token in ids[(ids < 0) | (ids >= vocabulary)].unique().tolist():
         if token not in _special_tokens(module.config):  # some models never embed their placeholders
-            raise SequenceParallelError(f"The token id {token} is not one of the model's {vocabulary}. Resize its embeddings.")
+            raise SequenceParallelError(f"The token id {token} is not among the model's {vocabulary} embeddings.")
 
 
 def _special_tokens(config: Any) -> list[Any]:

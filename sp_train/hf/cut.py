@@ -68,7 +68,13 @@ class Cut:
 
 
 def make_cut(
-    stream: Stream, config: Any, strategy: str, settings: Settings, group: Group, like: Tensor
+    stream: Stream,
+    config: Any,
+    strategy: str,
+    settings: Settings,
+    group: Group,
+    like: Tensor,
+    checkpointed: bool = False,
 ) -> tuple[Cut, list[Estimate]]:
     """Picks the layout and places the tokens, for a text `config` and weights `like` this. Also says why."""
     config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
@@ -81,6 +87,7 @@ def make_cut(
         element_size=like.element_size(),
         nodes=group.nodes,
         hardware=CPU if like.device.type == "cpu" else ACCELERATOR,
+        checkpointed=checkpointed,
     )
     estimates = rank_layouts(workload, strategy, settings.head_degree_for(group.size), settings.head_chunks)
     layout = estimates[0].layout

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sp_train.hf.anatomy import is_checkpointed
 from sp_train.hf.call import Call, ShardedMask, active_call
 from sp_train.hf.sharding import Sharding
 from sp_train.memory.tiles import tile_tokens, tiled
@@ -24,10 +25,6 @@ def hook_layers(sharding: Sharding) -> None:
             for mlp in filter(_is_dense_mlp, layer.children()):
                 vars(mlp)["_sp_train_mlp"] = sharding, layer, mlp.forward
                 mlp.forward = MethodType(_tiled_mlp, mlp)
-
-
-def is_checkpointed(layer: nn.Module) -> bool:
-    return layer.training and bool(getattr(layer, "gradient_checkpointing", False))
 
 
 def tiles_freely(module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
 from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
 from sp_train.hf.adapters import Adapter
-from sp_train.hf.anatomy import Anatomy, strategy_of
+from sp_train.hf.anatomy import Anatomy, is_checkpointed, strategy_of
 from sp_train.hf.call import Call, activate, active_call
 from sp_train.hf.cut import make_cut
 from sp_train.hf.stream import Stream, read_stream
@@ -75,7 +75,8 @@ class Sharding:
 
         like = torch.empty(0, dtype=self.anatomy.decoder.dtype, device=current_device())
         config = self.anatomy.decoder.config
-        cut, estimates = make_cut(stream, config, strategy, self.settings, self.group, like)
+        checkpointed = torch.is_grad_enabled() and is_checkpointed(self.anatomy.layers[0])
+        cut, estimates = make_cut(stream, config, strategy, self.settings, self.group, like, checkpointed)
         if str(cut.layout) not in self._logged and self.group.rank == self.group.index == 0:
             self._logged.add(str(cut.layout))
             logger.info("sp_%s on %d tokens uses %s", strategy, len(cut.stream), explain(estimates))

@@ -45,6 +45,10 @@ def adopt(trainer: Any) -> None:
         written = read_config(trainer.args.deepspeed) if trainer.args.deepspeed else plugin.hf_ds_config.sp_written
         settle_batch_size(plugin.hf_ds_config, written.get(TOTAL), trainer.args, sharding.group)
         check_engine_config(plugin.deepspeed_config, sharding.group)
+        if plugin.zero_stage == 3:
+            # Its loader notes every renaming it knows, used or not, and saving would undo them all: Gemma3's weights
+            # would be saved as "language_model.model.model...". With none noted, they get transformers' usual names.
+            sharding.anatomy.model._weight_conversions = None
 
     _mix_in(trainer, GroupTrainer)
     _mix_in(trainer.accelerator, GroupAccelerator)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,12 @@ class Kernel(ABC):
         scores: Scores,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """These keys' share of `(dq, dk, dv)`, given `out` (in q's dtype) and a finite `lse` merged over *all* keys."""
+
+    def add_backward(self, dq: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """As `backward`, but adds to `dq` and returns `(dk, dv)`. A kernel that works by tiles can spare the copy."""
+        term, dk, dv = self.backward(*arguments)
+        dq.add_(term)
+        return dk, dv
 
     def merge(self, out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
         """Joins the results over two disjoint sets of keys, in `lse`'s precision. Either may have rows with no keys."""

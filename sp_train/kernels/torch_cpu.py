@@ -6,6 +6,8 @@ work on a short document. So every mask is cut into large unmasked rectangles, a
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise, product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from sp_train.layout.segments import Segments
 EDGE_QUERIES = 128  # the height of a masked rectangle
 CLEAR_KEYS = 512  # narrower unmasked rectangles are not worth a call and a merge of their own
 TALL_QUERIES = 768  # from here on the operator uses its largest and fastest block of queries
+PART_SIDE = 1024
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -36,14 +39,12 @@ class TorchCpu(Kernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
         wide, value_dim, width = torch.promote_types(q.dtype, torch.float32), v.shape[2], max(q.shape[2], v.shape[2])
         out, lse = q.new_empty((*q.shape[:2], value_dim), dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
-        q, k, v = widen(q, width), _head_major(k, width), _head_major(v, width)
-        kv_heads, written = len(k), 0
+        q, kv_heads, written = widen(q, width), k.shape[1], 0
         for tile in (tile for band in bands(segments) for tile in _cover(band)):
             rows, keys = tile.queries, tile.keys
             q_tile = _to_operator(q[rows], kv_heads)
-            part, part_lse = _forward(
-                q_tile, k[:, :, keys], v[:, :, keys], attn_mask=_mask(tile, q_tile), scale=scores.scale
-            )
+            k_tile, v_tile = _head_major(k[keys], width), _head_major(v[keys], width)
+            part, part_lse = _forward(q_tile, k_tile, v_tile, attn_mask=_mask(tile, q_tile), scale=scores.scale)
             part, part_lse = _from_operator(part[..., :value_dim], rows), _from_operator(part_lse[..., None], rows)
             total, total_lse = out[rows].view(part.shape), lse[rows].view(part_lse.shape)
             if rows.start == written:
@@ -66,14 +67,18 @@ class TorchCpu(Kernel):
         segments: Segments,
         scores: Scores,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        dq = q.new_zeros(q.shape, dtype=lse.dtype)
+        return dq, *self.add_backward(dq, dout, q, k, v, out, lse, segments, scores)
+
+    def add_backward(self, dq: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        dout, q, k, v, out, lse, segments, scores = arguments
         dim, value_dim, width = q.shape[2], v.shape[2], max(q.shape[2], v.shape[2])
-        dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
+        dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (k, v))
         by_query = *(widen(x, width) for x in (dout, q, out)), lse[..., None]
-        k, v = _head_major(k, width), _head_major(v, width)
         for tile in (tile for band in bands(segments) for tile in _cover(band)):
             rows, keys = tile.queries, tile.keys
-            dout_tile, q_tile, out_tile, lse_tile = (_to_operator(x[rows], len(k)) for x in by_query)
-            saved = q_tile, k[:, :, keys], v[:, :, keys], out_tile, lse_tile[..., 0]
+            dout_tile, q_tile, out_tile, lse_tile = (_to_operator(x[rows], k.shape[1]) for x in by_query)
+            saved = q_tile, _head_major(k[keys], width), _head_major(v[keys], width), out_tile, lse_tile[..., 0]
             dq_part, dk_part, dv_part = _backward(
                 dout_tile, *saved, 0.0, False, attn_mask=_mask(tile, q_tile), scale=scores.scale
             )
@@ -81,7 +86,8 @@ class TorchCpu(Kernel):
             dq[rows].view(dq_part.shape).add_(dq_part)
             dk[keys].add_(dk_part[:, 0, :, :dim].transpose(0, 1))
             dv[keys].add_(dv_part[:, 0, :, :value_dim].transpose(0, 1))
-        return dq, dk, dv
+            del saved, dq_part, dk_part, dv_part  # before the next tile's are made
+        return dk, dv
 
 
 def _cover(band: Band) -> Iterator[Band]:
@@ -89,9 +95,9 @@ def _cover(band: Band) -> Iterator[Band]:
     queries, keys = band.queries, band.keys
     clear = slice(max(keys.start, queries.stop - 1 + band.low), min(keys.stop, queries.start + band.high))
     if not (band.cut_left or band.cut_right):
-        yield band
+        yield from _parts(band)
     elif length(clear) >= CLEAR_KEYS:
-        yield band.of_keys(clear)
+        yield from _parts(band.of_keys(clear))
         for edge in slice(keys.start, clear.start), slice(clear.stop, keys.stop):
             if length(edge):
                 yield from _cover(band.of_keys(edge))
@@ -101,6 +107,18 @@ def _cover(band: Band) -> Iterator[Band]:
         yield from _cover(band.of_queries(slice(middle, queries.stop)))
     else:
         yield band
+
+
+def _parts(rectangle: Band) -> Iterator[Band]:
+    """Parts that are just large enough to be fast, since each has its inputs copied and its outputs made anew."""
+
+    def cuts(span: slice) -> list[slice]:
+        parts = max(length(span) // PART_SIDE, 1)
+        edges = (span.start + length(span) * part // parts for part in range(parts + 1))
+        return [slice(*pair) for pair in pairwise(edges)]
+
+    for queries, keys in product(cuts(rectangle.queries), cuts(rectangle.keys)):
+        yield rectangle.of_queries(queries).of_keys(keys)
 
 
 def _head_major(x: Tensor, width: int) -> Tensor:

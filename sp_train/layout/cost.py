@@ -41,6 +41,7 @@ class Workload:
     nodes: Sequence[int]  # of each rank
     hardware: Hardware
     fixed: tuple[Placement, Placement] | None = None  # queries and keys, when the caller has placed them already
+    checkpointed: bool = False  # with kept outputs: Ulysses then trades q, k, v and the output once more, in backward
 
 
 @dataclass(frozen=True)
@@ -125,13 +126,15 @@ def _estimate(workload: Workload, layout: Layout, busiest: float, fetched: float
         return hardware.node_bandwidth if all(len(set(p)) == 1 for p in peers) else hardware.network_bandwidth
 
     compute = busiest * q_heads * workload.dim * 14 / hardware.flops  # 2 products forward, 5 backward
-    traded = 2 * tokens * (degree - 1) / degree * 2 * (q_heads + kv_heads) * row  # q, k, v, out and their gradients
+    trades = 2 + workload.checkpointed  # of q, k, v and the output, or of their gradients
+    traded = trades * tokens * (degree - 1) / degree * 2 * (q_heads + kv_heads) * row
     gathered = 3 * fetched * kv_heads * 2 * row  # k and v go out twice, their gradients come back
     trading = traded / bandwidth([nodes[start : start + degree] for start in range(0, layout.size, degree)])
     gathering = gathered / bandwidth([nodes[start::degree] for start in range(degree)])
 
     steps = 0 if not fetched else shards - 1 if layout.fetch == "ring" else 1
     merging = steps * 8 * tokens * q_heads * workload.dim * 4 / hardware.memory_bandwidth  # passes over fp32 sums
+    packing = (4 * traded + 2 * gathered) / hardware.memory_bandwidth  # a copy into a buffer, and for trades out of one
     collectives = len(chunks) * (4 * (degree > 1) + 3 * steps)
     hidden = 0.0
     if hardware.overlaps:
@@ -141,5 +144,5 @@ def _estimate(workload: Workload, layout: Layout, busiest: float, fetched: float
         hidden = min(compute, pipelined * trading + max(pipelined * gathering, min(gathering, behind_blocks)))
 
     mean = sum(share * float(mask.work.sum()) for mask, share in workload.masks) * workload.heads / layout.size
-    seconds = compute + trading + gathering - hidden + merging + collectives * hardware.latency
+    seconds = compute + trading + gathering - hidden + merging + packing + collectives * hardware.latency
     return Estimate(layout, seconds, busiest * q_heads / mean if mean else 1.0, traded + gathered)

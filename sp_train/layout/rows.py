@@ -16,6 +16,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def is_run(self) -> bool:
+        return self._run is not None
+
     def is_all(self, rows: int) -> bool:
         return self._run == slice(0, rows)
 

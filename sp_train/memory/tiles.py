@@ -13,8 +13,8 @@ Rowwise = Callable[[Tensor, slice], Tensor]  # (a tile, the rows that it came fr
 
 # Values in a tile's widest tensor: enough to keep an accelerator's matrix units busy, or to sit near a CPU's cache.
 ACCELERATOR_TILE = 2**28
-CPU_TILE = 2**22
-FEWEST_TOKENS = 128  # below this, adding up the weights' gradients costs as much as computing them
+CPU_TILE = 3 * 2**20
+FEWEST_TOKENS = 96  # below this, adding up the weights' gradients costs as much as computing them
 
 
 def tile_tokens(width: int, device_type: str) -> int:
@@ -146,7 +146,8 @@ class _TiledSum(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # `grad` is `[1]`, and not a scalar, so that the product is in fp32 and the factor is not rounded.
-        dx, *totals = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
+        scale = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+        dx, *totals = (None if saved is None else scale(saved, grad) for saved in ctx.saved_tensors)
         return dx, None, None, None, *totals
 
 

@@ -132,14 +132,11 @@ def _attention(job: Job, layout: Layout, tokens: int) -> Estimate:
         masks=expected_masks(Stream((1, length), torch.arange(length), torch.tensor([0, length])), config),
         heads=shape.heads,
         kv_heads=shape.kv_heads,
-        dim=shape.dim,
-        element_size=job.element_size * scale,
+        dim=shape.dim * scale,
+        element_size=job.element_size,
         nodes=[rank // job.per_node for rank in range(layout.size)],
-        hardware=replace(hardware, flops=hardware.flops / scale**2, memory_bandwidth=hardware.memory_bandwidth / scale),
+        hardware=replace(hardware, flops=hardware.flops / scale),
+        checkpointed=True,
     )
     (estimate,) = rank_layouts(workload, layout.fetch, layout.head_degree, layout.head_chunks)
-    # Under checkpointing, Ulysses trades q, k, v and the output once more, in backward: half as much again.
-    degree = layout.head_degree
-    heads = -(-shape.heads // degree) + -(-shape.kv_heads // degree)
-    again = 2 * tokens / layout.size * (degree - 1) * heads * shape.dim * job.element_size
-    return replace(estimate, bytes=estimate.bytes + again)
+    return estimate

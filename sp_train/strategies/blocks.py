@@ -34,6 +34,13 @@ class Sum:
             self._total = self.value.to(precise(self._like.dtype))
             rows.add(self._total, term)
 
+    def view(self, rows: Rows) -> Tensor | None:
+        """The total so far at these rows, to add to in place, if there is one and they are one run."""
+        if self._total is None or not rows.is_run:
+            return None
+        self._total = self._total.to(precise(self._like.dtype))
+        return rows.take(self._total)
+
     @property
     def value(self) -> Tensor:
         if self._total is None:
@@ -89,8 +96,11 @@ class BlockAttention:
         for call in block.calls if self.heads.q else ():
             rows = call.queries
             arguments = rows.take(dout), *self._inputs(q, k, v, call), rows.take(out), rows.take(lse), call.segments
-            part_dq, part_dk, part_dv = self.kernel.backward(*arguments, self._scores(block, call))
-            dq.add(rows, part_dq)
+            if (total := dq.view(rows)) is not None:
+                part_dk, part_dv = self.kernel.add_backward(total, *arguments, self._scores(block, call))
+            else:
+                part_dq, part_dk, part_dv = self.kernel.backward(*arguments, self._scores(block, call))
+                dq.add(rows, part_dq)
             dk.add(call.keys, self._contract(part_dk))
             dv.add(call.keys, self._contract(part_dv))
         return dk, dv

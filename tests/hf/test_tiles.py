@@ -29,6 +29,14 @@ def test_gradients_arrive_once_and_in_one_order_however_many_tiles(run):
     assert len(orders[0]) == 4
 
 
+def test_a_retained_sum_can_run_backward_again():
+    module, x = network()
+    wanted = torch.autograd.grad(3 * module(x).sum(), (x, *module.parameters()))
+    total = 3 * tiled_sum(lambda tile, _: module(tile), x, module.parameters(), 3)
+    for retain in (True, False):
+        torch.testing.assert_close(torch.autograd.grad(total, (x, *module.parameters()), retain_graph=retain), wanted)
+
+
 def test_backward_replays_each_tiles_dropout():
     module, x = network(dropout=0.5)
 
