@@ -35,6 +35,7 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
         mistake = str(error)
     join(settings.timeout)
 
+    assert dist.group.WORLD is not None
     world = Group.of(dist.group.WORLD)
     difference = disagreement({**asdict(settings), "mistake": mistake}, world)
     mistakes = [mistake] * world.size

@@ -58,6 +58,7 @@ def start_all_to_all(
     work = dist.all_to_all_single(result, rows.contiguous(), receive_counts, send_counts, group.handle, async_op=True)
 
     def wait() -> Tensor:
+        assert work is not None
         work.wait()
         return result
 

@@ -25,7 +25,7 @@ PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "se
 TOWER_OUTPUTS = ("image_outputs", "video_outputs")
 
 
-def run_backbone(sharding: Sharding, module: nn.Module, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+def run_backbone(sharding: Sharding, module: Any, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     with sharding.call(inputs) as call:
         if call.entered or call.decoding:  # the decoder inside a backbone, or generation, has seen to everything
             return forward(**inputs)

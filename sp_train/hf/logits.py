@@ -35,7 +35,7 @@ class DeferredLogits(Tensor):
             makers = [x.finish if isinstance(x, cls) else None for x in operands]
 
             def finish(logits: Tensor) -> Tensor:
-                values = [make(logits) if make else x for make, x in zip(makers, constants, strict=True)]
+                values: list[Any] = [make(logits) if make else x for make, x in zip(makers, constants, strict=True)]
                 made = func(*values[:count], **dict(zip(names, values[count:], strict=True)))
                 return values[0] if made is None else made
 
@@ -62,7 +62,7 @@ class _Deferring(nn.Module):
         return logits
 
 
-def vocabulary_of(head: nn.Module) -> int:
+def vocabulary_of(head: Any) -> int:
     return getattr(head.weight, "ds_shape", head.weight.shape)[0]  # ZeRO-3 keeps the true shape aside
 
 
