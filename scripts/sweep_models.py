@@ -8,6 +8,7 @@ lengths, batches and strategies than its own check uses. The exit status is 1 if
 """
 
 import argparse
+import copy
 import gc
 import json
 import multiprocessing
@@ -37,7 +38,7 @@ import sp_train.hf.patches
 from sp_train.hf.anatomy import dissect
 from sp_train.hf.check.cases import Case, Sampler
 from sp_train.hf.check.ranks import sharded_step
-from sp_train.hf.check.step import build, compare, shrink, take_step
+from sp_train.hf.check.step import build, compare, rounding, shrink, take_step
 from sp_train.hf.check.verdict import UNTRIED
 from sp_train.hf.families import FAMILIES
 from sp_train.hf.sharding import sharding_of
@@ -48,7 +49,10 @@ UNIT, SEED = 12, 1
 EXACT, REFUSED, UNBUILT, WRONG = "exact", "refused", "could not be built small", "WRONG"
 BEGIN, END = "<!-- written by scripts/sweep_models.py -->", "<!-- end -->"
 # Settings that these types' default configurations leave out, and that their models need.
+HALF_ROTARY = {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}}
 GAPS = {
+    "glm4v": {"text_config": HALF_ROTARY},
+    "glm4v_moe": {"text_config": HALF_ROTARY | {"head_dim": 128}},
     "dbrx": {"d_model": 256, "attn_config": {"rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"hidden_size": 256}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
@@ -57,12 +61,11 @@ GAPS = {
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
-    "reformer": {"is_decoder": True},
 }
 
 
 def default_config(model_type):
-    return AutoConfig.for_model(model_type, **GAPS.get(model_type, {}))
+    return AutoConfig.for_model(model_type, **copy.deepcopy(GAPS.get(model_type, {})))
 
 
 def further_cases(sampler):
@@ -101,7 +104,7 @@ def prepare(model_type):
     kind = None
     try:
         kind, config = model_class(model_type), default_config(model_type)
-        suspect = re.search(r"mamba|linear|conv|ssm|recurrent|time_step", repr(vars(config.get_text_config())))
+        suspect = re.search(r"mamba|linear|conv|ssm|recurrent|time_step|lstm", repr(config.get_text_config()))
         if suspect and model_type not in FAMILIES and (why := structural_refusal(kind, model_type)):  # saves time
             return {"verdict": REFUSED, "why": why}, None
         small = shrink(kind, config, UNIT, SEED)
@@ -127,7 +130,7 @@ def judge(model_type, rank):
     except sp_train.UnsupportedModelError as error:
         return {"verdict": REFUSED, "why": str(error)}
 
-    errors, refused = {}, []
+    errors, bounds, refused = {}, {}, []
     for index, (case, wanted) in enumerate(steps):
         try:
             got = sharded_step(model, ("sp_ring", "sp_ulysses")[index % 2], case)
@@ -135,9 +138,12 @@ def judge(model_type, rank):
             refused.append(case.name)
         else:
             errors[case.name] = compare(got, wanted).worst if wanted else 0.0
+            if errors[case.name] > 1:
+                bounds[case.name] = rounding(build(kind, config, "eager", SEED), case, wanted)
     adapter, worst = sharding_of(model).adapter, max(errors, key=errors.get)
     return {
-        "verdict": EXACT if errors[worst] <= 1 else WRONG,
+        "verdict": EXACT if all(errors[name] <= bound for name, bound in bounds.items()) else WRONG,
+        "rounding": bounds,
         "why": f"{worst}: {errors[worst]:.3g} times the bound",
         "lean": adapter.lean,
         "tiled": adapter.tiled_loss,
@@ -216,10 +222,14 @@ def table(results):
         )
         ways.setdefault(way, []).append(name)
     lines += [f"| {' | '.join(way)} | {names(types)} |" for way, types in sorted(ways.items())]
+    if rounded := [name for name, result in of(EXACT).items() if result.get("rounding")]:
+        lines.append(f"\nAbove the bound in some case, but within rounding as `verify` measures it: {names(rounded)}.")
     for verdict in filter(of, (REFUSED, WRONG)):
         reasons = {}
         for name, result in of(verdict).items():
-            reasons.setdefault(_reason(result["why"]), []).append((name, re.search(r" \((\w+)\) ", result["why"])))
+            reasons.setdefault(_reason(result["why"]), []).append(
+                (name, re.search(r" \(([a-zA-Z]\w+)\) ", result["why"]))
+            )
         lines.append(f"\n### {verdict.capitalize()}\n\n| Why | Types, and the module that is named |\n|---|---|")
         for reason, types in sorted(reasons.items()):
             listed = ", ".join(f"`{name}`" + (f" ({module[1]})" if module else "") for name, module in types)

@@ -147,6 +147,8 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
     layers, kept = (_first(section, ("num_hidden_layers", "depth")), 2) if tower else plan.depth
 
     def shrunk(key: str, value: Any) -> Any:
+        if key == "image_grid_pinpoints" and not plan.fits_data:  # multiples of the tower's image size
+            return [[shrunk("vision_config", section["vision_config"])["image_size"]] * 2]
         if isinstance(value, dict):
             if key == "per_layer_config":
                 value = {index: part for index, part in value.items() if not layers or int(index) < kept}
@@ -215,6 +217,8 @@ def _other(key: str, value: Any) -> Any:
     if type(value) is float and value > 0:
         if re.search(r"drop|jitter|noise", key):
             return 0.0
+        if key == "qk_scale_factor":  # a sharp softmax would magnify rounding
+            return min(value, 1.25)
         if re.search(r"soft_?cap", key):
             return min(value, 2.0)
         if key.endswith("aux_loss_coef"):
