@@ -131,7 +131,9 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
 
         def load(attention: str) -> Any:  # in eval mode, which keeps dropout out
             try:
-                return kind.from_pretrained(args.model, dtype=torch.float32, attn_implementation=attention)
+                return kind.from_pretrained(
+                    args.model, dtype=torch.float32, attn_implementation=attention, use_kernels=False
+                )
             except OSError as error:
                 raise SequenceParallelError(f"Cannot load the weights of {args.model}: {error}") from error
 

@@ -1,5 +1,6 @@
 """Loads the model, and chooses what of it is trained."""
 
+import os
 import re
 from typing import Any
 
@@ -30,7 +31,12 @@ def read_model_config(recipe: Recipe) -> PreTrainedConfig:
 def load_model(recipe: Recipe, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     auto_class = AutoModelForImageTextToText if _sees_images(config) else AutoModelForCausalLM
     model = auto_class.from_pretrained(
-        recipe.model, dtype=dtype, attn_implementation=recipe.attention, trust_remote_code=recipe.trust_remote_code
+        recipe.model,
+        dtype=dtype,
+        attn_implementation=recipe.attention,
+        trust_remote_code=recipe.trust_remote_code,
+        # By default transformers fetches kernels from the hub on a GPU, and fails on a node that cannot reach it.
+        use_kernels=None if "USE_HUB_KERNELS" in os.environ else False,
     )
     tower = model.get_encoder(modality="image")
     if recipe.lora is not None:

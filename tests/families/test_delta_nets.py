@@ -3,11 +3,13 @@
 import copy
 import sys
 from itertools import pairwise
+from types import MethodType
 from unittest import mock
 
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import sp_train
 from sp_train.hf.sharding import sharding_of
@@ -123,3 +125,27 @@ def carried_state():
 
 def test_states_carry_from_call_to_call(ranks):
     ranks(4, carried_state)
+
+
+def loaded(folder):
+    """`from_pretrained` switches hub kernels on, and then each `train()` and `eval()` sets the mixers' forward anew."""
+    sp_train.enable()
+    plain, model = (AutoModelForCausalLM.from_pretrained(folder, attn_implementation=a) for a in ("sdpa", "sp_ring"))
+    assert model.use_kernels
+    check_cases(sp_train.parallelize(model).train(), plain.train(), some_cases("one row", "packed"))
+
+    calls = []
+
+    def from_the_hub(self, q, k, v, **options):
+        calls.append(v.shape[1:3])
+        return type(self).forward(self, q, k, v, **options)
+
+    rule = model.model.layers[0].linear_attn._kernel_funcs["torch_chunk_gated_delta_rule"]
+    rule.forward = MethodType(from_the_hub, rule)
+    model(**text_batch([30]))
+    return calls
+
+
+def test_hub_kernels_leave_a_mixer_sharded_and_serve_it(ranks, tmp_path):
+    with_long_memory(build(family_config("qwen3_5_text"))).save_pretrained(tmp_path)
+    assert ranks(2, loaded, tmp_path) == [[(30, 3)]] * 2

@@ -43,9 +43,10 @@ def _own_forward(module: nn.Module) -> FunctionType:
 def _mix(module: nn.Module, call: Call, timeline: Timeline, *args: Any, **kwargs: Any) -> Tensor:
     forward = _own_forward(module)
     names, state = forward.__globals__, None if call.states is None else call.states.setdefault(module, State())
+    rule = getattr(module, "_kernel_funcs", {}).get(RULE, names[RULE])  # this layer's own may be a kernel from the hub
     ours = {
         CONVOLUTION: partial(_convolution, names[CONVOLUTION], timeline, state),
-        RULE: partial(_rule, names[RULE], timeline, state),
+        RULE: partial(_rule, rule, timeline, state),
     }
     # The same code in a namespace of its own, so that the model's Python module, and every other model, is untouched.
     rebound = FunctionType(forward.__code__, names | ours, None, forward.__defaults__, forward.__closure__)

@@ -73,6 +73,23 @@ def wrap_mixer(module: nn.Module, mix: Mix) -> None:
         return with_filler(mix(module, call, timeline, with_filler(rows)[None], *args, **kwargs)[0, :count])[None]
 
     module.forward = MethodType(forward, module)
+    _exempt_from_hub_kernels(module)
+
+
+def _exempt_from_hub_kernels(module: nn.Module) -> None:
+    """Each `train()` and `eval()` sets the forward of a layer that has a hub kernel anew, unless its class objects."""
+    kind: Any = type(module)
+    if (condition := getattr(kind, "kernel_condition", None)) and not isinstance(condition, _Unsharded):
+        kind.kernel_condition = _Unsharded(condition)
+    vars(module)["_sp_train_mixer"] = True
+
+
+@dataclass(frozen=True)
+class _Unsharded:
+    condition: Callable[[nn.Module], bool]
+
+    def __call__(self, module: nn.Module) -> bool:
+        return "_sp_train_mixer" not in vars(module) and self.condition(module)
 
 
 def _call_of(module: nn.Module, arguments: tuple) -> Call:
