@@ -47,12 +47,15 @@ def sharded_attention(
     if any((x.shape[0], x.shape[2]) != (1, len(cut.rows)) for x in (query, key, value)):
         raise _unsupported(module, "attends to other keys than its layer's tokens")
 
-    q, k, v = (x[0].transpose(0, 1)[: len(cut.own)] for x in (query, key, value))
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    scores = Scores(scale, softcap, dropout=dropout, deterministic=call.settings.deterministic)
+    q, k, v = (without_filler(x.transpose(1, 2), len(cut.own)) for x in (query, key, value))
     options = {"sinks": s_aux, "kernel": call.settings.kernel, "kept": attention_mask.next_kept()}
     out = attend(q, k, v, attention_mask.plan, cut.group, scores, **options)
     return with_filler(out)[None], None
+
+
+def without_filler(states: Tensor, tokens: int) -> Tensor:
+    """`states[0, :tokens]`. Indexing would copy the whole gradient in backward, even where it takes everything."""
+    return states.squeeze(0) if states.shape[1] == tokens else states[0, :tokens]
 
 
 def with_filler(rows: Tensor) -> Tensor:

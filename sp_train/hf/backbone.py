@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sp_train.comm.routing import route
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.hf.attention import with_filler
+from sp_train.hf.attention import with_filler, without_filler
 from sp_train.hf.call import Call, active_call
 from sp_train.hf.logits import vocabulary_of
 from sp_train.hf.router import WHOLE_MASK
@@ -122,7 +122,7 @@ def _restore(outputs: Any, call: Call) -> None:
     elif call.wanted is None:
         outputs["last_hidden_state"] = whole(last)
     elif call.lean:
-        share = route(last[0, : len(cut.own)], cut.placement.owned, call.wanted.owned, cut.group)
+        share = route(without_filler(last, len(cut.own)), cut.placement.owned, call.wanted.owned, cut.group)
         outputs["last_hidden_state"] = with_filler(share)[None]
     else:
         share = Rows(stream.slots[call.wanted.owned[cut.group.rank]]).take(last.flatten(0, 1))

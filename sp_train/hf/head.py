@@ -145,9 +145,9 @@ def _measure_tiles(sharding: Sharding, head: nn.Module, logits: Tensor, targets:
     def forward(hidden: Tensor) -> Tensor:
         tokens = sharding.settings.tile_tokens or tile_tokens(vocabulary_of(head), hidden.device.type)
         if not tiles_freely(head):
-            return measure_tile(hidden[0], slice(None))
+            return measure_tile(hidden.squeeze(0), slice(None))
         run = tiled_sum if measure is _cross_entropy and head.training else tiled  # the loss needs only the sum
-        return run(measure_tile, hidden[0], head.parameters(), tokens)
+        return run(measure_tile, hidden.squeeze(0), head.parameters(), tokens)
 
     with replaced(head, "forward", forward), sharding.independent_dropout(head):
         return head(hidden)[: len(targets)]

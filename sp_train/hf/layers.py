@@ -66,10 +66,18 @@ def _enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple
 
     prepared = prepare(args), {name: prepare(value) for name, value in kwargs.items()}
     if recomputed and call.settings.offload_activations:
-        kind = next(layer.parameters()).device.type
         offloading = call.scratch["offloading"] = ExitStack()
-        offloading.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=kind != "cpu", device_type=kind))
+        offloading.enter_context(torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host))
     return prepared
+
+
+def _to_host(x: Tensor) -> tuple[Tensor, torch.device]:
+    """Not by `save_on_cpu`, which in torch 2.11 waits for the device."""
+    return x.detach().to("cpu", non_blocking=True), x.device
+
+
+def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
+    return saved[0].to(saved[1], non_blocking=True)
 
 
 @torch.compiler.disable
@@ -139,5 +147,5 @@ def _tiled_mlp(mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
     width = getattr(config, "intermediate_size", None)
     # About four tensors of that width are alive in a gated MLP's backward.
     tokens = settings.tile_tokens or tile_tokens(4 * (width if isinstance(width, int) else x.shape[-1]), x.device.type)
-    rows = tiled(lambda tile, _: forward(tile[None])[0], x.flatten(0, -2), mlp.parameters(), tokens)
+    rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), x.flatten(0, -2), mlp.parameters(), tokens)
     return rows.unflatten(0, x.shape[:-1])

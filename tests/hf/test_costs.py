@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from sp_train.hf import layers
 from sp_train.kernels import Scores, select_kernel
 from tests.support.parity import STRATEGIES, VOCABULARY, model_pair, text_batch, text_config
 from tests.support.traffic import count_traffic
@@ -113,17 +114,9 @@ def test_no_whole_logits_no_whole_hidden_states_and_nothing_n_by_n(ranks, attent
 def offloaded(offload):
     model, _ = model_pair(text_config(), "sp_ulysses", offload_activations=offload)
     model.gradient_checkpointing_enable()
-    hooks, moved = torch.autograd.graph.save_on_cpu, []
-
-    class Watched(hooks):
-        def __init__(self, **options):
-            super().__init__(**options)
-            pack = self.pack_hook
-            self.pack_hook = lambda tensor: moved.append(tuple(tensor.shape)) or pack(tensor)
-
-    with patch.object(torch.autograd.graph, "save_on_cpu", Watched):
+    with patch.object(layers, "_to_host", wraps=layers._to_host) as to_host:
         model(**text_batch([30])).loss.backward()
-    return [shape for shape in moved if shape != (0,)]
+    return [tuple(call.args[0].shape) for call in to_host.call_args_list if call.args[0].numel()]
 
 
 def test_offload_takes_each_layers_input_and_nothing_else(ranks):

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import socket
+import sys
 import time
 import traceback
 from datetime import timedelta
@@ -47,7 +48,9 @@ def _serve(rank, world, port, pipe):
                 reply = pickle.dumps((True, function(*args, **kwargs)))
             except BaseException:
                 reply = pickle.dumps((False, traceback.format_exc()))
-            getattr(sp_train, "disable", lambda: None)()
+            sp_train.disable()
+            if engines := sys.modules.get("transformers.integrations.deepspeed"):
+                engines.unset_hf_deepspeed_config()  # or, until it is collected, ZeRO-3 would partition the next model
             pipe.send_bytes(reply)
 
 
