@@ -140,7 +140,7 @@ def loaded(folder):
         calls.append(v.shape[1:3])
         return type(self).forward(self, q, k, v, **options)
 
-    rule = model.model.layers[0].linear_attn._kernel_funcs["torch_chunk_gated_delta_rule"]
+    rule = model.model.layers[0].linear_attn._kernel_funcs["chunk_gated_delta_rule"]
     rule.forward = MethodType(from_the_hub, rule)
     model(**text_batch([30]))
     return calls

@@ -97,7 +97,10 @@ def assert_same_step(loss, model, plain_model_loss, plain, what=""):
 def model_pair(config, attention, prepare=lambda model: model, auto=AutoModelForCausalLM, **settings):
     """A parallelized model over the whole world, and its plain twin."""
     sp_train.enable(**settings)
-    return sp_train.parallelize(prepare(build(config, attention, auto))), prepare(build(config, auto=auto))
+    model = sp_train.parallelize(prepare(build(config, attention, auto)))
+    if model.device.type == "cpu":  # as from_pretrained does. On a GPU it would download them.
+        model.set_use_kernels(True)
+    return model, prepare(build(config, auto=auto))
 
 
 def text_cases():

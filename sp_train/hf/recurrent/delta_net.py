@@ -43,7 +43,8 @@ def _own_forward(module: nn.Module) -> FunctionType:
 def _mix(module: nn.Module, call: Call, timeline: Timeline, *args: Any, **kwargs: Any) -> Tensor:
     forward = _own_forward(module)
     names, state = forward.__globals__, None if call.states is None else call.states.setdefault(module, State())
-    rule = getattr(module, "_kernel_funcs", {}).get(RULE, names[RULE])  # this layer's own may be a kernel from the hub
+    # Each layer has a copy of the rule, which may have become a kernel from the hub.
+    rule = getattr(module, "_kernel_funcs", {}).get(getattr(names[RULE], "kernel_layer_name", None), names[RULE])
     ours = {
         CONVOLUTION: partial(_convolution, names[CONVOLUTION], timeline, state),
         RULE: partial(_rule, rule, timeline, state),
