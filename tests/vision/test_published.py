@@ -1,4 +1,8 @@
-"""The published SmolVLM2 on a video file, with its own processor."""
+"""The published SmolVLM2 on a video file, with its own processor.
+
+In fp64, because on these weights fp32's rounding alone is past the bound of exact: the plain model's eager and sdpa
+attention give gradients that differ by more.
+"""
 
 from pathlib import Path
 
@@ -39,8 +43,9 @@ def video_batch(path):
 
 
 def step(attention, batch):
-    model = AutoModelForImageTextToText.from_pretrained(NAME, attn_implementation=attention, dtype=torch.float32)
+    model = AutoModelForImageTextToText.from_pretrained(NAME, attn_implementation=attention, dtype=torch.float64)
     model = sp_train.parallelize(model) if attention.startswith("sp_") else model
+    model.activation_checkpointing_enable()
     loss = model.train()(**batch).loss
     loss.backward()
     return loss.detach(), {name: parameter.grad for name, parameter in model.named_parameters()}
@@ -55,10 +60,11 @@ def published(path):
         dist.reduce(gradient.div_(2), 0)
     if dist.get_rank() == 0:
         plain_loss, plain_gradients = step("sdpa", batch)
-        torch.testing.assert_close(loss, plain_loss, rtol=1e-5, atol=0)
+        torch.testing.assert_close(loss.float(), plain_loss, rtol=1e-5, atol=0)  # transformers takes it in fp32
         assert_exact(gradients, plain_gradients)
 
 
 def test_smolvlm2_on_a_video_file(ranks, tmp_path):
+    ranks.stop()  # these two need the memory
     ranks(2, published, as_mp4(tmp_path / "clip.mp4"))
-    ranks.stop(2)  # to give back their gigabytes
+    ranks.stop()
