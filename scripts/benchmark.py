@@ -44,9 +44,7 @@ def parse_arguments():
     add("--cpu", action="store_true", help="use CPU ranks, even if there is an accelerator")
     add("--ranks", type=int, help="by default 2 on a CPU, or else every device")
     add("--tokens", type=int, help="real tokens for each rank (default: 4096 on a CPU, or else 16384)")
-    add(
-        "--rounds", type=int, help="timed runs of each contender, after one to warm up (default: 2 on a CPU, or else 7)"
-    )
+    add("--rounds", type=int, help="timed runs of each contender, after one to warm up (default: 7)")
     add("--attention", choices=ATTENTION_NAMES, default="sp_auto")
     add("--clock", choices=CLOCKS, default="wall", help="cpu: leave out waiting, as a guide on a busy machine")
     add("--profile", action="store_true", help="also print where each contender spends its time")
@@ -76,7 +74,7 @@ def make_setup(args):
         device=torch.device(args.kind),
         dtype=torch.float32 if cpu else torch.bfloat16,
         attention=args.attention,
-        rounds=args.rounds or (1 if args.smoke else 2 if cpu else 7),
+        rounds=args.rounds or (1 if args.smoke else 7),
         clock=args.clock,
         profile=args.profile,
     )
@@ -135,7 +133,7 @@ def describe(setup):
     clock = "CPU time" if setup.clock == "cpu" else "wall-clock time"
     return (
         f"{setup.ranks} rank(s) {hardware}, {str(setup.dtype).removeprefix('torch.')}, {setup.tokens:,} tokens; "
-        f"best {clock} of {setup.rounds} interleaved run(s); {', '.join(versions)}."
+        f"median {clock} of {setup.rounds} interleaved run(s); {', '.join(versions)}."
     )
 
 

@@ -27,6 +27,8 @@ def markdown(results):
     for figure in figures:
         (form, target, floor), value = FIGURES[figure["key"]], figure["value"]
         result = "no peer" if value is None else form.format(value)
+        if len(ratios := figure["details"].get("ratios", ())) > 1:
+            result += f", from {min(ratios):.2f} to {max(ratios):.2f}"
         if judged and value is not None and (value < target if floor else value > target):
             result += " (**missed**)"
         measured = "; ".join(f"{name} {_amount(amount, figure['unit'])}" for name, amount in figure["measured"].items())

@@ -3,6 +3,8 @@
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import truediv
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -152,7 +154,8 @@ def tower(setup):
     steps = {name: partial(_step, contender) for name, contender in contenders.items()}
     label = "Video sample, trainable tower, against the tower repeated on each rank"
     figure = _timed("tower", label, setup, steps, _agreement(setup, results))
-    yield replace(figure, value=1 / figure.value)
+    shares = [1 / ratio for ratio in figure.details["ratios"]]
+    yield replace(figure, value=median(shares), details=figure.details | {"ratios": shares})
 
 
 def generation(setup):
@@ -197,8 +200,8 @@ def planning(setup):
     calls[f"packed, on one of {PLANNED_RANKS} ranks"] = partial(_plan_for_a_cluster, setup, cases["packed"][1])
     calls["one document"]()  # to warm up
     times = meters.interleaved(calls, setup.rounds, setup.clock)
-    best = {name: min(values) for name, values in times.items()}
-    yield Figure("planning", f"Planning {tokens:,} tokens, at worst", max(best.values()), "s", best, {"times": times})
+    label, usual = f"Planning {tokens:,} tokens, at worst", _medians(times)
+    yield Figure("planning", label, max(usual.values()), "s", usual, {"times": times})
 
 
 def _plan_for_a_cluster(setup, batch):
@@ -227,14 +230,18 @@ def _race(key, label, setup, config, batch, traffic=False):
 
 
 def _timed(key, label, setup, functions, details):
-    """The best time of the fastest other function, over ours."""
+    """The time of the fastest other function over ours. Each round gives a ratio, so a drift of the machine cancels."""
     times = meters.interleaved(functions, setup.rounds, setup.clock)
-    best = {name: min(values) for name, values in times.items()}
-    details = details | {"times": times}
+    others = (list(map(truediv, seconds, times[OURS])) for name, seconds in times.items() if name != OURS)
+    ratios = min(others, key=median, default=[])
+    details = details | {"times": times, "ratios": ratios}
     if setup.profile:
         details["profile"] = {name: meters.profile(function) for name, function in functions.items()}
-    others = [seconds for name, seconds in best.items() if name != OURS]
-    return Figure(key, label, min(others) / best[OURS] if others else None, "s", best, details)
+    return Figure(key, label, median(ratios) if ratios else None, "s", _medians(times), details)
+
+
+def _medians(times):
+    return {name: median(seconds) for name, seconds in times.items()}
 
 
 def _step(contender):
