@@ -145,7 +145,7 @@ def _tiled_mlp(mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
     (x,) = args
     width = getattr(config, "intermediate_size", None)
-    # About four tensors of that width are alive in a gated MLP's backward.
-    tokens = settings.tile_tokens or tile_tokens(4 * (width if isinstance(width, int) else x.shape[-1]), x.device.type)
+    # Six tensors of that width are alive in a gated MLP's backward.
+    tokens = settings.tile_tokens or tile_tokens(6 * (width if isinstance(width, int) else x.shape[-1]), x.device.type)
     rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), x.flatten(0, -2), mlp.parameters(), tokens)
     return rows.unflatten(0, x.shape[:-1])

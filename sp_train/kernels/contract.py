@@ -66,8 +66,12 @@ class Kernel(ABC):
         return dk, dv
 
     def merge(self, out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-        """Joins the results over two disjoint sets of keys, in `lse`'s precision. Either may have rows with no keys."""
+        """Joins the results over two disjoint sets of keys, in `lse`'s precision. Either may have rows with no keys.
+
+        It may overwrite `out`.
+        """
         merged = torch.logaddexp(lse, other_lse)
         finite = merged.nan_to_num(neginf=0.0)
         weight, other_weight = (lse - finite).exp().unsqueeze(-1), (other_lse - finite).exp().unsqueeze(-1)
-        return (out * weight).addcmul_(other_out, other_weight), merged
+        weighted = out.mul_(weight) if out.dtype == lse.dtype and not out.requires_grad else out * weight
+        return weighted.addcmul_(other_out, other_weight), merged

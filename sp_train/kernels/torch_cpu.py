@@ -18,7 +18,7 @@ from sp_train.kernels.shapes import round_up, widen
 from sp_train.layout.segments import Segments
 
 EDGE_QUERIES = 128  # the height of a masked rectangle
-CLEAR_KEYS = 512  # narrower unmasked rectangles are not worth a call and a merge of their own
+CLEAR_KEYS = 256  # narrower unmasked rectangles are not worth a call and a merge of their own
 TALL_QUERIES = 768  # from here on the operator uses its largest and fastest block of queries
 PART_SIDE = 1024
 
@@ -110,7 +110,7 @@ def _cover(band: Band) -> Iterator[Band]:
 
 
 def _parts(rectangle: Band) -> Iterator[Band]:
-    """Parts that are just large enough to be fast, since each has its inputs copied and its outputs made anew."""
+    """Parts that are just large enough to be fast, since each has its outputs made anew."""
 
     def cuts(span: slice) -> list[slice]:
         parts = max(length(span) // PART_SIDE, 1)
@@ -122,8 +122,8 @@ def _parts(rectangle: Band) -> Iterator[Band]:
 
 
 def _head_major(x: Tensor, width: int) -> Tensor:
-    """`[keys, kv_heads, dim]` -> contiguous `[kv_heads, 1, keys, width]`. KV heads are the operator's batch."""
-    return widen(x, width).transpose(0, 1).contiguous()[:, None]
+    """`[keys, kv_heads, dim]` -> `[kv_heads, 1, keys, width]`. KV heads are the operator's batch."""
+    return widen(x, width).transpose(0, 1)[:, None]
 
 
 def _to_operator(x: Tensor, kv_heads: int) -> Tensor:

@@ -110,17 +110,18 @@ class _Tiled(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saver.saved_tensors
-        dx = torch.empty_like(x)
+        dx: list[Tensor] = []
         totals: list[Tensor | None] = [None] * len(ctx.parameters)
         with ctx.random.replayed():
             for rows in ctx.tiles:
                 tile = x[rows].detach().requires_grad_()
                 with torch.enable_grad(), torch.autocast(*ctx.autocast):
                     result = ctx.function(tile, rows)
-                dx[rows], *terms = torch.autograd.grad(result, (tile, *ctx.parameters), grad[rows], allow_unused=True)
+                dtile, *terms = torch.autograd.grad(result, (tile, *ctx.parameters), grad[rows], allow_unused=True)
                 totals = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
-                del terms
-        return dx, None, None, None, *totals
+                dx.append(dtile)
+                del terms, result
+        return torch.cat(dx), None, None, None, *totals
 
 
 class _TiledSum(torch.autograd.Function):

@@ -72,7 +72,7 @@ def _mlp(job: Job, own: int) -> float:
     shape, size = job.shape, job.element_size
     if shape.experts_per_token:  # not tiled, and each token is copied to its experts and back
         return own * (6 * shape.mlp + 3 * shape.experts_per_token * shape.hidden) * size
-    tile, weights = _tile(job, own, 4 * shape.mlp), 0 if job.lora_rank else 3 * shape.hidden * shape.mlp
+    tile, weights = _tile(job, own, 6 * shape.mlp), 0 if job.lora_rank else 3 * shape.hidden * shape.mlp
     in_tiles = (tile * (6 * shape.mlp + shape.hidden) + weights) * size
     if tile < own:  # the input's gradient is put together, and the weights' are summed in fp32
         in_tiles += own * shape.hidden * size + weights * FP32

@@ -39,7 +39,9 @@ class ShardAttention:
         def send_home(fetch: Fetch) -> Pending[None]:
             k, v = next(self.fetched).split(self.widths, dim=2)
             grads = self.attention.backward(dout, self.q, k, v, out, lse, fetch.block, dq)
-            packed = torch.cat([grad.value.to(k.dtype) for grad in grads], dim=2)
+            del k, v  # each buffer goes before the next is made
+            packed = torch.cat([grad.value.to(self.k.dtype) for grad in grads], dim=2)
+            del grads
 
             def add(returned: Tensor) -> None:
                 for total, term in zip((dk, dv), returned.split(self.widths, dim=2), strict=True):
@@ -56,5 +58,5 @@ class ShardAttention:
 
 
 def _start_fetch(fetch: Fetch, k: Tensor, v: Tensor, group: Group, peers: range) -> Pending[Tensor]:
-    packed = fetch.send.take(torch.cat([k, v], dim=2))
+    packed = torch.cat([fetch.send.take(k), fetch.send.take(v)], dim=2)
     return start_all_to_all(packed, fetch.send_counts, fetch.receive_counts, group, peers)

@@ -58,7 +58,8 @@ def test_merge_uses_the_operator_where_it_may(npu, width, grad, fused):
     for part, rows in enumerate([slice(0, 2), slice(1, 3)]):  # row 1 has no keys on either side
         out[part, rows], lse[part, rows] = 0.0, -torch.inf
     parts = out[0].requires_grad_(grad), lse[0], out[1].bfloat16(), lse[1]
-    torch.testing.assert_close(KERNELS["ascend"].merge(*parts), Kernel.merge(None, *parts))
+    wanted = Kernel.merge(None, *map(torch.clone, parts))
+    torch.testing.assert_close(KERNELS["ascend"].merge(*parts), wanted)
     assert bool(npu.calls) == fused
 
 
