@@ -13,6 +13,7 @@ from sp_train.layout.ranges import Ranges
 STRATEGIES = ("auto", "ulysses", "allgather", "ring")
 SAMPLED_TOKENS = 256  # per rank: a long mask is judged by a sample of its rows
 MOST_CHUNKS = 4
+TIE = 1.01  # times this close are within the model's error, and fewer bytes then mean smaller buffers
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Estimate:
 def rank_layouts(
     workload: Workload, strategy: str = "auto", head_degree: int | None = None, head_chunks: int | None = None
 ) -> list[Estimate]:
-    """The layouts that the arguments allow, fastest first. With a `head_degree`, `strategy` names the other axis."""
+    """The layouts that the arguments allow, best first. With a `head_degree`, `strategy` names the other axis."""
     size = len(workload.nodes)
     if head_degree is not None:
         degrees = [head_degree]
@@ -78,7 +79,8 @@ def rank_layouts(
             if fetch == strategy or (strategy in ("auto", "ulysses") and (fetch == "allgather" or degree < size)):
                 layouts = [Layout(degree, size // degree, fetch, count) for count in chunks]
                 estimates.append(min((_estimate(workload, layout, busiest, fetched) for layout in layouts), key=_time))
-    return sorted(estimates, key=_time)
+    tie = TIE * min(map(_time, estimates))
+    return sorted(estimates, key=lambda e: (0, round(e.bytes), e.seconds) if e.seconds <= tie else (1, 0, e.seconds))
 
 
 def explain(estimates: list[Estimate]) -> str:
@@ -133,7 +135,7 @@ def _estimate(workload: Workload, layout: Layout, busiest: float, fetched: float
     gathering = gathered / bandwidth([nodes[start::degree] for start in range(degree)])
 
     steps = 0 if not fetched else shards - 1 if layout.fetch == "ring" else 1
-    merging = steps * 8 * tokens * q_heads * workload.dim * 4 / hardware.memory_bandwidth  # passes over fp32 sums
+    merging = steps * 6 * tokens * q_heads * workload.dim * 4 / hardware.memory_bandwidth  # passes over fp32 sums
     packing = (4 * traded + 2 * gathered) / hardware.memory_bandwidth  # a copy into a buffer, and for trades out of one
     collectives = len(chunks) * (4 * (degree > 1) + 3 * steps)
     hidden = 0.0

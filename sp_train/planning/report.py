@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from sp_train.engine import ACCUMULATION, MICRO, TOTAL
+from sp_train.layout.cost import TIE
 from sp_train.planning.job import Job
 from sp_train.planning.memory import memory
-from sp_train.planning.search import TIE, USABLE, Budget, Option, leanest
+from sp_train.planning.search import USABLE, Budget, Option, leanest
 from sp_train.settings import SECTION
 
 GIB = 2**30
@@ -63,7 +64,7 @@ def reasons(job: Job, budget: Budget, found: list[Option], tokens: int) -> list[
         kind = "fit" if best.offloads or len(rivals) == len(others) else "fit without offload"
         said.append(
             f"Of the {len(rivals) + 1} layouts that {kind}, it sends the fewest bytes among those within "
-            f"{1 - TIE:.0%} of the fastest."
+            f"{TIE - 1:.0%} of the fastest."
         )
     if (place := budget.savings.index(savings)) > 0:
         milder = budget.savings[place - 1]

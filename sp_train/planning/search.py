@@ -9,7 +9,7 @@ import torch
 
 from sp_train.hf.cut import expected_masks
 from sp_train.hf.stream import Stream
-from sp_train.layout.cost import ACCELERATOR, CPU, MOST_CHUNKS, SAMPLED_TOKENS, Estimate, Workload, rank_layouts
+from sp_train.layout.cost import ACCELERATOR, CPU, MOST_CHUNKS, SAMPLED_TOKENS, TIE, Estimate, Workload, rank_layouts
 from sp_train.layout.placement import Layout
 from sp_train.planning.job import Job, Savings
 from sp_train.planning.memory import Memory, memory
@@ -17,7 +17,6 @@ from sp_train.planning.memory import Memory, memory
 USABLE = 0.9  # of a device's memory; the rest is for its runtime, the collectives' buffers and fragmentation
 HOST_BANDWIDTH = 2.5e10  # bytes a second between a device and its host
 HOST_UPDATES = 5e8  # parameters a second and rank, of AdamW on the host
-TIE = 0.99  # of the best speed: the prediction cannot tell these apart
 STEP = 1024  # the longest context is a multiple of this
 MOST_STEPS = 2**22
 
@@ -62,7 +61,7 @@ def options(job: Job, budget: Budget, tokens: int) -> list[Option]:
                     break
     found.sort(key=lambda option: (option.offloads, -option.tokens_per_second))
     tied = [
-        o for o in found if o.offloads == found[0].offloads and o.tokens_per_second >= TIE * found[0].tokens_per_second
+        o for o in found if o.offloads == found[0].offloads and TIE * o.tokens_per_second >= found[0].tokens_per_second
     ]
     # Real links are shared, and slower than their data sheets. So fewer bytes settle a tie.
     return sorted(tied, key=lambda option: option.attention_bytes + option.zero_bytes) + found[len(tied) :]

@@ -72,8 +72,16 @@ def test_arguments_narrow_the_choice(strategy, head_degree, layouts):
 
 def test_the_reason_names_the_choice_and_the_runner_up():
     estimates = rank_layouts(workload(28, 4))
-    assert [estimate.seconds for estimate in estimates] == sorted(estimate.seconds for estimate in estimates)
     assert all(word in explain(estimates) for word in (str(estimates[0].layout), str(estimates[1].layout), "imbalance"))
+
+
+def test_the_fastest_wins_and_fewer_bytes_break_a_near_tie():
+    estimates = rank_layouts(workload(32, 8))
+    fastest = min(estimate.seconds for estimate in estimates)
+    tied = [estimate for estimate in estimates if estimate.seconds <= 1.01 * fastest]
+    assert 1 < len(tied) < len(estimates)
+    assert estimates[: len(tied)] == sorted(tied, key=lambda estimate: estimate.bytes)
+    assert str(estimates[0].layout) == "ulysses 8"
 
 
 def test_auto_all_gathers_no_more_than_a_shard_of_keys():
