@@ -17,6 +17,7 @@ from sp_train.memory.tiles import tile_tokens
 from .workloads import IGNORED, build
 
 OURS, STOCK, DEEPSPEED, TILED, RINGMASTER = "sp_train", "stock sdpa", "DeepSpeed", "DeepSpeed, tiled", "ringmaster"
+UNKEPT = "sp_train, keep_attention off"
 ULYSSES = "deepspeed.runtime.sequence_parallel.ulysses_sp"
 MODULES = {DEEPSPEED: ULYSSES, TILED: ULYSSES, RINGMASTER: "ringmaster"}
 
@@ -50,8 +51,8 @@ def peers(ranks):
     return [DEEPSPEED, TILED, RINGMASTER] if ranks > 1 else [STOCK, TILED]
 
 
-def ours(setup, config, batch, size=None):
-    sp_train.enable(size=size or setup.ranks)
+def ours(setup, config, batch, size=None, **settings):
+    sp_train.enable(size=size or setup.ranks, **settings)
     model = sp_train.parallelize(build(config, setup.attention, setup.device, setup.dtype))
     batch = {key: value if key.startswith("pixel") else value.to(setup.device) for key, value in batch.items()}
     return Contender(model, lambda: model(**batch).loss)
@@ -114,7 +115,7 @@ def _tiled(model, inputs, targets, count):
         return -(-tokens // tile_tokens(width, targets.device.type))
 
     def tiled_mlp(mlp, x):
-        shards = tiles(targets.numel(), 4 * config.intermediate_size)
+        shards = tiles(targets.numel(), 6 * config.intermediate_size)
         return module.TiledMLP.apply(type(mlp).forward, mlp, x, shards, list(mlp.parameters()))
 
     def tile_loss(head, hidden, labels):

@@ -7,11 +7,12 @@ FIGURES = {
     "document": ("{:.3g}x faster", 1.3, True),
     "padded": ("{:.3g}x faster", 3, True),
     "tail": ("{:.3g}x faster", 2, True),
+    "tail-tiled": ("{:.3g}x faster", None, True),
     "memory": ("{:.3g}x less", 7, True),
     "memory-tiled": ("{:.3g}x less", 1, True),
+    "memory-unkept": ("{:.3g}x less", None, True),
     "flat": ("{:.3g}x", 1.15, False),
     "flat-video": ("{:.3g}x", 1.15, False),
-    "flat-auto": ("{:.3g}x", 1.15, False),
     "scaling": ("{:.3g}x faster", 1.9, True),
     "tower": ("{:.3g}x the time", 0.6, False),
     "first-token": ("{:.3g}x faster", 1.7, True),
@@ -29,10 +30,10 @@ def markdown(results):
         result = "no peer" if value is None else form.format(value)
         if len(ratios := figure["details"].get("ratios", ())) > 1:
             result += f", from {min(ratios):.2f} to {max(ratios):.2f}"
-        if judged and value is not None and (value < target if floor else value > target):
+        if judged and target and value is not None and (value < target if floor else value > target):
             result += " (**missed**)"
         measured = "; ".join(f"{name} {_amount(amount, figure['unit'])}" for name, amount in figure["measured"].items())
-        wanted = [f"{'at least' if floor else 'at most'} {form.format(target)}"] * judged
+        wanted = [f"{'at least' if floor else 'at most'} {form.format(target)}" if target else ""] * judged
         rows.append([figure["label"], *wanted, result, measured])
     parts = [results["machine"], _table(["Workload", *["Target"] * judged, "Result", "Measured"], rows)]
 
@@ -40,7 +41,7 @@ def markdown(results):
         if counted := figure["details"].get("per layer"):
             rows = [[name, f"{n['collectives']:g}", _amount(n["bytes"], "bytes")] for name, n in counted.items()]
             parts.append(_table(["One layer, forward and backward", "Collectives", "Received by a rank"], rows))
-        if spent := figure["details"].get("profile"):
+        if FIGURES[figure["key"]][1] and (spent := figure["details"].get("profile")):
             rows = [[name, *(_amount(seconds, "s") for seconds in kinds.values())] for name, kinds in spent.items()]
             parts.append(_table([figure["label"], *spent[OURS]], rows))
 

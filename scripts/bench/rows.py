@@ -23,7 +23,7 @@ from sp_train.planning.shape import shape_of
 from sp_train.settings import Settings
 
 from . import meters, workloads
-from .contenders import DEEPSPEED, OURS, STOCK, TILED, Contender, absence, ours, peer, peers
+from .contenders import DEEPSPEED, OURS, STOCK, TILED, UNKEPT, Contender, absence, ours, peer, peers
 from .memory import held_bytes, peak_bytes
 from .workloads import Scale, build, llama, qwen3_vl, text, video
 
@@ -72,21 +72,31 @@ def padded(setup):
 def tail(setup):
     vocabulary = setup.scale.large_vocabulary
     label = f"Labels on the last sixteenth, vocabulary {vocabulary:,}"
-    yield _race(
-        "tail", label, setup, llama(setup.scale, vocab_size=vocabulary), text([setup.tokens], vocabulary, 1 / 16)
-    )
+    batch = text([setup.tokens], vocabulary, 1 / 16)
+    figure = _race("tail", label, setup, llama(setup.scale, vocab_size=vocabulary), batch)
+    times = figure.details["times"]
+    for key, name, rivals in (
+        ("tail", label, [name for name in times if name != TILED]),
+        ("tail-tiled", f"The same, against {TILED}", [name for name in times if name in (OURS, TILED)]),
+    ):
+        yield _compared(key, name, {rival: times[rival] for rival in rivals}, figure.details)
 
 
 def memory(setup):
     vocabulary, default = setup.scale.large_vocabulary, DEEPSPEED if setup.ranks > 1 else STOCK
-    contenders = _contenders(setup, llama(setup.scale, vocab_size=vocabulary), text([setup.tokens], vocabulary))
+    workload = setup, llama(setup.scale, vocab_size=vocabulary), text([setup.tokens], vocabulary)
+    contenders = {UNKEPT: ours(*workload, keep_attention=False)} | _contenders(*workload)
     peaks, results = {}, {}
     for name, contender in contenders.items():
         peaks[name] = _peak(setup, partial(_record, results, name, contender))
-    for key, rival in (("memory", default), ("memory-tiled", TILED)):
-        label = f"Peak memory above the model, vocabulary {vocabulary:,}, against {rival}"
-        ratio = peaks[rival] / peaks[OURS] if rival in peaks else None
-        yield Figure(key, label, ratio, "bytes", peaks, _agreement(setup, results))
+    for key, label, own, rival in (
+        ("memory", f"Peak memory above the model, vocabulary {vocabulary:,}, against {default}", OURS, default),
+        ("memory-tiled", f"The same, against {TILED}", OURS, TILED),
+        ("memory-unkept", "The same, with keep_attention off", UNKEPT, TILED),
+    ):
+        ratio = peaks[rival] / peaks[own] if rival in peaks else None
+        shown = {name: peaks[name] for name in peaks if (name != UNKEPT if key == "memory" else name in (own, rival))}
+        yield Figure(key, label, ratio, "bytes", shown, _agreement(setup, results))
 
 
 def prediction(setup):
@@ -105,21 +115,17 @@ def prediction(setup):
 
 
 def flat(setup):
-    """Half of the ranks with half of the tokens, and then all. Only the ring's buffers never grow with the length."""
+    """Half of the ranks with half of the tokens, and then all."""
     scale, sizes = setup.scale, (setup.ranks // 2, setup.ranks)
-    for key, name, config, attention in (
-        ("flat", "Llama", llama(scale), "sp_ring"),
-        ("flat-video", "Qwen3-VL with video", qwen3_vl(scale), "sp_ring"),
-        ("flat-auto", "Llama", llama(scale), setup.attention),
-    ):
+    for key, name, config in (("flat", "Llama", llama(scale)), ("flat-video", "Qwen3-VL with video", qwen3_vl(scale))):
         peaks = {}
         for size in sizes:
             tokens = scale.tokens * size
             batch = video(config, tokens, scale.frame) if key == "flat-video" else text([tokens], scale.vocabulary)
-            contender = ours(replace(setup, attention=attention), config, batch, size)
+            contender = ours(setup, config, batch, size)
             peaks[f"{tokens:,} tokens on {size}"] = _peak(setup, contender.step)
         half, whole = peaks.values()
-        label = f"Peak memory of a rank, {' against '.join(reversed(peaks))}: {name}, {attention}"
+        label = f"Peak memory of a rank, {' against '.join(reversed(peaks))}: {name}"
         yield Figure(key, label, whole / half, "bytes", peaks)
 
 
@@ -230,13 +236,17 @@ def _race(key, label, setup, config, batch, traffic=False):
 
 
 def _timed(key, label, setup, functions, details):
-    """The time of the fastest other function over ours. Each round gives a ratio, so a drift of the machine cancels."""
     times = meters.interleaved(functions, setup.rounds, setup.clock)
+    if setup.profile:
+        details = details | {"profile": {name: meters.profile(function) for name, function in functions.items()}}
+    return _compared(key, label, times, details)
+
+
+def _compared(key, label, times, details):
+    """The time of the fastest other contender over ours. Each round gives a ratio, so the machine's drift cancels."""
     others = (list(map(truediv, seconds, times[OURS])) for name, seconds in times.items() if name != OURS)
     ratios = min(others, key=median, default=[])
     details = details | {"times": times, "ratios": ratios}
-    if setup.profile:
-        details["profile"] = {name: meters.profile(function) for name, function in functions.items()}
     return Figure(key, label, median(ratios) if ratios else None, "s", _medians(times), details)
 
 

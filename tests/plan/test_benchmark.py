@@ -24,7 +24,12 @@ def test_every_row_runs_and_the_contenders_agree(tmp_path):
     assert list(results["absent"]) == ([] if importlib.util.find_spec("ringmaster") else ["ringmaster"])
     for row in ("document", "padded", "tail", "memory"):
         losses = figures[row]["details"]["losses"]
-        assert {*losses, *results["absent"]} == {"sp_train", "DeepSpeed", "DeepSpeed, tiled", "ringmaster"}
+        assert {*losses, *results["absent"]} - {contenders.UNKEPT} == {
+            "sp_train",
+            "DeepSpeed",
+            "DeepSpeed, tiled",
+            "ringmaster",
+        }
         assert max(losses.values()) == pytest.approx(min(losses.values()), rel=1e-5)
 
     # Forward, recomputation and backward each trade half of q, k, v and the output. The first two gather positions.
