@@ -180,7 +180,7 @@ def _with_logits(outputs: Any, logits: Tensor | None) -> Any:
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(logits, targets, reduction="none")
+    return nn.functional.cross_entropy(logits.float(), targets, reduction="none")  # as transformers does, also in fp64
 
 
 def _at_least_fp32(logits: Tensor) -> Tensor:

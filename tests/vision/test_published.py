@@ -60,7 +60,7 @@ def published(path):
         dist.reduce(gradient.div_(2), 0)
     if dist.get_rank() == 0:
         plain_loss, plain_gradients = step("sdpa", batch)
-        torch.testing.assert_close(loss.float(), plain_loss, rtol=1e-5, atol=0)  # transformers takes it in fp32
+        torch.testing.assert_close(loss, plain_loss, rtol=1e-5, atol=0)
         assert_exact(gradients, plain_gradients)
 
 
