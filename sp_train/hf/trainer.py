@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 
@@ -27,6 +28,7 @@ from sp_train.errors import SequenceParallelError
 from sp_train.hf.anatomy import find_sharded
 from sp_train.hf.head import keeping_logits
 from sp_train.hf.loader import SharedLoader, Sharing
+from sp_train.hf.logits import replaced
 from sp_train.hf.sharding import Sharding, sharding_of
 from sp_train.hf.stream import read_stream
 from sp_train.hf.trl import run_fused_head
@@ -138,6 +140,14 @@ class GroupTrainer(Trainer):
         with keeping_logits(self.sp_sharding):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kw)
 
+    def _wrap_model(self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any) -> nn.Module:
+        """An evaluation before training leaves the model marked as prepared, and so it would be trained without DDP."""
+        engine = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        if training and not engine and not any(isinstance(part, DistributedDataParallel) for part in model.modules()):
+            model = self.model
+            vars(model).pop("_is_accelerate_prepared", None)
+        return super()._wrap_model(model, training, *args, **kwargs)
+
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Leaves pixels on the host, where the model picks out this rank's."""
         pixels = {key: inputs[key] for key in self.sp_sharding.host_keys if key in inputs}
@@ -198,6 +208,11 @@ class GroupAccelerator(Accelerator):
         if reduction != "sum":
             return reduced
         return recursively_apply(lambda total: total / size if total.is_floating_point() else total // size, reduced)
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        autocasts = "_original_forward" in vars(model)  # already, since an evaluation
+        with replaced(self, "native_amp", self.native_amp and not autocasts):
+            return super().prepare_model(model, *args, **kwargs)
 
     def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None, **_: Any) -> Any:
         if getattr(data_loader, "_is_accelerate_prepared", False):
