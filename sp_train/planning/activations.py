@@ -91,15 +91,15 @@ def _attention(job: Job, layout: Layout, own: int) -> float:
     traded = rows * (3 * q + kv) * size * (degree > 1)  # q, k, v, the output and its gradient
     in_flight = 2 * leaving * traded  # the buffers that send and receive them
     gradients = rows * (q + kv) * FP32
-    # The CPU kernel copies k and v, and works by halves. Flash attention makes dk and dv for every query head first.
+    # The CPU kernel makes each part's gradients anew. Flash attention makes dk and dv for every query head first.
     kernel = rows * (kv + q) * size if job.cpu else rows * 3 * q * size
     homecoming = own * shape.dim * (shape.heads * size + 2 * shape.kv_heads * FP32) * (degree > 1 or len(chunks) > 1)
     returning = 2 * leaving * rows * (q + kv) * size
 
     fetched = rows * (shards - 1 if layout.fetch == "allgather" else min(shards - 1, 1))
-    fetching = fetched * kv * (3 * size + FP32) + rows * q * FP32 * (shards > 1)
-    if layout.fetch == "ring" and shards > 2:
-        fetching += 4 * fetched * kv * size  # the next keys are on their way in, and the last gradients out
+    # Beside the keys and their gradients, a ring has the next keys on their way in, and the last gradients out.
+    buffers = 4 if layout.fetch == "ring" and shards > 2 else 3
+    fetching = fetched * kv * (buffers * size + FP32) + rows * q * FP32 * (shards > 1)
 
     computing = traded + gradients + kernel + fetching
     if len(chunks) > 1:
