@@ -30,6 +30,7 @@ def use_on_cpu(path):
     sys.path.insert(0, str(path))
     warnings.filterwarnings("ignore", module="megatron")
     torch._dynamo.config.disable = True  # Megatron compiles its fused functions, which only costs time here
+    vars(torch.jit).setdefault("script", None)  # gone from torch 2.16; Megatron names it, and then uses torch.compile
     torch.cuda.current_device = lambda: "cpu"
     torch.Tensor.cuda = lambda self, *args, **kwargs: self
     type_of = torch.Tensor.type  # gradient clipping asserts a type's name
