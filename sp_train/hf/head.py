@@ -15,7 +15,7 @@ from sp_train.comm.collectives import all_reduce
 from sp_train.errors import SequenceParallelError
 from sp_train.hf.call import Call
 from sp_train.hf.layers import tiles_freely
-from sp_train.hf.logits import DeferredLogits, deferring, replaced, vocabulary_of
+from sp_train.hf.logits import DeferredLogits, deferring, is_hooked, replaced, vocabulary_of
 from sp_train.hf.router import balances_experts, with_local_routing
 from sp_train.hf.sharding import Sharding, accepts
 from sp_train.hf.stream import IGNORED
@@ -64,9 +64,8 @@ def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., An
         inputs = inputs | {"return_dict": True, "labels": _unshifted(targets).to(device)}
         inputs.pop("ignore_index", None)
 
-        if not sharding.adapter.tiled_loss or (
-            not measure and (keep_logits or model.loss_function is not ForCausalLMLoss)
-        ):
+        tileable = sharding.adapter.tiled_loss and not is_hooked(model.get_output_embeddings())
+        if not tileable or (not measure and (keep_logits or model.loss_function is not ForCausalLMLoss)):
             outputs = _with_whole_logits(model, forward, inputs, targets.to(device), count, measure)
             if not keep_logits and not measure:
                 outputs = _with_logits(outputs, None)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from sp_train.errors import UnsupportedModelError
 
+_ENGINES = ("deepspeed.", "torch.distributed.", "peft.")
+
 
 class DeferredLogits(Tensor):
     """One token's worth of zeros that stands in for the output layer's result, and records the steps applied to it.
@@ -63,7 +65,16 @@ class _Deferring(nn.Module):
 
 
 def vocabulary_of(head: Any) -> int:
+    if not hasattr(head, "weight"):  # a wrapper, such as a Sequential
+        head = [part for part in head.modules() if hasattr(part, "weight")][-1]
     return getattr(head.weight, "ds_shape", head.weight.shape)[0]  # ZeRO-3 keeps the true shape aside
+
+
+def is_hooked(head: nn.Module | None) -> bool:
+    """Whether a hook that is not an engine's waits for the output layer's whole input, result or gradient."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    hooks = (getattr(hook, "func", hook) for kind in kinds for hook in getattr(head, kind, {}).values())
+    return any(not str(getattr(hook, "__module__", "")).startswith(_ENGINES) for hook in hooks)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from sp_train.hf.adapters import Adapter
 from sp_train.hf.anatomy import Anatomy, is_checkpointed, strategy_of
 from sp_train.hf.call import Call, activate, active_call
 from sp_train.hf.cut import make_cut
+from sp_train.hf.logits import is_hooked
 from sp_train.hf.stream import Stream, read_stream
 from sp_train.layout.cost import explain
 from sp_train.memory.randomness import own_randomness
@@ -58,6 +59,7 @@ class Sharding:
         # First of all: once the ranks are known to agree, any later error is raised on all of them.
         entries = {name: value for name, value in inputs.items() if value is not None}
         modes = {"attn_implementation": strategy, "train()": model.training, "no_grad()": torch.is_grad_enabled()}
+        modes["hooks on the output layer"] = is_hooked(model.get_output_embeddings())
         if difference := disagreement(entries | modes, self.group):
             raise BatchMismatchError(
                 f"Every rank of a group must be handed the same whole batch, but {difference}. Shard the data over "
@@ -88,6 +90,13 @@ class Sharding:
             raise UnsupportedModelError(
                 f"{type(model).__name__} has not been shown to be exact with {refused[0]}. Leave it out, or say how to "
                 f'shard the model with sp_train.register_adapter("{model.config.model_type}", ...).'
+            )
+        if any(
+            getattr(config, "alora_invocation_tokens", None) for config in vars(model).get("peft_config", {}).values()
+        ):
+            raise UnsupportedModelError(
+                "Activated LoRA (alora_invocation_tokens) counts tokens from the row's end, and each rank would count "
+                "from its own. Use plain LoRA, or load the model with another attention name."
             )
         if stream.packed and not self.adapter.packing:
             raise UnsupportedModelError(

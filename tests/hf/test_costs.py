@@ -93,12 +93,12 @@ def widest_tensors(attention, training):
     batch = text_batch([tokens])
     batch["labels"][:, :-800] = -100
     labelled = []
-    model.lm_head.register_forward_pre_hook(lambda _, args: labelled.append(args[0].shape[1]))
+    model.lm_head.forward = lambda x: labelled.append(x.shape[1]) or torch.nn.Linear.forward(model.lm_head, x)
     with Operations() as operations, torch.set_grad_enabled(training):
         loss = model.train(training)(**batch).loss
         if training:
             loss.backward()
-    assert labelled == [800 // 4]
+    assert sum(labelled) == 800 // 4
     assert operations.most_rows(VOCABULARY) <= tile
     assert operations.most_rows(44) <= tile
     assert operations.most_rows(30) <= tokens // 4 + 4

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import sp_train
+from sp_train.hf.logits import is_hooked
 from tests.hf.test_text_models import with_lora
 from tests.support.parity import build, text_config
 from tests.support.training import assert_same_training, collate, fresh_engines, samples, whole_weights, zero
@@ -59,6 +60,7 @@ def loop(engine, lora):
         optimizer.step()
         plain.zero_grad()
     weights = {name.replace("_checkpoint_wrapped_module.", ""): w for name, w in whole_weights(model).items()}
+    assert not is_hooked(model.get_output_embeddings())  # an engine's hooks must not cost the tiled loss
     assert_same_training(weights, whole_weights(plain), start)
 
 

@@ -168,3 +168,23 @@ def test_dropout_differs_between_shards_and_is_replayed_by_checkpoints(ranks):
     (first, first_draw), (second, second_draw) = ranks(2, dropout_masks)
     assert 0.4 < (first == second).float().mean() < 0.6
     assert first_draw == second_draw
+
+
+def altered_head(how):
+    def alter(model):
+        if how == "wrapped":
+            model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Tanh())
+        elif how == "result":
+            model.lm_head.register_forward_hook(lambda _, args, logits: logits / 2)
+        else:
+            model.lm_head.register_forward_pre_hook(lambda _, args: args[0].cumsum(1))
+        return model
+
+    model, plain = model_pair(text_config(), "sp_ring", alter, tile_tokens=4)
+    batch = text_batch([19, 6])
+    assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
+
+
+@pytest.mark.parametrize("how", ["wrapped", "result", "input"])
+def test_a_wrapper_or_a_hook_on_the_output_layer(ranks, how):
+    ranks(2, altered_head, how)

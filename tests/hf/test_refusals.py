@@ -170,3 +170,23 @@ def on_and_off():
 
 def test_disable_undoes_every_patch_and_each_override_has_its_original(ranks):
     ranks(2, on_and_off)
+
+
+def uneven_extras():
+    import peft
+
+    model, _ = model_pair(text_config(), "sp_auto")
+    hook = model.lm_head.register_forward_hook(lambda *_: None)
+    if dist.get_rank():
+        hook.remove()
+    with pytest.raises(BatchMismatchError, match="hooks on the output layer"):
+        model(**text_batch([12]))
+    hook.remove()
+
+    lora = peft.LoraConfig(target_modules=["q_proj"], alora_invocation_tokens=[5], task_type="CAUSAL_LM")
+    with pytest.raises(UnsupportedModelError, match="alora_invocation_tokens"):
+        peft.get_peft_model(model, lora)(**text_batch([12]))
+
+
+def test_a_hook_on_one_rank_and_activated_lora(ranks):
+    ranks(2, uneven_extras)

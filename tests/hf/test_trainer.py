@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import sp_train
+from sp_train.hf.logits import is_hooked
 from tests.support.parity import assert_exact, build, text_config
 from tests.support.training import (
     arguments,
@@ -48,11 +49,14 @@ def make_trainer(folder, attention, size, data=None, trainer_options=None, colla
     return Trainer(model, args, collator, data, **trainer_options or {})
 
 
-def train(folder, attention, size, resume=None, **options):
+def train(folder, attention, size, resume=None, baseline=False, **options):
     trainer = make_trainer(folder, attention, size, **options)
+    if baseline:
+        trainer.evaluate(samples(3))
     trainer.train(resume_from_checkpoint=resume)
     if stage := (options.get("deepspeed") or {}).get("zero_optimization", {}).get("stage"):
         assert trainer.model_wrapped.zero_optimization_stage() == stage
+    assert not is_hooked(trainer.model.lm_head)  # an engine's hooks must not cost the tiled loss
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     return {
         "weights": whole_weights(trainer.model),
@@ -96,6 +100,23 @@ def test_one_group_under_zero_3_is_one_process_without_an_engine(ranks, tmp_path
     config = zero(3, train_batch_size=4)
     plain = {"deepspeed": None}
     compare(ranks, tmp_path, 2, 2, deepspeed=config, gradient_accumulation_steps=2, plain_options=plain)
+
+
+def test_an_evaluation_before_training_does_not_cost_it_ddp(ranks, tmp_path):
+    compare(ranks, tmp_path, 2, 2, baseline=True)
+
+
+def after_an_evaluation(folder, options):
+    weights = train(folder, "sp_auto", 2, baseline=True, **options)["weights"]
+    torch._dynamo.reset()
+    return weights
+
+
+@pytest.mark.parametrize("options", [{"bf16": True}, {"torch_compile_backend": "eager", "max_steps": 2}])
+def test_nor_under_autocast_or_compile(ranks, tmp_path, options):
+    first, second = ranks(2, after_an_evaluation, tmp_path, options)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not any(first[name].equal(START[name]) for name in START)
 
 
 def test_tokens_counted_on_each_device_alone(ranks, tmp_path):
