@@ -145,7 +145,7 @@ class GroupTrainer(Trainer):
         engine = self.is_deepspeed_enabled or self.is_fsdp_enabled
         if training and not engine and not any(isinstance(part, DistributedDataParallel) for part in model.modules()):
             model = self.model
-            vars(model).pop("_is_accelerate_prepared", None)
+            model.__dict__.pop("_is_accelerate_prepared", None)
         return super()._wrap_model(model, training, *args, **kwargs)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
