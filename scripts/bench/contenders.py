@@ -1,7 +1,9 @@
 """One training step of the same model on the same batch, by sp_train and by each of its peers."""
 
 import importlib
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -40,7 +42,8 @@ class Contender:
 def absence(name):
     """Why a peer cannot run here, or None."""
     try:
-        importlib.import_module(MODULES.get(name, "torch"))
+        with redirect_stdout(sys.stderr):  # DeepSpeed's log stays out of the Markdown
+            importlib.import_module(MODULES.get(name, "torch"))
     except Exception as error:  # DeepSpeed looks for compilers as it is imported, and fails in many ways
         return f"{type(error).__name__}: {error}"
     return None
