@@ -4,6 +4,7 @@ In fp64, because on these weights fp32's rounding alone is past the bound of exa
 attention give gradients that differ by more.
 """
 
+import gc
 from pathlib import Path
 
 import av
@@ -56,6 +57,7 @@ def published(path):
     batch = video_batch(path)
     assert batch["pixel_values"].shape == (1, 2, 3, 512, 512)
     loss, gradients = step("sp_auto", batch)
+    gc.collect()  # reference cycles keep the model, whose weights are 2 GB a rank
     for gradient in gradients.values():
         dist.reduce(gradient.div_(2), 0)
     if dist.get_rank() == 0:
