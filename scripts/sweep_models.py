@@ -33,15 +33,15 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from transformers.models.auto import modeling_auto
 
 import sp_train
-import sp_train.hf.parallelize
-import sp_train.hf.patches
-from sp_train.hf.anatomy import dissect
-from sp_train.hf.check.cases import Case, Sampler
-from sp_train.hf.check.ranks import sharded_step
-from sp_train.hf.check.step import build, compare, rounding, shrink, take_step
-from sp_train.hf.check.verdict import UNTRIED
-from sp_train.hf.families import FAMILIES
-from sp_train.hf.sharding import sharding_of
+import sp_train.integrations.transformers
+import sp_train.models.parallelize
+from sp_train.models.families import FAMILIES
+from sp_train.models.parts import dissect
+from sp_train.models.sharding import sharding_of
+from sp_train.verify.cases import Case, Sampler
+from sp_train.verify.ranks import sharded_step
+from sp_train.verify.step import build, compare, rounding, shrink, take_step
+from sp_train.verify.verdict import UNTRIED
 
 SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - SEEING.keys()) + sorted(SEEING)
@@ -88,7 +88,7 @@ def structural_refusal(kind, model_type):
     try:
         with torch.device("meta"):
             skeleton = kind._from_config(default_config(model_type), attn_implementation="eager")
-        sp_train.hf.parallelize.refuse_unsharded_parts(dissect(skeleton), UNTRIED)
+        sp_train.models.parallelize.refuse_unsharded_parts(dissect(skeleton), UNTRIED)
     except Exception as error:
         return str(error) if isinstance(error, sp_train.UnsupportedModelError) else None
 
@@ -262,7 +262,7 @@ def main():
 
     transformers.logging.set_verbosity_error()
     with ExitStack() as undo:  # for what `enable` imports: once here, and not in every rank
-        sp_train.hf.patches.install(undo)
+        sp_train.integrations.transformers.install(undo)
     shrink(model_class("llama"), AutoConfig.for_model("llama", num_hidden_layers=1))  # and what a first step imports
     gc.freeze()  # or every rank's first collection copies all that was imported
     args.results.parent.mkdir(parents=True, exist_ok=True)

@@ -3,8 +3,8 @@
 from sp_train import ops
 from sp_train.api import group_sampler, parallelize, token_entropy, token_logprobs
 from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
-from sp_train.hf.adapters import Adapter, register_adapter
-from sp_train.hf.recurrent.replicated import replicate_mixer
+from sp_train.models.adapters import Adapter, register_adapter
+from sp_train.models.mixers.replicated import replicate_mixer
 from sp_train.operator.function import attention
 from sp_train.operator.regions import Gather, Split, apply_plan
 from sp_train.runtime import disable, enable

@@ -18,7 +18,7 @@ def parallelize(model: Model) -> Model:
 
     Call it on every rank, before wrapping the model in DeepSpeed, DDP or FSDP. Parameter names do not change.
     """
-    from sp_train.hf.parallelize import find_and_shard
+    from sp_train.models.parallelize import find_and_shard
 
     find_and_shard(model)
     patch_deepspeed()
@@ -53,9 +53,9 @@ def token_entropy(model: nn.Module, batch: Mapping[str, Any], *, temperature: fl
 
 
 def _per_token(model: nn.Module, batch: Mapping[str, Any], temperature: float, measure: Any) -> Tensor:
-    from sp_train.hf.head import measure_tokens
-    from sp_train.hf.masks import NOT_PARALLELIZED
-    from sp_train.hf.sharding import sharding_of
+    from sp_train.models.loss import measure_tokens
+    from sp_train.models.masks import NOT_PARALLELIZED
+    from sp_train.models.sharding import sharding_of
 
     sharding = sharding_of(model)
     if sharding is None:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.groups import Group, build_group, set_current_group
 from sp_train.comm.launch import join
-from sp_train.engine import check_engine_config
 from sp_train.errors import SequenceParallelError
+from sp_train.integrations.deepspeed import check_engine_config
 from sp_train.settings import SECTION, Config, Settings, parse_settings, read_config, set_current_settings
 
 _undo = ExitStack()
@@ -57,7 +57,7 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
     set_current_group(group)
     set_current_settings(settings)
     if importlib.util.find_spec("transformers"):
-        from sp_train.hf.patches import install
+        from sp_train.integrations.transformers import install
 
         install(_undo)
         patch_deepspeed(expected=bool(engine_config.keys() - {SECTION}))
@@ -66,7 +66,7 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
 def patch_deepspeed(expected: bool = False) -> None:
     """DeepSpeed takes seconds to import, so a job that shows no sign of using it is spared."""
     if "deepspeed" in sys.modules or (expected and importlib.util.find_spec("deepspeed")):
-        from sp_train.hf.patches import install_deepspeed
+        from sp_train.integrations.transformers import install_deepspeed
 
         install_deepspeed(_undo)
 

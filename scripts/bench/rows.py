@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, masking_utils
 
+from sp_train.batch.partition import make_cut
+from sp_train.batch.unpadded import read_stream
 from sp_train.comm.groups import Group
-from sp_train.hf.call import active_call
-from sp_train.hf.cut import make_cut
-from sp_train.hf.masks import read_ranges
-from sp_train.hf.stream import read_stream
 from sp_train.kernels import torch_cpu
 from sp_train.layout.plan import make_plan
+from sp_train.models.context import active_call
+from sp_train.models.masks import read_ranges
 from sp_train.planning.activations import activations
 from sp_train.planning.job import Job
 from sp_train.planning.shape import shape_of

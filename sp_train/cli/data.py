@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from sp_train.finetune.data import add_data_arguments, data_options, load_processor
-from sp_train.finetune.data.check import Summary, judge
-from sp_train.finetune.data.encode import IGNORE, Encoder, Sample
-from sp_train.finetune.data.packing import pack
-from sp_train.finetune.data.rows import Row
-from sp_train.finetune.data.sources import all_rows, open_sources
+from sp_train.data import add_data_arguments, data_options, load_processor
+from sp_train.data.check import Summary, judge
+from sp_train.data.encode import IGNORE, Encoder, Sample
+from sp_train.data.packing import pack
+from sp_train.data.rows import Row
+from sp_train.data.sources import all_rows, open_sources
 
 BAR = 40
 SHOWN_OF_A_SPAN = 600  # characters

@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 import yaml
 
+from sp_train.data import DataOptions, add_data_arguments
 from sp_train.errors import SequenceParallelError
-from sp_train.finetune.data import DataOptions, add_data_arguments
 from sp_train.finetune.recipe import ATTENTION_NAMES, TRAINING_FIELDS, RecipeError, read_recipe
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}

@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 import sp_train
 from sp_train.comm.device import backend_name, current_device, device_type
+from sp_train.data import add_data_arguments, data_options, load_processor, prepare_data
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.finetune.data import add_data_arguments, data_options, load_processor, prepare_data
 from sp_train.layout.cost import STRATEGIES
 
 SAMPLES = 2  # of --data
@@ -45,7 +45,9 @@ def run(args: argparse.Namespace) -> int:
     if args.adapters and not os.path.isfile(args.adapters):
         raise SequenceParallelError(f"--adapters {args.adapters} is no file.")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sp_train.hf.parallelize", "transformers.trainer"])  # imported once for all ranks
+    context.set_forkserver_preload(
+        ["sp_train.models.parallelize", "transformers.trainer"]
+    )  # imported once for all ranks
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_serve, args=(rank, f"{folder}/store", args)) for rank in range(args.size)]
         try:
@@ -81,8 +83,8 @@ def _serve(rank: int, store: str, args: argparse.Namespace) -> None:
 
 def verify(args: argparse.Namespace) -> int:
     """On every rank. The first one also runs the plain model, prints, and returns the exit status."""
-    from sp_train.hf.check.ranks import sharded_step
-    from sp_train.hf.check.step import compare, rounding, take_step
+    from sp_train.verify.ranks import sharded_step
+    from sp_train.verify.step import compare, rounding, take_step
 
     sp_train.enable()
     if args.adapters:
@@ -122,8 +124,8 @@ def verify(args: argparse.Namespace) -> int:
 
 def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
     """The parallelized model, the plain one (on the first rank), and the cases."""
-    from sp_train.hf.check.cases import Sampler
-    from sp_train.hf.check.step import shrink
+    from sp_train.verify.cases import Sampler
+    from sp_train.verify.step import shrink
 
     kind, config = _read_model(args)
     cases = list(_data_cases(args)) if args.data else None
@@ -176,7 +178,7 @@ def _read_model(args: argparse.Namespace) -> tuple[Any, Any]:
 
 
 def _data_cases(args: argparse.Namespace) -> Iterator[Any]:
-    from sp_train.hf.check.cases import Case
+    from sp_train.verify.cases import Case
 
     processor = load_processor(args.model, trust_remote_code=args.trust_remote_code)
     options = data_options(args)

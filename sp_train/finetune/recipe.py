@@ -12,8 +12,8 @@ import pydantic
 import yaml
 from transformers import TrainingArguments
 
+from sp_train.data import DataOptions
 from sp_train.errors import SequenceParallelError
-from sp_train.finetune.data import DataOptions
 
 ATTENTION_NAMES = ("sp_auto", "sp_ulysses", "sp_allgather", "sp_ring")
 TRAINING_FIELDS = {f.name: f.type for f in dataclasses.fields(TrainingArguments) if f.init}

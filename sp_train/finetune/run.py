@@ -13,9 +13,9 @@ import transformers
 import sp_train
 from sp_train.comm.groups import current_group
 from sp_train.comm.launch import join
+from sp_train.data import load_processor, prepare_data
 from sp_train.errors import SequenceParallelError
 from sp_train.finetune.arguments import training_arguments, with_defaults
-from sp_train.finetune.data import load_processor, prepare_data
 from sp_train.finetune.engine import engine_config, start_deepspeed, take_shared_values, zero_stage
 from sp_train.finetune.model import load_model, read_model_config
 from sp_train.finetune.output import Output, Permission, run_settings

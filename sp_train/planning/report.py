@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from sp_train.engine import ACCUMULATION, MICRO, TOTAL
+from sp_train.integrations.deepspeed import ACCUMULATION, MICRO, TOTAL
 from sp_train.layout.cost import TIE
 from sp_train.planning.job import Job
 from sp_train.planning.memory import memory

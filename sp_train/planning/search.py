@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
-from sp_train.hf.cut import expected_masks
-from sp_train.hf.stream import Stream
+from sp_train.batch.partition import expected_masks
+from sp_train.batch.unpadded import Stream
 from sp_train.layout.cost import ACCELERATOR, CPU, MOST_CHUNKS, SAMPLED_TOKENS, TIE, Estimate, Workload, rank_layouts
 from sp_train.layout.placement import Layout
 from sp_train.planning.job import Job, Savings

@@ -14,9 +14,9 @@ from transformers import (
 )
 
 from sp_train.errors import SequenceParallelError
-from sp_train.hf.adapters import Adapter, registered_adapter
-from sp_train.hf.anatomy import dissect
-from sp_train.hf.families import tested_adapter
+from sp_train.models.adapters import Adapter, registered_adapter
+from sp_train.models.families import tested_adapter
+from sp_train.models.parts import dissect
 
 
 @dataclass(frozen=True)

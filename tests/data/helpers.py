@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from sp_train.finetune.data import DataOptions, load_processor, prepare_data
+from sp_train.data import DataOptions, load_processor, prepare_data
 from tests.support.processors import tiny_processor
 
 SMOLVLM, SMOLVLM2, SMOLLM = (

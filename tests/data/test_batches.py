@@ -13,8 +13,9 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
-from sp_train.finetune.data import DataError, check, videos
-from sp_train.finetune.data.packing import pack
+from sp_train.data import DataError, check
+from sp_train.data.media import videos
+from sp_train.data.packing import pack
 from tests.data.helpers import assert_same, batches, chat, encode, prepare, processor, write, write_video
 from tests.support.processors import VISION_FAMILIES, tiny_model
 

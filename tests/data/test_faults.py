@@ -9,10 +9,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sp_train.finetune.data import DataError, DataOptions, add_data_arguments, data_options, jsonfile, limits
-from sp_train.finetune.data.check import judge
-from sp_train.finetune.data.encode import Encoder
-from sp_train.finetune.data.rows import Place, Row
+from sp_train.data import DataError, DataOptions, add_data_arguments, data_options, jsonfile, limits
+from sp_train.data.check import judge
+from sp_train.data.encode import Encoder
+from sp_train.data.rows import Place, Row
 from tests.data.helpers import batches, chat, picture, png, prepare, processor, text, write, write_video
 
 GOOD = chat("a", "b")
@@ -124,7 +124,7 @@ def test_any_value_anywhere_gives_a_sample_or_a_message(folder, changes):
 
 
 def test_a_missing_file_in_the_last_row_is_found_before_anything_is_decoded(folder, monkeypatch):
-    monkeypatch.delattr("sp_train.finetune.data.encode.load_image")
+    monkeypatch.delattr("sp_train.data.encode.load_image")
     rows = [*[chat("?", "!", image="a.png")] * 99, chat("?", "!", image="gone.png")]
     with pytest.raises(DataError, match=r"row 100: image 'gone\.png' is missing"):
         prepare(write(folder / "x.jsonl", rows), "llava")

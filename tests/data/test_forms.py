@@ -8,7 +8,7 @@ import datasets
 import pytest
 from PIL import Image
 
-from sp_train.finetune.data import DataError
+from sp_train.data import DataError
 from tests.data.helpers import assert_same, batches, chat, data_url, encode, processor, text, tokenizer, write
 
 NAME = "qwen2_5_vl"

@@ -8,7 +8,7 @@ import transformers
 import trl
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from sp_train.finetune.data import DataError
+from sp_train.data import DataError
 from tests.data.helpers import (
     SMOLLM,
     SMOLVLM,

@@ -7,11 +7,11 @@ import pytest
 import torch
 from PIL import Image
 
-from sp_train.finetune.data import DataError, DataOptions
-from sp_train.finetune.data.conversation import Medium
-from sp_train.finetune.data.files import Finder
-from sp_train.finetune.data.images import load_image
-from sp_train.finetune.data.videos import open_video
+from sp_train.data import DataError, DataOptions
+from sp_train.data.conversation import Medium
+from sp_train.data.media.files import Finder
+from sp_train.data.media.images import load_image
+from sp_train.data.media.videos import open_video
 from tests.data.helpers import (
     SMOLVLM,
     SMOLVLM2,

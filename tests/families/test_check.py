@@ -19,8 +19,8 @@ from transformers import (
 from transformers.modeling_outputs import CausalLMOutput
 
 import sp_train
-from sp_train.hf.check import verdict
-from sp_train.hf.sharding import sharding_of
+from sp_train.models.sharding import sharding_of
+from sp_train.verify import verdict
 from tests.support.parity import (
     TINY,
     assert_same_step,
@@ -39,7 +39,7 @@ def on_two(ranks):
 
 
 def with_no_adapters(function, *args):
-    with mock.patch.dict("sp_train.hf.adapters._registered", clear=True):
+    with mock.patch.dict("sp_train.models.adapters._registered", clear=True):
         return function(*args)
 
 

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import sp_train
-from sp_train.hf.sharding import sharding_of
+from sp_train.models.sharding import sharding_of
 from tests.families.configs import HYBRIDS, family_config, with_long_memory
 from tests.support.parity import STRATEGIES, assert_same_step, build, check_cases, model_pair, text_batch, text_cases
 
@@ -53,9 +53,9 @@ def checkpointed(reentrant, lean):
     config = family_config("qwen3_next")
     sp_train.enable()
     model, plain = with_long_memory(build(config, "sp_allgather")), with_long_memory(build(config))
-    with mock.patch.dict("sp_train.hf.adapters._registered"):
+    with mock.patch.dict("sp_train.models.adapters._registered"):
         if not lean:
-            from sp_train.hf.recurrent import DELTA_NETS
+            from sp_train.models.mixers import DELTA_NETS
 
             sp_train.register_adapter("qwen3_next", sp_train.Adapter(mixers=DELTA_NETS))
         model = copy.deepcopy(sp_train.parallelize(model))

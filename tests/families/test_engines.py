@@ -71,7 +71,7 @@ def replicated():
     fresh_engines()
     sp_train.enable(size=2)
     config = text_config("lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
-    with mock.patch.dict("sp_train.hf.adapters._registered"):
+    with mock.patch.dict("sp_train.models.adapters._registered"):
         sp_train.register_adapter("lfm2", sp_train.Adapter(mixers={"Lfm2ShortConv": sp_train.replicate_mixer}))
         train(sp_train.parallelize(build(config, "sp_auto")), build(config), 3)
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from sp_train.hf.families import FAMILIES
-from sp_train.hf.vision.adapters import VISION_FAMILIES
+from sp_train.models.families import FAMILIES
+from sp_train.models.media.adapters import VISION_FAMILIES
 from tests.families.configs import DENSE, EXPERTS, HYBRIDS, family_config
-from tests.hf.test_text_models import CONFIGS
+from tests.models.test_text_models import CONFIGS
 from tests.support.parity import STRATEGIES, assert_same_step, check_cases, model_pair, text_batch, text_cases
 
 

@@ -20,7 +20,7 @@ from tests.support.processors import save_tiny_model
 def on_a_rank(*words):
     parser = argparse.ArgumentParser()
     verify.add_arguments(parser)
-    with contextlib.redirect_stdout(io.StringIO()) as printed, mock.patch.dict("sp_train.hf.adapters._registered"):
+    with contextlib.redirect_stdout(io.StringIO()) as printed, mock.patch.dict("sp_train.models.adapters._registered"):
         return verify.verify(parser.parse_args(map(str, words))), printed.getvalue()
 
 

@@ -136,7 +136,7 @@ def fill_disk_after(step, rank):
 
 def break_loader(rank, after):
     """One rank's collator raises, once it has made `after` batches."""
-    from sp_train.finetune.data.collate import Collator
+    from sp_train.data.collate import Collator
 
     made = []
 

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.utils.data import RandomSampler
 
-from sp_train.finetune.data import DataOptions, load_processor, prepare_data
+from sp_train.data import DataOptions, load_processor, prepare_data
 from tests.support.processors import save_tiny_model
 
 # 11 rows in steps of 4: each epoch ends on a short step, which no number of groups but one divides.

@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 
-from sp_train.finetune.data import DataOptions, load_processor, prepare_data
+from sp_train.data import DataOptions, load_processor, prepare_data
 from sp_train.finetune.progress import ProgressBar
 from tests.finetune.jobs import processes_of, report_engine, succeed, wait_until
 from tests.finetune.lesson import STEPS, assert_same, checkpoints, weights, write_chats

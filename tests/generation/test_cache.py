@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from sp_train.hf.generation.ledger import ROW
+from sp_train.models.generation.index import ROW
 from tests.generation.checks import eval_pair, prompt
 from tests.generation.test_greedy import LATENT, WINDOWED
 from tests.support.parity import assert_exact, gradients, model_pair, text_batch, text_config
@@ -69,7 +69,9 @@ def bounded(model_type):
     model, _ = eval_pair(text_config(model_type, num_key_value_heads=6), "sp_ring", prefill_chunk=16)
     layer, seen = (model.model.layers if model_type == "llama" else model.transformer.h)[0], []
     layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
-    with mock.patch("sp_train.hf.cut.Cut.gather", side_effect=AssertionError("the prompt's states were gathered")):
+    with mock.patch(
+        "sp_train.batch.partition.Cut.gather", side_effect=AssertionError("the prompt's states were gathered")
+    ):
         generated(model, prompt([64]), 1)
     assert seen == [8] * 4
 
@@ -84,7 +86,7 @@ def last_logits(model_type):
     batch = text_batch([17, 2, 9], side="left")
     del batch["labels"]
     for keep in (1, 3, 40):
-        with mock.patch("sp_train.hf.cut.Cut.gather", side_effect=AssertionError("all states were gathered")):
+        with mock.patch("sp_train.batch.partition.Cut.gather", side_effect=AssertionError("all states were gathered")):
             got = model(**batch, logits_to_keep=keep).logits
         wanted, real = plain(**batch, logits_to_keep=keep).logits, batch["attention_mask"][:, -keep:].bool()
         torch.testing.assert_close(got[real], wanted[real])

@@ -10,9 +10,9 @@ from transformers import GenerationConfig, Seq2SeqTrainer, Seq2SeqTrainingArgume
 import sp_train
 from tests.generation.checks import eval_pair, prompt
 from tests.generation.test_vision import media_prompt
+from tests.media.families import sample, vision_pair
 from tests.support.parity import build, text_config
 from tests.support.training import arguments, fresh_engines, zero
-from tests.vision.families import sample, vision_pair
 
 
 def under_zero3(model):

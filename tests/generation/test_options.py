@@ -13,8 +13,8 @@ from transformers import DynamicCache, GenerationConfig
 import sp_train
 from tests.generation.checks import GREEDY, assert_same, check_greedy, eval_pair, prompt
 from tests.generation.test_vision import media_prompt
+from tests.media.families import vision_pair
 from tests.support.parity import assert_same_step, model_pair, text_batch, text_config
-from tests.vision.families import vision_pair
 
 
 class Collector(list):
@@ -146,7 +146,7 @@ def refusals():
 
 def unsupported_models():
     sp_train.enable()
-    with mock.patch.dict("sp_train.hf.adapters._registered"):
+    with mock.patch.dict("sp_train.models.adapters._registered"):
         sp_train.register_adapter("llava", sp_train.Adapter(refused_inputs=("pixel_values",)))
         model, _ = vision_pair("llava")
     with pytest.raises(sp_train.UnsupportedModelError, match="with pixel_values"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.generation.checks import GREEDY, assert_same, check_greedy
-from tests.vision.families import CONFIGS, END, IMAGE, image, padded, sample, video, vision_pair
+from tests.media.families import CONFIGS, END, IMAGE, image, padded, sample, video, vision_pair
 
 NO_PLACEHOLDERS = {"suppress_tokens": list(range(IMAGE, END + 1))}
 

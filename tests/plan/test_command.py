@@ -9,7 +9,7 @@ import torch
 import sp_train
 from scripts.bench.meters import Traffic
 from sp_train.cli import main
-from sp_train.hf.call import active_call
+from sp_train.models.context import active_call
 from sp_train.planning.shape import read_config, shape_of
 from tests.support.parity import build, text_config
 

@@ -1,0 +1,1 @@
+"""Images and videos: finding, measuring, decoding and preprocessing them."""

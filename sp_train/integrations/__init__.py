@@ -1,0 +1,1 @@
+"""The only place that patches another library, or uses its private names."""

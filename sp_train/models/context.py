@@ -1,0 +1,93 @@
+"""One forward call of a parallelized model, and the object that carries it through the layers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sp_train.batch.partition import Cut
+from sp_train.kernels import Scores
+from sp_train.layout.placement import Placement
+from sp_train.layout.plan import Plan
+from sp_train.settings import Settings
+from sp_train.strategies.function import Kept
+
+
+@dataclass
+class Call:
+    owner: object  # the model's Sharding
+    cut: Cut
+    settings: Settings
+    # Set by the output head: the backbone then returns only these tokens' states, instead of all tokens' on all ranks.
+    wanted: Placement | None = None
+    last_columns: int = 0  # if not 0, the caller reads only so many of each row's last states, and no more are gathered
+    # Set by generation: `(mask function, first cached column, device)` -> the mask of a call that has a cache.
+    cached_mask: Callable[..., "CachedMask"] | None = None
+    decoding: bool = False  # whether every rank runs the same few tokens, so that only attention is sharded
+    entered: bool = False  # whether the backbone is running
+    lean: bool = False  # whether it was handed this rank's tokens only
+    # To carry recurrent layers' states from call to call, as generation does: the same dict each time, at first empty.
+    states: dict[Any, Any] | None = None
+    scratch: dict[Any, Any] = field(default_factory=dict)  # for hooks; emptied when the forward ends
+
+
+# Hooks find the call here, during the forward only. What recomputation needs travels in a ShardedMask.
+_active: ContextVar[Call | None] = ContextVar("sp_train_call", default=None)
+
+
+def active_call() -> Call | None:
+    return _active.get()
+
+
+@contextmanager
+def activate(call: Call) -> Iterator[Call]:
+    token = _active.set(call)
+    try:
+        yield call
+    finally:
+        _active.reset(token)
+        call.scratch.clear()
+
+
+class ShardedMask:
+    """What the layers are handed in place of a mask tensor. A checkpoint keeps it with the layer's other arguments.
+
+    It is no tensor on purpose: a model that computes with its mask must fail, and not carry on with a wrong one.
+    """
+
+    ndim = 4  # transformers leaves a 4D mask alone
+
+    def __init__(self, call: Call, plan: Plan | None, keep: bool = False, refusal: str | None = None) -> None:
+        self.call, self.plan, self.refusal = call, plan, refusal  # why it has no plan, for a layer that needs one
+        self._kept: list[Kept] | None = [] if keep else None
+        self._replayed = 0
+
+    @property
+    def shape(self) -> torch.Size:
+        batch, tokens = self.call.cut.stream.shape
+        return torch.Size((batch, 1, tokens, tokens))
+
+    def keeping(self) -> "ShardedMask":
+        """A copy for one checkpointed run of one layer, which keeps that run's attention results."""
+        return ShardedMask(self.call, self.plan, keep=True, refusal=self.refusal)
+
+    def next_kept(self) -> Kept | None:
+        """A fresh store for each attention call of the forward, and the same ones again, in order, in recomputation."""
+        if self._kept is None:
+            return None
+        if active_call() is self.call:
+            self._kept.append(Kept(offload=self.call.settings.offload_activations))
+            return self._kept[-1]
+        self._replayed += 1
+        return self._kept[(self._replayed - 1) % len(self._kept)]
+
+
+class CachedMask(ShardedMask):
+    """The mask of a call whose keys come from a sharded cache. It runs the attention itself."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sinks: Tensor | None) -> Tensor:
+        raise NotImplementedError

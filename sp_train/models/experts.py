@@ -1,0 +1,58 @@
+"""The router's auxiliary loss, by the model's own function, while each rank keeps only its own router logits.
+
+That function weighs the tokens by the padding mask, sums over them, and divides by the sum of the weights. So it is
+handed a mask of this rank's tokens under which both sides of such a division are first summed over the group.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from sp_train.comm.collectives import all_reduce
+from sp_train.comm.groups import Group
+from sp_train.errors import UnsupportedModelError
+from sp_train.models.context import Call, active_call
+
+WHOLE_MASK = "whole attention_mask"  # in `Call.scratch`, while the model holds the local one
+
+
+class _PartialSum(Tensor):
+    """This rank's token weights, and whatever is computed from them."""
+
+    DIVISIONS: ClassVar = (Tensor.__truediv__, Tensor.div, torch.div)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in cls.DIVISIONS and len(args) == 2 and all(isinstance(x, cls) for x in args):
+            call = active_call()
+            assert call is not None
+            return _total(args[0], call.cut.group) / _total(args[1], call.cut.group)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _total(part: Tensor, group: Group) -> Tensor:
+    return all_reduce(part.as_subclass(Tensor), group)
+
+
+def balances_experts(model: Any, inputs: dict[str, Any]) -> bool:
+    wanted = inputs.get("output_router_logits")
+    if wanted is None:
+        wanted = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return bool(wanted) and "load_balancing_loss_func" in inspect.unwrap(type(model).forward).__code__.co_names
+
+
+def with_local_routing(call: Call, forward: Callable[..., Any], **inputs: Any) -> Any:
+    """Runs a language model's forward. Its result has no router logits, since no rank holds them all."""
+    cut = call.cut
+    call.scratch[WHOLE_MASK] = inputs.get("attention_mask")
+    weights = torch.full((1, len(cut.rows)), bool(len(cut.own)), device=inputs["labels"].device)
+    outputs = forward(**inputs | {"attention_mask": weights.as_subclass(_PartialSum)})
+    if isinstance(outputs.loss, _PartialSum):
+        raise UnsupportedModelError(
+            "The model's auxiliary loss is no mean over tokens, so it needs the whole batch's router logits. "
+            "Set keep_logits=True in sp_train.enable."
+        )
+    return type(outputs)(**{**outputs, "router_logits": None})

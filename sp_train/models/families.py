@@ -1,0 +1,42 @@
+"""The model types that the test suite shows to be exact."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers import AutoConfig
+
+from sp_train.models.adapters import Adapter
+from sp_train.models.media.adapters import VISION_FAMILIES
+from sp_train.models.mixers import DELTA_NETS
+
+LEAN = Adapter(lean=True)
+HYBRID = Adapter(lean=True, mixers=DELTA_NETS)
+
+FAMILIES: dict[str, Adapter] = {
+    "deepseek_v3": LEAN,
+    "gemma2": LEAN,
+    "gemma3_text": LEAN,
+    "gpt_oss": LEAN,
+    "llama": LEAN,
+    "mistral": LEAN,
+    "mixtral": LEAN,
+    "olmo2": LEAN,
+    "phi3": LEAN,
+    "qwen2": LEAN,
+    "qwen2_moe": LEAN,
+    "qwen3": LEAN,
+    "qwen3_moe": LEAN,
+    "qwen3_5_moe_text": HYBRID,
+    "qwen3_5_text": HYBRID,
+    "qwen3_next": HYBRID,
+    **VISION_FAMILIES,
+}
+
+
+def tested_adapter(config: Any) -> Adapter | None:
+    """A type such as LLaVA wraps any language model, and counts as tested only around one that is."""
+    adapter = FAMILIES.get(config.model_type)
+    if adapter is None or config.sub_configs.get("text_config") is not AutoConfig:
+        return adapter
+    inner = FAMILIES.get(config.text_config.model_type)
+    return replace(inner, positions=adapter.positions, media=adapter.media) if inner and inner.lean else None

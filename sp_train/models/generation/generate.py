@@ -1,0 +1,151 @@
+"""The `generate` of a parallelized model: transformers' own, with a few of the model's methods shadowed meanwhile."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from inspect import signature
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from transformers import GenerationConfig, GenerationMixin
+from transformers.distributed.fsdp import is_fsdp_managed_module
+
+from sp_train.comm.agreement import disagreement
+from sp_train.comm.device import current_device
+from sp_train.errors import BatchMismatchError, SequenceParallelError
+from sp_train.models.generation.cache import ShardedCache
+from sp_train.models.generation.lockstep import AgreedStop, first_ranks_randomness
+from sp_train.models.generation.prefill import prefill
+from sp_train.models.generation.recurrent import mixers_of, run_mixer
+from sp_train.models.generation.step import step
+from sp_train.models.logits import replaced
+from sp_train.models.sharding import Sharding, sharding_of
+
+POSITIONAL = list(signature(GenerationMixin.generate).parameters)[1:]
+# Each decoding mode that is refused, and the arguments that choose it.
+MODES = {
+    "beam_search": "num_beams",
+    "beam_sample": "num_beams",
+    "group_beam_search": "num_beams and num_beam_groups",
+    "constrained_beam_search": "constraints and force_words_ids",
+    "contrastive_search": "penalty_alpha",
+    "dola_generation": "dola_layers",
+    "assisted_generation": "assistant_model, prompt_lookup_num_tokens, assistant_early_exit and use_mtp",
+}
+
+
+def hook_generate(model: Any) -> None:
+    """A bound method, so that a deep copy is a model of its own. peft and the Trainer call it by name."""
+    vars(model).update(_sp_train_generate=model.generate, generate=MethodType(generate, model))
+
+
+def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' `generate`, with a sharded cache. Call it with the same arguments on all ranks of a group."""
+    sharding = sharding_of(model)
+    assert sharding is not None
+    arguments = dict(zip(POSITIONAL, args, strict=False), **kwargs)
+    _check_agreement(sharding, arguments)
+    _check_arguments(arguments)
+    if in_step := sharding.group.count > 1 and _gathers_weights(model):
+        kwargs["synced_gpus"] = True
+    generation = Generation(sharding, arguments.get("assistant_model"), in_step)
+
+    with ExitStack() as stack:
+        for name, around in {
+            "forward": generation.forward,
+            "_prepare_generation_config": generation.configure,
+            "_maybe_prepare_encoder_kwargs_for_generation": generation.encode,
+            "_get_stopping_criteria": generation.stopping_criteria,
+        }.items():
+            own = getattr(model, name)  # `generate` reads the signature of `forward`
+            stack.enter_context(replaced(model, name, functools.wraps(own)(functools.partial(around, own))))
+        for module in mixers_of(sharding):
+            stack.enter_context(replaced(module, "forward", functools.partial(run_mixer, module, module.forward)))
+        for module in model.modules():
+            if getattr(module, "gradient_checkpointing", False):  # in training mode, such a layer drops its cache
+                stack.enter_context(replaced(module, "gradient_checkpointing", False))
+        stack.enter_context(first_ranks_randomness(sharding.group))
+        return vars(model)["_sp_train_generate"](*args, **kwargs)
+
+
+@dataclass
+class Generation:
+    """One call of `generate`. Each method takes the model's own as its first argument."""
+
+    sharding: Sharding
+    assistant: nn.Module | None
+    in_step: bool  # whether all groups must run equally many forwards
+    chunk: int | None = None
+
+    def configure(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        config, model_kwargs = own(*args, **kwargs)
+        mode = config.get_generation_mode(self.assistant).value
+        if mode not in ("greedy_search", "sample"):
+            raise SequenceParallelError(
+                f"{mode} is not supported on a sharded cache: only greedy search and sampling are. Unset "
+                f"{MODES.get(mode, 'its arguments')}, in the call and in model.generation_config."
+            )
+        _check_arguments({name: getattr(config, name) for name in ("cache_implementation", "token_healing")})
+        if self.in_step and self.sharding.adapter.media and config.num_return_sequences > 1:
+            raise SequenceParallelError(
+                "With num_return_sequences above 1, transformers runs the vision tower in some groups only, and under "
+                "ZeRO-3 or FSDP the others would wait. Repeat the prompt in the batch instead."
+            )
+        self.chunk = config.prefill_chunk_size or self.sharding.settings.prefill_chunk
+        if self.chunk is not None and (type(self.chunk) is not int or self.chunk < 1):
+            raise SequenceParallelError(f"prefill_chunk_size={self.chunk!r} must be a whole number above 0.")
+        config.prefill_chunk_size = None  # or transformers would cut the prompt too
+        return config, model_kwargs
+
+    def encode(self, own: Callable[..., Any], ids: Any, model_kwargs: dict[str, Any], name: str, config: Any) -> Any:
+        """transformers would encode every image on every rank. An adapter divides them, in the forward."""
+        adapter = self.sharding.adapter
+        if adapter.media and config.num_return_sequences == 1:  # only features can be repeated
+            return model_kwargs
+        if any(model_kwargs.get(key) is not None for key in adapter.refused_inputs):  # for the forward to refuse
+            return model_kwargs
+        pixels = {key: model_kwargs[key] for key in self.sharding.host_keys if model_kwargs.get(key) is not None}
+        return own(ids, model_kwargs | {key: value.to(current_device()) for key, value in pixels.items()}, name, config)
+
+    def stopping_criteria(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> AgreedStop:
+        return AgreedStop(own(*args, **kwargs), self.sharding.group)
+
+    def forward(self, own: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+        inputs = dict(zip(signature(own).parameters, args, strict=False), **inputs) if args else inputs
+        if isinstance(cache := inputs.get("cache"), ShardedCache):
+            return step(self.sharding, own, inputs, cache)
+        if inputs.get("use_cache"):  # transformers' own cache is still empty, and is dropped
+            return prefill(self.sharding, own, inputs, self.chunk, self.in_step)
+        return own(**inputs)
+
+
+def _check_agreement(sharding: Sharding, arguments: dict[str, Any]) -> None:
+    """First of all: once the ranks are known to agree, any later error is raised on all of them."""
+    entries = {"model.generation_config": sharding.anatomy.model.generation_config, **arguments}
+    entries = {
+        name: value.to_dict() if isinstance(value, GenerationConfig) else value
+        for name, value in entries.items()
+        if value is not None and name != "streamer"  # usually one rank prints
+    }
+    if difference := disagreement(entries, sharding.group):
+        raise BatchMismatchError(f"Every rank of a group must call generate with the same arguments, but {difference}.")
+
+
+def _check_arguments(arguments: dict[str, Any]) -> None:
+    for name in ("cache", "past_key_values", "cache_params"):
+        if arguments.get(name) is not None:
+            raise SequenceParallelError(
+                f"A parallelized model makes its own, sharded cache. Leave {name} out, and pass the whole prompt."
+            )
+    for name in ("custom_generate", "token_healing"):
+        if arguments.get(name):
+            raise SequenceParallelError(f"{name} is not supported on a sharded cache. Leave it out.")
+    if (kind := arguments.get("cache_implementation")) not in (None, "dynamic", "hybrid"):
+        raise SequenceParallelError(f"cache_implementation={kind!r} cannot be sharded. Set it to None.")
+
+
+def _gathers_weights(model: nn.Module) -> bool:
+    """Whether a forward is a collective of the whole world. transformers knows of ZeRO-3 only under a Trainer."""
+    return any(hasattr(p, "ds_id") for p in model.parameters()) or any(map(is_fsdp_managed_module, model.modules()))

@@ -1,0 +1,41 @@
+"""What the masks of a prefill chunk and of a decoding step have in common."""
+
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from sp_train.errors import UnsupportedModelError
+from sp_train.kernels import Scores
+from sp_train.layout.ranges import Ranges
+from sp_train.models.context import CachedMask, Call
+from sp_train.models.generation.cache import ShardedCache
+from sp_train.models.generation.index import Ledger
+
+P = TypeVar("P")
+
+
+class LedgerMask(CachedMask, Generic[P]):
+    """`ranges` are in key numbers. A mask serves one kind of layer, and the first that uses it shows which."""
+
+    def __init__(self, call: Call, cache: ShardedCache, ranges: Ranges) -> None:
+        super().__init__(call, None)
+        self.cache, self.ranges = cache, ranges
+        self._bound: tuple[Ledger, P] | None = None
+
+    def plan_for(self, ledger: Ledger) -> P:
+        raise NotImplementedError
+
+    def run(self, query: Tensor, k: Tensor, v: Tensor, plan: P, scores: Scores, sinks: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sinks: Tensor | None) -> Tensor:
+        if self._bound is None and (latest := self.cache.progress.latest):
+            self._bound = latest, self.plan_for(latest)
+        if self._bound is None or (key.shape[0], key.shape[2]) != (1, max(len(self._bound[0].own), 1)):
+            raise UnsupportedModelError(
+                "The model attends to other keys than its cache returns, so the cache cannot be sharded. Generate "
+                "with use_cache=False, or load the model with another attention name."
+            )
+        ledger, plan = self._bound
+        k, v = (states[0].transpose(0, 1)[: len(ledger.own)] for states in (key, value))
+        return self.run(query, k, v, plan, scores, sinks)

@@ -1,0 +1,55 @@
+"""Recurrent layers are sharded in the prefill only. Their states then go to the cache, and their own code decodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from sp_train.comm.collectives import all_gather, gather_integers
+from sp_train.comm.groups import Group
+from sp_train.errors import UnsupportedModelError
+from sp_train.models.context import active_call
+from sp_train.models.generation.cache import ShardedCache
+from sp_train.models.mixers.delta_net import State
+from sp_train.models.sharding import Sharding
+
+
+def mixers_of(sharding: Sharding) -> list[Any]:
+    return [module for module in sharding.anatomy.decoder.modules() if type(module).__name__ in sharding.adapter.mixers]
+
+
+def run_mixer(module: nn.Module, sharded: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (call := active_call()) and call.decoding:
+        return type(module).forward(module, *args, **kwargs)
+
+    def uncached(value: Any) -> Any:
+        return None if isinstance(value, ShardedCache) else value
+
+    return sharded(*map(uncached, args), **{name: uncached(value) for name, value in kwargs.items()})
+
+
+def hand_over_states(sharding: Sharding, states: dict[Any, Any], cache: ShardedCache) -> None:
+    mixers = mixers_of(sharding)
+    if sum(cache.is_linear) > len(mixers):
+        raise UnsupportedModelError(
+            "The model caches states that no sharded layer accounts for. Generate with use_cache=False, or load the "
+            "model with another attention name."
+        )
+    for module in mixers:
+        state = states.get(module)
+        if not isinstance(state, State) or state.convolution is None or state.recurrence is None:
+            raise UnsupportedModelError(
+                f"{type(module).__name__} leaves no state that decoding could go on from. Generate with "
+                "use_cache=False, or load the model with another attention name."
+            )
+        # The model keeps one more input than the next token reads.
+        inputs = nn.functional.pad(state.convolution.transpose(1, 2), (1, 0))
+        cache.update_conv_state(inputs, module.layer_idx, conv_kernel_size=inputs.shape[2])
+        cache.update_recurrent_state(_all_heads(state.recurrence, module.head_v_dim, sharding.group), module.layer_idx)
+
+
+def _all_heads(own: Tensor, value_dim: int, group: Group) -> Tensor:
+    """From `[batch, this rank's heads, key dim, a part of the value dim]` to `[batch, heads, key dim, value dim]`."""
+    counts = [count for (count,) in gather_integers([own.shape[1]], group)]
+    parts = all_gather(own.transpose(0, 1), counts, group).unflatten(0, (-1, value_dim // own.shape[3]))
+    return parts.permute(2, 0, 3, 1, 4).flatten(3)

@@ -1,0 +1,85 @@
+"""Turns a model's own mask function into key ranges, and those into a plan."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sp_train.batch.unpadded import Stream
+from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.layout.plan import make_plan
+from sp_train.layout.ranges import Ranges, search
+from sp_train.models.context import ShardedMask, active_call
+
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (row, head, query, key) -> whether it is seen
+SPOT_CHECKS = 2**14  # pairs of a query and a key, and one more for every 16 tokens
+
+NOT_PARALLELIZED = (
+    'This model has an "sp_" attention name, but was not parallelized. Call sp_train.parallelize(model) after loading '
+    "it, or hand it to a Trainer after sp_train.enable()."
+)
+
+
+@torch.compiler.disable
+def sharded_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: MaskFunction,
+    attention_mask: Any = None,
+    kv_offset: int = 0,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> ShardedMask:
+    """What `AttentionMaskInterface` calls for the `sp_` names."""
+    if isinstance(attention_mask, ShardedMask):  # a wrapper model has made it already
+        return attention_mask
+    call = active_call()
+    if call is None:
+        raise SequenceParallelError(NOT_PARALLELIZED)
+    if call.decoding and call.cached_mask:
+        return call.cached_mask(mask_function, kv_offset, torch.device(device))
+    cut = call.cut
+    expected = (1, len(cut.rows)) if call.lean else cut.stream.shape
+    if not call.decoding and ((batch_size, q_length) != expected or kv_length != q_length):
+        raise UnsupportedModelError(
+            f"The model asks for a mask of {q_length} queries and {kv_length} keys, for {expected[1]} tokens. "
+            "Cross-attention and tokens that the model inserts cannot be sharded. Load it with another attention name."
+        )
+    if call.cached_mask:
+        return call.cached_mask(mask_function, kv_offset, torch.device(device))
+    try:
+        ranges = read_ranges(mask_function, cut.stream, torch.device(device))
+    except UnsupportedModelError as error:  # models also make masks that no layer uses, such as a window of 0
+        return ShardedMask(call, None, refusal=str(error))
+    return ShardedMask(call, make_plan(ranges, cut.placement, cut.placement, cut.layout, cut.group.rank))
+
+
+def read_ranges(mask_function: MaskFunction, stream: Stream, device: torch.device) -> Ranges:
+    """The mask over the stream. It is evaluated on the whole batch's indices, and no document sees another."""
+    slots = stream.slots.to(device)
+    row, column, head = slots // stream.shape[1], slots % stream.shape[1], slots.new_zeros(())
+    start, end = (stream.per_token(edge).to(device) for edge in (stream.borders[:-1], stream.borders[1:]))
+
+    def sees(keys: Tensor, queries: Tensor | slice = slice(None)) -> Tensor:
+        return mask_function(row[queries], head, column[queries], column[keys]).expand(keys.shape)
+
+    own = torch.arange(len(stream), device=device)
+    lo, hi = search(sees, own, start, end)
+
+    if len(stream):
+        # Keys at every scale of distance, the query's own included. Seeded, so that all ranks reach the same verdict.
+        count = min(SPOT_CHECKS + len(stream) // 16, 8 * len(stream) * int(stream.borders.diff().max()))
+        where, scale, side = torch.rand(3, count, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+        queries = (where * len(stream)).long().clamp_(max=len(stream) - 1)
+        room = torch.where(side < 0.5, start[queries] - queries, end[queries] - 1 - queries)
+        keys = queries + room.sign() * ((room.abs() + 2) ** scale - 1).long().minimum(room.abs())
+        wrong = sees(keys, queries) != ((lo[queries] <= keys) & (keys < hi[queries]))
+        if wrong.any():
+            raise UnsupportedModelError(
+                f"The model's mask does not show token {int(column[queries[wrong][0]])} one unbroken range of keys "
+                "around itself, so it cannot be sharded. Load the model with another attention name."
+            )
+    return Ranges(lo.cpu(), hi.cpu())

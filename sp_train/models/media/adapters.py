@@ -1,0 +1,38 @@
+"""The vision-language model types that the test suite shows to be exact. All go the lean way."""
+
+from dataclasses import replace
+
+from sp_train.models.adapters import Adapter
+from sp_train.models.media.division import DividedMedia
+from sp_train.models.media.positions import multimodal_positions
+from sp_train.models.media.towers import (
+    FEATURE_CHOICE,
+    AnyResolutionImages,
+    PaddedTiles,
+    PatchGrids,
+    PooledFrames,
+    Tiles,
+)
+from sp_train.models.mixers import DELTA_NETS
+
+QWEN = Adapter(lean=True, positions=multimodal_positions, media=DividedMedia((PatchGrids(),)))
+IDEFICS = Adapter(lean=True, media=DividedMedia((PaddedTiles(),)))
+LLAVA_TILES = Tiles((*FEATURE_CHOICE, "interpolate_pos_encoding"), sized=True)
+
+VISION_FAMILIES: dict[str, Adapter] = {
+    "gemma3": Adapter(lean=True, media=DividedMedia((Tiles(),), stacked=("image",))),
+    "glm4v": replace(QWEN, media=DividedMedia((PatchGrids(),), one_placeholder=True)),
+    "idefics3": IDEFICS,
+    "internvl": Adapter(lean=True, media=DividedMedia((Tiles(FEATURE_CHOICE),), stacked=("image",))),
+    "llava": Adapter(lean=True, media=DividedMedia((LLAVA_TILES,))),
+    "llava_onevision": Adapter(
+        lean=True, media=DividedMedia((AnyResolutionImages(), PooledFrames()), stacked=("video",))
+    ),
+    "qwen2_5_vl": QWEN,
+    "qwen2_vl": QWEN,
+    "qwen3_5": replace(QWEN, mixers=DELTA_NETS),
+    "qwen3_5_moe": replace(QWEN, mixers=DELTA_NETS),
+    "qwen3_vl": QWEN,
+    "qwen3_vl_moe": QWEN,
+    "smolvlm": IDEFICS,
+}

@@ -1,0 +1,95 @@
+"""Shards a gated delta net. Its own forward runs, and finds our functions in place of the two that mix tokens."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from sp_train.errors import UnsupportedModelError
+from sp_train.models.attention import with_filler
+from sp_train.models.context import Call
+from sp_train.models.mixers.convolution import convolve
+from sp_train.models.mixers.order import Timeline, wrap_mixer
+from sp_train.models.mixers.recurrence import recur
+
+CONVOLUTION, RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
+
+
+@dataclass
+class State:
+    """What one layer carries from a call to the next, in `Call.states`. A row with no tokens keeps its own."""
+
+    convolution: Tensor | None = None  # [batch, kernel size - 1, channels], the last inputs, alike on every rank
+    recurrence: Tensor | None = None  # [batch, this rank's heads, key dim, value dim]
+
+
+def shard_delta_net(module: nn.Module) -> None:
+    if missing := {CONVOLUTION, RULE} - set(_own_forward(module).__code__.co_names):
+        raise UnsupportedModelError(
+            f"{type(module).__name__} does not call {missing.pop()}, which is where sp_train shards it. Install the "
+            "transformers release that sp_train was tested with, or load the model with another attention name."
+        )
+    wrap_mixer(module, _mix)
+
+
+def _own_forward(module: nn.Module) -> FunctionType:
+    return inspect.unwrap(type(module).forward)
+
+
+def _mix(module: nn.Module, call: Call, timeline: Timeline, *args: Any, **kwargs: Any) -> Tensor:
+    forward = _own_forward(module)
+    names, state = forward.__globals__, None if call.states is None else call.states.setdefault(module, State())
+    # Each layer has a copy of the rule, which may have become a kernel from the hub.
+    rule = getattr(module, "_kernel_funcs", {}).get(getattr(names[RULE], "kernel_layer_name", None), names[RULE])
+    ours = {
+        CONVOLUTION: partial(_convolution, names[CONVOLUTION], timeline, state),
+        RULE: partial(_rule, rule, timeline, state),
+    }
+    # The same code in a namespace of its own, so that the model's Python module, and every other model, is untouched.
+    rebound = FunctionType(forward.__code__, names | ours, None, forward.__defaults__, forward.__closure__)
+    return rebound(module, *args, **kwargs)
+
+
+def _convolution(
+    own: Callable[..., Tensor],
+    timeline: Timeline,
+    state: State | None,
+    conv1d: nn.Conv1d,
+    inputs: Tensor,  # [1, channels, tokens]
+    cache: None,
+    layer_idx: int,
+    activation: str | None = None,
+    **_: Any,
+) -> Tensor:
+    def kernel(rows: Tensor) -> Tensor:
+        return own(conv1d, rows.T[None], None, layer_idx, activation=activation)[0].T
+
+    rows, reach = inputs[0].T[: len(timeline.own)], conv1d.kernel_size[0] - 1
+    if state and state.convolution is None:
+        state.convolution = rows.new_zeros(timeline.batch, reach, rows.shape[1])
+    out, ends = convolve(kernel, rows, reach, timeline, state.convolution if state else None)
+    if state:
+        state.convolution = ends
+    return with_filler(out).T[None]
+
+
+def _rule(
+    own: Callable[..., Any],
+    timeline: Timeline,
+    state: State | None,
+    *qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    rule = partial(own, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
+    inputs = [x[0, : len(timeline.own)] for x in (*qkv, g, beta)]
+    out, ends = recur(rule, inputs, timeline, state.recurrence if state else None, carry=state is not None)
+    if state:
+        state.recurrence = ends
+    return with_filler(out)[None], None

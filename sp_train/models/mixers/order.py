@@ -1,0 +1,106 @@
+"""The tokens as a convolution or a recurrence sees them, and how a call reaches such a layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sp_train.batch.partition import Cut
+from sp_train.comm.groups import Group
+from sp_train.errors import UnsupportedModelError
+from sp_train.layout.placement import Placement
+from sp_train.layout.rows import Rows
+from sp_train.models.attention import with_filler
+from sp_train.models.context import Call, ShardedMask, active_call
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The stream, with the padding *inside* documents put back: a plain model's state runs on through it, on zeros."""
+
+    placement: Placement  # each rank's tokens, and then its share of that padding
+    borders: Tensor
+    rows: Tensor  # the batch row of each document
+    batch: int
+    group: Group
+
+    @classmethod
+    def of(cls, cut: Cut) -> "Timeline":
+        if "timeline" not in vars(cut):  # once for all layers, and for their recomputation
+            stream = cut.stream
+            firsts, lasts = stream.slots[stream.borders[:-1]], stream.slots[stream.borders[1:] - 1]
+            borders = nn.functional.pad((lasts + 1 - firsts).cumsum(0), (1, 0))
+            times = stream.slots + stream.per_token(borders[:-1] - firsts)
+            gaps = torch.ones(int(borders[-1]), dtype=torch.bool).index_fill_(0, times, False).nonzero().flatten()
+            shares = zip(cut.placement.owned, gaps.tensor_split(cut.group.size), strict=True)
+            placement = Placement(tuple(torch.cat([times[own], share]) for own, share in shares))
+            vars(cut)["timeline"] = cls(placement, borders, firsts // stream.shape[1], stream.shape[0], cut.group)
+        return vars(cut)["timeline"]
+
+    @property
+    def own(self) -> Tensor:
+        return self.placement.owned[self.group.rank]
+
+    @cached_property
+    def by_rank(self) -> Rows:
+        """From the order of time to the ranks' rows end to end."""
+        return Rows(torch.cat(self.placement.owned))
+
+    @cached_property
+    def by_time(self) -> Rows:
+        return Rows(self.by_rank.index.argsort())
+
+
+# (module, the call, its timeline, [1, this rank's rows or a filler, width], the other arguments) -> as the module
+Mix = Callable[..., Any]
+
+
+def wrap_mixer(module: nn.Module, mix: Mix) -> None:
+    """Makes `mix` the module's forward. It is handed no mask, and zeros for padding."""
+
+    @torch.compiler.disable
+    def forward(module: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        call = _call_of(module, (*args, *kwargs.values()))
+        timeline, count = Timeline.of(call.cut), len(call.cut.own)
+        rows = hidden_states[0, :count]
+        if gaps := len(timeline.own) - count:
+            rows = nn.functional.pad(rows, (0, 0, 0, gaps))
+        args, kwargs = tuple(map(_unmasked, args)), {name: _unmasked(value) for name, value in kwargs.items()}
+        return with_filler(mix(module, call, timeline, with_filler(rows)[None], *args, **kwargs)[0, :count])[None]
+
+    module.forward = MethodType(forward, module)
+    _exempt_from_hub_kernels(module)
+
+
+def _exempt_from_hub_kernels(module: nn.Module) -> None:
+    """Each `train()` and `eval()` sets the forward of a layer that has a hub kernel anew, unless its class objects."""
+    kind: Any = type(module)
+    if (condition := getattr(kind, "kernel_condition", None)) and not isinstance(condition, _Unsharded):
+        kind.kernel_condition = _Unsharded(condition)
+    vars(module)["_sp_train_mixer"] = True
+
+
+@dataclass(frozen=True)
+class _Unsharded:
+    condition: Callable[[nn.Module], bool]
+
+    def __call__(self, module: nn.Module) -> bool:
+        return "_sp_train_mixer" not in vars(module) and self.condition(module)
+
+
+def _call_of(module: nn.Module, arguments: tuple) -> Call:
+    call = next((value.call for value in arguments if isinstance(value, ShardedMask)), active_call())
+    if call is None:
+        raise UnsupportedModelError(
+            f"{type(module).__name__} is not handed its layer's attention_mask, so it can neither be called alone nor "
+            "be recomputed. Call the whole model, without gradient checkpointing."
+        )
+    return call
+
+
+def _unmasked(value: Any) -> Any:
+    return None if isinstance(value, ShardedMask) else value

@@ -1,0 +1,45 @@
+"""The way out for any other layer that mixes tokens: every rank runs it on whole documents."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sp_train.comm.collectives import all_gather
+from sp_train.errors import UnsupportedModelError
+from sp_train.layout.rows import Rows
+from sp_train.models.context import Call
+from sp_train.models.mixers.order import Timeline, wrap_mixer
+
+
+def replicate_mixer(module: nn.Module) -> None:
+    """For `Adapter.mixers`. It suits any module from `hidden_states` `[batch, tokens, width]` to the same.
+
+    The module is called on each document alone, with no mask. Its own work and memory do not divide.
+    """
+    wrap_mixer(module, _mix)
+    # Groups differ in their numbers of documents, so ZeRO-3 has to gather the module's weights all at once.
+    vars(module)["_sp_train_replicated"] = True
+    module.register_forward_pre_hook(_positional, with_kwargs=True, prepend=True)
+
+
+def _positional(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """ZeRO-3 takes such a module's backward to be over when that of its positional inputs is."""
+    kwargs = dict(kwargs)
+    states, *rest = args or [kwargs.pop("hidden_states")]
+    if torch.is_grad_enabled() and not states.requires_grad:
+        states = states.detach().requires_grad_()
+    return (states, *rest), kwargs
+
+
+def _mix(module: nn.Module, call: Call, timeline: Timeline, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if call.cached_mask is not None or call.decoding:
+        raise UnsupportedModelError(
+            f"{type(module).__name__} is replicated, and keeps no state for generation. Generate with the plain model."
+        )
+    forward: Callable[..., Tensor] = type(module).forward
+    whole = timeline.by_time.take(all_gather(states[0, : len(timeline.own)], timeline.placement.counts, timeline.group))
+    documents = whole.split(timeline.borders.diff().tolist())
+    mixed = torch.cat([forward(module, document[None], *args, **kwargs)[0] for document in documents] or [whole])
+    return Rows(timeline.own).take(mixed)[None]

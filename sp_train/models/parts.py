@@ -1,0 +1,55 @@
+"""Finds the parts of a transformers model."""
+
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from sp_train.errors import UnsupportedModelError
+from sp_train.models.attention import ATTENTION_NAMES
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    model: PreTrainedModel  # with its head, if it has one
+    backbone: PreTrainedModel  # ids and pixels in, hidden states out
+    decoder: PreTrainedModel  # the language model inside it, or the same
+    layers: tuple[nn.Module, ...]
+
+
+def find_sharded(model: nn.Module) -> PreTrainedModel | None:
+    """The outermost transformers model with an `sp_` attention name, inside any wrappers: peft, DDP, an engine."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and strategy_of(module):
+            return module
+    return None
+
+
+def strategy_of(model: PreTrainedModel) -> str | None:
+    return ATTENTION_NAMES.get(model.config.get_text_config()._attn_implementation)
+
+
+def is_checkpointed(layer: nn.Module) -> bool:
+    return layer.training and bool(getattr(layer, "gradient_checkpointing", False))
+
+
+def dissect(model: PreTrainedModel) -> Anatomy:
+    name, text = type(model).__name__, model.config.get_text_config()
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise UnsupportedModelError(f"{name} is an encoder-decoder model. Load it with another attention name.")
+    # Innermost last. Wrappers often copy the text configuration, so it is known by its class.
+    decoders = [m for m in model.modules() if isinstance(m, PreTrainedModel) and type(m.config) is type(text)]
+    for decoder in reversed(decoders):
+        stacks = [stack for stack in _stacks(decoder) if len(stack) >= getattr(text, "num_hidden_layers", 1)]
+        if stacks:
+            layers = tuple(stacks[0])[: getattr(text, "num_hidden_layers", None)]
+            base = model.base_model
+            encloses = base is not model and any(module is decoder for module in base.modules())
+            return Anatomy(model, base if encloses or not model.can_generate() else decoder, decoder, layers)
+    raise UnsupportedModelError(f"Found no stack of decoder layers in {name}. Load it with another attention name.")
+
+
+def _stacks(decoder: nn.Module) -> list[nn.ModuleList]:
+    """Lists of modules that have parts of their own, outermost first."""
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+    return [modules for modules in lists if len(modules) and all(any(True for _ in m.children()) for m in modules)]

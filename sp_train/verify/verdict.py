@@ -1,0 +1,144 @@
+"""Decides how a model from outside the table is sharded, by trying each way on a shrunken copy."""
+
+import copy
+import inspect
+import logging
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch.distributed as dist
+from transformers import PreTrainedModel
+
+from sp_train.comm.groups import Group
+from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.models.adapters import Adapter
+from sp_train.models.mixers import DELTA_NETS
+from sp_train.models.parts import Anatomy
+from sp_train.models.sharding import predicts_tokens
+from sp_train.settings import Settings
+from sp_train.verify.blame import first_to_differ, tracing, where_raised
+from sp_train.verify.cases import TOKEN_TYPES, Case
+from sp_train.verify.step import Small, Step, compare, shrink, take_step
+from sp_train.verify.threads import apart_from_the_job, simulate
+
+logger = logging.getLogger("sp_train")
+
+Shard = Callable[[PreTrainedModel, Adapter, Settings, Group], None]
+
+UNTRIED = Adapter(mixers=DELTA_NETS)
+SETTINGS = Settings(kernel="reference", tile_tokens=16)
+# Rounding in a deep random model can pass the bound of "exact". A real difference passes it thousands of times over.
+MARGIN = 20
+TEXT_INPUTS = re.compile(
+    r"self|kwargs|input_ids|inputs_embeds|attention_mask|position_ids|(shift_)?labels|.*logits_to_keep|"
+    r"(use_)?cache.*|past_key_values|output_.*|return_dict|num_items_in_batch|cu_seq_lens_.|max_length_.|seq_idx"
+)
+
+_verdicts: dict[tuple[type, str], Adapter | str] = {}
+
+
+def checked_adapter(anatomy: Anatomy, shard: Shard) -> Adapter:
+    """The leanest adapter that is exact, on every rank of the world. The first rank finds it, and tells the others."""
+    # A classification head is handed the backbone's whole outputs, so only the backbone is in question.
+    subject = anatomy.model if predicts_tokens(anatomy.model) else anatomy.backbone
+    verdict: list[Adapter | str | None] = [_verdict(subject, shard) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(verdict, src=0)
+    if isinstance(verdict[0], Adapter):
+        return verdict[0]
+    raise UnsupportedModelError(
+        f"{type(anatomy.model).__name__} cannot be sharded: {verdict[0]}. Load it with another attention name, or say "
+        f'how to shard it with sp_train.register_adapter("{anatomy.model.config.model_type}", ...).'
+    )
+
+
+def _verdict(model: PreTrainedModel, shard: Shard) -> Adapter | str:
+    """It never raises, since the other ranks are waiting."""
+    try:
+        key = type(model), repr(model.config.to_dict())
+        if key not in _verdicts:
+            started = time.monotonic()
+            with apart_from_the_job():
+                (_verdicts[key],) = simulate(1, lambda _: _examine(model, shard))
+            logger.info("checked a shrunken %s in %.1f s", type(model).__name__, time.monotonic() - started)
+        return _verdicts[key]
+    except Exception as error:
+        return f"it is not among the tested types, and a shrunken copy could not be run to check it ({_brief(error)})"
+
+
+def _examine(model: PreTrainedModel, shard: Shard) -> Adapter | str:
+    small = shrink(type(model), model.config)
+    trial = _Trial(small, small.twin("sp_allgather"), shard)
+    text = [(case, step) for case, step in small.steps if "pixel_values" not in case.batch]
+    images = [(case, step) for case, step in small.steps if "pixel_values" in case.batch]
+    unpacked = [pair for pair in text if not pair[0].packed]
+
+    # The lean way would hand the model all the pixels and only some of the placeholders.
+    ways = (False,) if images else (True, False)
+    losses = (True, False) if predicts_tokens(model) else (True,)
+    adapters = [replace(UNTRIED, lean=lean, tiled_loss=tiled) for tiled in losses for lean in ways]
+    failure = None
+    for adapter in adapters:
+        if (failure := trial.failure(adapter, unpacked)) is None:
+            break
+    if failure:
+        return failure if isinstance(failure, str) else trial.explain(adapter, failure)
+
+    sees_images = bool(images) and not trial.failure(adapter, images[:1])
+    packed = [pair for pair in (*text, *images * sees_images) if pair[0].packed]
+    untested = [name for name in inspect.signature(type(model).forward).parameters if not TEXT_INPUTS.fullmatch(name)]
+    tested = [*TOKEN_TYPES, *(name for name in untested if sees_images and _describes_images(name))]
+    refused = tuple(name for name in untested if name not in tested)
+    return replace(adapter, packing=not trial.failure(adapter, packed), refused_inputs=refused)
+
+
+def _describes_images(argument: str) -> bool:
+    return bool(re.search("pixel|image|vision_feature", argument)) and "video" not in argument
+
+
+@dataclass(frozen=True)
+class _Trial:
+    small: Small
+    twin: PreTrainedModel  # with an sp_ attention name
+    shard: Shard
+
+    def failure(self, adapter: Adapter, steps: list[tuple[Case, Step]]) -> "Case | str | None":
+        """The first case in which two ranks differ from the plain model, or else where and how they crash."""
+        for case, wanted in steps:
+            models = self._pair()
+            try:
+                first, second = simulate(2, partial(self._step, models, adapter, case))
+            except Exception as error:
+                where = where_raised(error, models[0]) or where_raised(error, models[1])
+                return f"{where or 'it'} fails on a part of the tokens ({_brief(error)})"
+            mean = {name: (gradient + second.gradients[name]) / 2 for name, gradient in first.gradients.items()}
+            if compare(Step((first.loss + second.loss) / 2, mean), wanted).worst > MARGIN:
+                return case
+        return None
+
+    def explain(self, adapter: Adapter, case: Case) -> str:
+        models = self._pair()
+        with tracing(self.small.model) as plain, tracing(models[0]) as first, tracing(models[1]) as second:
+            take_step(self.small.model, case.plain)
+            simulate(2, partial(self._step, models, adapter, replace(case, checkpointed=False)))
+        culprits = filter(None, (first_to_differ(trace, plain) for trace in (first, second)))
+        where = min(culprits, key=list(plain).index, default="its loss")
+        return f'{where} gives another result on a part of the tokens, in the case "{case.name}" of a shrunken copy'
+
+    def _pair(self) -> list[PreTrainedModel]:
+        return [copy.deepcopy(self.twin) for _ in range(2)]
+
+    def _step(self, models: list[PreTrainedModel], adapter: Adapter, case: Case, group: Group) -> Step:
+        self.shard(models[group.rank], adapter, SETTINGS, group)
+        return take_step(models[group.rank], case.batch, case.checkpointed)
+
+
+def _brief(error: Exception) -> str:
+    first = str(error).strip().partition("\n")[0]
+    if isinstance(error, SequenceParallelError):
+        return re.split(r", so it cannot|\. ", first)[0]
+    if "ShardedMask" in first:
+        return "it computes with the attention mask itself"
+    return f"{type(error).__name__}: {first[:160]}"

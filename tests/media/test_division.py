@@ -1,0 +1,129 @@
+"""How the tower's work and the memory are divided."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from sp_train.models.media.division import deal
+from tests.media.families import image, sample, video, vision_config, vision_pair
+from tests.support.parity import TINY, assert_same_step
+
+
+def tower_of(model):
+    return model.get_encoder("image")
+
+
+def encoded_values(family, *parts):
+    """How many pixel values this rank's tower is handed, and how many the batch has."""
+    model, plain = vision_pair(family)
+    batch, seen = sample(family, 2, *parts, 3), []
+
+    def count(tower, args, kwargs):
+        seen.append((args[0] if args else kwargs["pixel_values"]).numel())
+
+    tower_of(model).register_forward_pre_hook(count, with_kwargs=True)
+    assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
+    return sum(seen), sum(value.numel() for key, value in batch.items() if key.startswith("pixel_values"))
+
+
+@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm", "llava_onevision"])
+def test_sixteen_frames_divide_evenly(ranks, family, world):
+    for own, whole in ranks(world, encoded_values, family, video(16)):
+        assert own * world == whole
+
+
+def test_images_divide_by_patches_and_not_by_number(ranks):
+    parts = image(1, 2), 1, image(2, 2), 1, image(3, 3), 1, image(1, 3)
+    for own, whole in ranks(2, encoded_values, "qwen3_vl", *parts):
+        assert own * 2 == whole
+
+
+def test_no_rank_is_dealt_more_than_the_mean_and_one_piece():
+    generator = torch.Generator().manual_seed(0)
+    for ranks in range(1, 9):
+        costs = torch.randint(1, 1000, (5 * ranks - 4,), generator=generator)
+        loads = torch.zeros(ranks).long().index_add(0, torch.tensor(deal(costs.tolist(), ranks)), costs)
+        assert loads.max() <= costs.sum() / ranks + costs.max()
+
+
+class Watch(TorchDispatchMode):
+    """Notes every floating-point tensor that an operator makes, views aside."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            made = (x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and x.is_floating_point())
+            self.shapes.update(tuple(x.shape) for x in made)
+        return result
+
+
+def most_rows(model, batch, width):
+    with Watch() as watch:
+        model(**batch).loss.backward()
+    return max(size for shape in watch.shapes if shape[-1:] == (width,) for size in shape)
+
+
+def longest_tensors(family, attention):
+    config = vision_config(family, out_hidden_size=72)  # no other width is the same as the hidden states'
+    config.text_config.hidden_size = 72
+    config.text_config.num_attention_heads = 9
+    model, plain = vision_pair(family, attention, config=config)
+    batch = sample(family, 30, video(16, 8, 8), 9, image(4, 8), 1, image(8, 4), 30)
+    tokens = batch["input_ids"].shape[1]
+    assert tokens // 4 > TINY["vocab_size"]
+    if dist.get_rank() == 0:
+        assert most_rows(plain, batch, 72) >= tokens  # the watch sees what it is there to see
+    assert most_rows(model, batch, 72) <= tokens // 4 + 64  # a rank's share, and one frame
+
+
+@pytest.mark.parametrize(("family", "attention"), [("qwen2_5_vl", "sp_ulysses"), ("qwen3_vl", "sp_ring")])
+def test_no_rank_makes_a_whole_length_tensor(ranks, family, attention):
+    ranks(4, longest_tensors, family, attention)
+
+
+def copies_of_pixels(family):
+    model, _ = vision_pair(family)
+    batch = sample(family, 2, video(16), 3)
+    (pixels,) = (value for key, value in batch.items() if key.startswith("pixel_values"))
+    moved, to = [], torch.Tensor.to
+
+    def note(tensor, *args, **kwargs):
+        of_batch = tensor.untyped_storage().data_ptr() == pixels.untyped_storage().data_ptr()
+        if of_batch and any(isinstance(value, torch.device) for value in (*args, *kwargs.values())):
+            moved.append(tensor.numel())
+        return to(tensor, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "to", note)
+        model(**batch)
+    assert sum(moved) * 4 == pixels.numel()
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm", "internvl"])
+def test_only_a_ranks_own_pixels_are_sent_to_its_device(ranks, family):
+    ranks(4, copies_of_pixels, family)
+
+
+def dropout_in_the_tower():
+    model, _ = vision_pair("smolvlm", config=vision_config("smolvlm", attention_dropout=0.5))
+    batch, features = sample("smolvlm", 2, image(1, 2), 3), []
+    batch["pixel_values"][0, 1] = batch["pixel_values"][0, 0]
+    del batch["pixel_attention_mask"]
+    model.model.connector.register_forward_hook(lambda module, args, output: features.append(output.detach()))
+    model(**batch)
+    model.eval()(**batch)
+    return features, torch.get_rng_state()
+
+
+def test_dropout_in_the_tower_differs_from_rank_to_rank(ranks):
+    (first, first_state), (second, second_state) = ranks(2, dropout_in_the_tower)
+    assert not torch.allclose(first[0], second[0])
+    assert torch.equal(first[1], second[1])
+    assert torch.equal(first_state, second_state)

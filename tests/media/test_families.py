@@ -1,0 +1,76 @@
+"""Loss and gradients of each vision-language family, against the unpatched model in one process."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from sp_train.models.families import tested_adapter as adapter_of
+from sp_train.models.media.adapters import VISION_FAMILIES
+from tests.media.families import (
+    CONFIGS,
+    DELTA_NET,
+    MOE,
+    SHARED,
+    image,
+    sample,
+    vision_cases,
+    vision_config,
+    vision_pair,
+)
+from tests.support.parity import STRATEGIES, TINY, assert_exact, check_cases, gradients, plain_loss
+
+
+def every_case(family, strategies, **settings):
+    model, plain = vision_pair(family, kernel="torch_cpu", **settings)  # a fused kernel, whatever the mask
+    for name, (batch, samples) in vision_cases(family).items():
+        wanted = plain_loss(plain, samples)
+        wanted.backward()
+        for attention in strategies:
+            model.set_attn_implementation({"text_config": attention})
+            loss = model(**batch).loss
+            torch.testing.assert_close(loss, wanted, rtol=1e-5, atol=0)
+            loss.backward()
+            assert_exact(gradients(model, averaged=True), gradients(plain), f"{attention}, {name}:")
+            model.zero_grad()
+        plain.zero_grad()
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_images_and_video_padded_and_packed(ranks, family):
+    ranks(2, every_case, family, STRATEGIES)
+
+
+@pytest.mark.parametrize(("family", "attention"), [("qwen3_vl", "sp_ring"), ("gemma3", "sp_allgather")])
+def test_four_ranks_in_two_dimensions(ranks, family, attention):
+    ranks(4, every_case, family, [attention], head_degree=2)
+
+
+def test_every_family_in_the_table_is_tested_and_divides_its_tower():
+    assert CONFIGS.keys() == VISION_FAMILIES.keys()
+    assert all(adapter_of(vision_config(family)).media for family in CONFIGS)
+
+
+def llava_around(model_type, **text):
+    return AutoConfig.for_model("llava", **CONFIGS["llava"] | {"text_config": TINY | text | {"model_type": model_type}})
+
+
+def around_a_hybrid():
+    pair = vision_pair("llava", config=llava_around("qwen3_next", **DELTA_NET | MOE | SHARED))
+    check_cases(*pair, {"packed": vision_cases("llava")["packed"]})
+
+
+def test_a_wrapper_is_only_as_tested_as_its_language_model(ranks):
+    assert adapter_of(llava_around("recurrent_gemma")) is None
+    ranks(2, around_a_hybrid)
+
+
+def in_bfloat16():
+    for family in CONFIGS:
+        model, plain = vision_pair(family, prepare=lambda model: model.bfloat16())
+        batch = sample(family, 2, image(), 6)  # fp32 pixels, as the host keeps them, and a rank with none
+        with torch.no_grad():
+            torch.testing.assert_close(model(**batch).loss, plain(**batch).loss, rtol=2**-7, atol=0)
+
+
+def test_bfloat16_weights_with_fp32_pixels(ranks):
+    ranks(2, in_bfloat16)
