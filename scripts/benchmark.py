@@ -34,7 +34,7 @@ from bench.rows import NEED_SEVERAL_RANKS, ROWS, Setup
 from bench.workloads import SCALES
 
 from sp_train.comm.device import device_type
-from sp_train.models.attention import ATTENTION_NAMES
+from sp_train.integrations.transformers import ATTENTION_NAMES
 
 
 def parse_arguments():

@@ -19,7 +19,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -33,10 +33,10 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from transformers.models.auto import modeling_auto
 
 import sp_train
-import sp_train.integrations.transformers
+import sp_train.integrations.trainer  # what `enable` imports: once here, and not in every rank
 import sp_train.models.parallelize
 from sp_train.models.families import FAMILIES
-from sp_train.models.parts import dissect
+from sp_train.models.parts import find_parts
 from sp_train.models.sharding import sharding_of
 from sp_train.verify.cases import Case, Sampler
 from sp_train.verify.ranks import sharded_step
@@ -88,7 +88,7 @@ def structural_refusal(kind, model_type):
     try:
         with torch.device("meta"):
             skeleton = kind._from_config(default_config(model_type), attn_implementation="eager")
-        sp_train.models.parallelize.refuse_unsharded_parts(dissect(skeleton), UNTRIED)
+        sp_train.models.parallelize.refuse_unsharded_parts(find_parts(skeleton), UNTRIED)
     except Exception as error:
         return str(error) if isinstance(error, sp_train.UnsupportedModelError) else None
 
@@ -261,8 +261,6 @@ def main():
         parser.error(f"{unknown[0]} is no causal or image-text model type")
 
     transformers.logging.set_verbosity_error()
-    with ExitStack() as undo:  # for what `enable` imports: once here, and not in every rank
-        sp_train.integrations.transformers.install(undo)
     shrink(model_class("llama"), AutoConfig.for_model("llama", num_hidden_layers=1))  # and what a first step imports
     gc.freeze()  # or every rank's first collection copies all that was imported
     args.results.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from torch.utils.data import DistributedSampler
 
 from sp_train.comm.groups import current_group
 from sp_train.errors import SequenceParallelError
-from sp_train.runtime import patch_deepspeed
+from sp_train.integrations import deepspeed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +21,7 @@ def parallelize(model: Model) -> Model:
     from sp_train.models.parallelize import find_and_shard
 
     find_and_shard(model)
-    patch_deepspeed()
+    deepspeed.install()
     return model
 
 
@@ -60,8 +60,8 @@ def _per_token(model: nn.Module, batch: Mapping[str, Any], temperature: float, m
     sharding = sharding_of(model)
     if sharding is None:
         raise SequenceParallelError(NOT_PARALLELIZED)
-    if not sharding.anatomy.model.can_generate():
-        raise SequenceParallelError(f"{type(sharding.anatomy.model).__name__} has no language-model head.")
+    if not sharding.parts.model.can_generate():
+        raise SequenceParallelError(f"{type(sharding.parts.model).__name__} has no language-model head.")
     if batch.get("labels") is None:
         raise SequenceParallelError('The batch needs "labels": the token ids, with -100 where no value is wanted.')
     if not temperature > 0:

@@ -2,21 +2,18 @@
 
 import importlib.util
 import os
-import sys
-from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 import torch.distributed as dist
 
-from sp_train.comm.agreement import disagreement
-from sp_train.comm.groups import Group, build_group, set_current_group
+from sp_train.comm.failures import on_every_rank
+from sp_train.comm.groups import build_group, set_current_group
 from sp_train.comm.launch import join
 from sp_train.errors import SequenceParallelError
-from sp_train.integrations.deepspeed import check_engine_config
+from sp_train.integrations import deepspeed
+from sp_train.integrations.patching import undo_patches
 from sp_train.settings import SECTION, Config, Settings, parse_settings, read_config, set_current_settings
-
-_undo = ExitStack()
 
 
 def enable(config: Config | None = None, *, size: int | None = None, **options: Any) -> None:
@@ -26,53 +23,55 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
     section the keywords override. Calling it again replaces the settings for models parallelized from then on.
     """
     overrides = options if size is None else {**options, "size": size}
-    engine_config: dict[str, Any] = {}
-    settings, mistake = Settings(), None
-    try:
-        engine_config = read_config(config)
-        settings = parse_settings(engine_config, overrides)
-    except SequenceParallelError as error:  # perhaps on this rank alone: a node may lack the file
-        mistake = str(error)
-    join(settings.timeout)
-
-    assert dist.group.WORLD is not None
-    world = Group.of(dist.group.WORLD)
-    difference = disagreement({**asdict(settings), "mistake": mistake}, world)
-    mistakes = [mistake] * world.size
-    if difference:
-        dist.all_gather_object(mistakes, mistake)
-    if any(mistakes):
-        raise SequenceParallelError(next(filter(None, mistakes)))
-    if difference:
-        raise SequenceParallelError(f"Every rank must pass the same settings to sp_train.enable, but {difference}.")
+    join(_timeout(config, overrides))
+    everyones = on_every_rank(
+        lambda: asdict(parse_settings(read_config(config), overrides))
+    )  # a node may lack the file
+    for rank, theirs in enumerate(everyones):
+        if names := [name for name, value in theirs.items() if value != everyones[0][name]]:
+            raise SequenceParallelError(
+                f"Every rank must pass the same settings to sp_train.enable, but ranks 0 and {rank} differ in "
+                f"{', '.join(names)}."
+            )
+    engine_config, settings = read_config(config), Settings(**everyones[0])
     in_file = isinstance(config, str | os.PathLike) and "size" not in overrides
     group_size = settings.group_size(
-        world.size, f'in the "{SECTION}" section of {config}' if in_file else "in enable()"
+        dist.get_world_size(), f'in the "{SECTION}" section of {config}' if in_file else "in enable()"
     )
 
     group = build_group(group_size, settings.timeout)
-    check_engine_config(engine_config, group)
+    deepspeed.check_engine_config(engine_config, group)
 
     disable()
     set_current_group(group)
     set_current_settings(settings)
     if importlib.util.find_spec("transformers"):
-        from sp_train.integrations.transformers import install
-
-        install(_undo)
-        patch_deepspeed(expected=bool(engine_config.keys() - {SECTION}))
+        _patch_transformers()
+        deepspeed.install(expected=bool(engine_config.keys() - {SECTION}))
 
 
-def patch_deepspeed(expected: bool = False) -> None:
-    """DeepSpeed takes seconds to import, so a job that shows no sign of using it is spared."""
-    if "deepspeed" in sys.modules or (expected and importlib.util.find_spec("deepspeed")):
-        from sp_train.integrations.transformers import install_deepspeed
+def _timeout(config: Config | None, overrides: dict[str, Any]) -> float:
+    try:
+        return parse_settings(read_config(config), overrides).timeout
+    except SequenceParallelError:  # raised on every rank, once they have joined
+        return Settings().timeout
 
-        install_deepspeed(_undo)
+
+def _patch_transformers() -> None:
+    """These modules import transformers, which the core does without."""
+    from sp_train.integrations.transformers import register_attention
+    from sp_train.models.attention import sharded_attention
+    from sp_train.models.masks import sharded_mask
+
+    register_attention(sharded_attention, sharded_mask)
+    if importlib.util.find_spec("accelerate"):
+        from sp_train.integrations import trainer
+
+        trainer.install()
 
 
 def disable() -> None:
     """Undoes `enable`. The process group stays up."""
-    _undo.close()
+    undo_patches()
     set_current_group(None)
     set_current_settings(Settings())

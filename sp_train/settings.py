@@ -1,6 +1,5 @@
 """The `"sp_train"` section of a DeepSpeed JSON, and the keywords of `enable`."""
 
-import difflib
 import json
 import os
 from collections.abc import Mapping
@@ -8,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
-from sp_train.errors import SequenceParallelError
+from sp_train.errors import SequenceParallelError, nearest, suggest
 from sp_train.kernels import KERNEL_NAMES
 
 SECTION = "sp_train"
@@ -90,7 +89,7 @@ def read_config(config: Config | None) -> dict[str, Any]:
 
 
 def parse_settings(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Settings:
-    if SECTION not in config and (near := [key for key in config if _nearest(str(key), [SECTION], cutoff=0.8)]):
+    if SECTION not in config and (near := [key for key in config if nearest(str(key), [SECTION], cutoff=0.8)]):
         raise SequenceParallelError(f"The DeepSpeed configuration has a section {near[0]!r}. Did you mean {SECTION!r}?")
     section = config.get(SECTION, {})
     if not isinstance(section, Mapping):
@@ -102,16 +101,6 @@ def parse_settings(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> S
     if unknown := [key for key in values if key not in names]:
         raise SequenceParallelError(f"sp_train has no setting {unknown[0]!r}.{suggest(unknown[0], names)}")
     return Settings(**values)
-
-
-def suggest(word: str, choices: tuple[str, ...] | list[str]) -> str:
-    """The end of an error message about a `word` that is not among the `choices`."""
-    nearest = _nearest(word, choices, cutoff=0.6)
-    return (f" Did you mean {nearest!r}?" if nearest else "") + f" The choices are {', '.join(choices)}."
-
-
-def _nearest(word: str, choices: tuple[str, ...] | list[str], cutoff: float) -> str | None:
-    return next(iter(difflib.get_close_matches(word.lower(), choices, n=1, cutoff=cutoff)), None)
 
 
 def _divisors(number: int) -> str:

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, masking_utils
 
-from sp_train.batch.partition import make_cut
-from sp_train.batch.unpadded import read_stream
+from sp_train.batch.partition import make_partition
+from sp_train.batch.unpadded import unpad
 from sp_train.comm.groups import Group
 from sp_train.kernels import torch_cpu
 from sp_train.layout.plan import make_plan
-from sp_train.models.context import active_call
+from sp_train.models.context import active_context
 from sp_train.models.masks import read_ranges
 from sp_train.planning.activations import activations
 from sp_train.planning.job import Job
@@ -103,7 +103,7 @@ def prediction(setup):
     vocabulary = setup.scale.large_vocabulary
     config = llama(setup.scale, vocab_size=vocabulary)
     contender, layouts = ours(setup, config, text([setup.tokens], vocabulary)), []
-    contender.model.model.norm.register_forward_hook(lambda *_: layouts.append(active_call().cut.layout))
+    contender.model.model.norm.register_forward_hook(lambda *_: layouts.append(active_context().partition.layout))
     for parameter in contender.model.parameters():  # the planner counts gradients apart
         parameter.grad = torch.zeros_like(parameter)
     measured = _peak(setup, contender.step)
@@ -213,10 +213,10 @@ def planning(setup):
 def _plan_for_a_cluster(setup, batch):
     """A rank plans without the others, so they need not exist."""
     group = Group(nodes=tuple(rank // 8 for rank in range(PLANNED_RANKS)))
-    like, stream = torch.empty(0, dtype=setup.dtype, device=setup.device), read_stream(batch)
-    cut, _ = make_cut(stream, llama(setup.scale), "auto", Settings(), group, like)
-    ranges = read_ranges(masking_utils.causal_mask_function, stream, setup.device)
-    make_plan(ranges, cut.placement, cut.placement, cut.layout, group.rank)
+    like, unpadded = torch.empty(0, dtype=setup.dtype, device=setup.device), unpad(batch)
+    partition, _ = make_partition(unpadded, llama(setup.scale), "auto", Settings(), group, like)
+    ranges = read_ranges(masking_utils.causal_mask_function, unpadded, setup.device)
+    make_plan(ranges, partition.placement, partition.placement, partition.layout, group.rank)
 
 
 def _contenders(setup, config, batch):

@@ -16,15 +16,15 @@ logger = logging.getLogger("sp_train")
 
 
 @dataclass(frozen=True)
-class Stream:
+class UnpaddedBatch:
     """Host tensors, the same on every rank. A *slot* is an index into the flattened `[batch, tokens]`."""
 
     shape: tuple[int, int]
-    slots: Tensor  # of the real tokens, rising
-    borders: Tensor  # of the documents, in the stream: from 0 to its length
+    flat_index: Tensor  # of the real tokens, rising
+    cu_seqlens: Tensor  # of the documents, in the stream: from 0 to its length
 
     def __len__(self) -> int:
-        return len(self.slots)
+        return len(self.flat_index)
 
     @property
     def padded(self) -> bool:
@@ -33,7 +33,7 @@ class Stream:
     @property
     def packed(self) -> bool:
         """Whether any row holds more than one document."""
-        return bool(((self.slots[self.borders[:-1]] // self.shape[1]).diff() == 0).any())
+        return bool(((self.flat_index[self.cu_seqlens[:-1]] // self.shape[1]).diff() == 0).any())
 
     @property
     def real(self) -> Tensor:
@@ -41,17 +41,17 @@ class Stream:
         return self.spread(torch.ones(len(self), dtype=torch.bool))
 
     def per_token(self, per_document: Tensor) -> Tensor:
-        return per_document.repeat_interleave(self.borders.diff())
+        return per_document.repeat_interleave(self.cu_seqlens.diff())
 
     def spread(self, values: Tensor) -> Tensor:
         """`[stream, ...]` as `[batch, tokens, ...]`, with zeros for padding."""
         whole = values.new_zeros(self.shape[0] * self.shape[1], *values.shape[1:])
-        return whole.index_copy(0, self.slots.to(values.device), values).unflatten(0, self.shape)
+        return whole.index_copy(0, self.flat_index.to(values.device), values).unflatten(0, self.shape)
 
     def default_positions(self) -> Tensor:
         """`[batch, tokens]`: as a model counts by itself, padding included, or from 0 in each packed document."""
         if self.packed:
-            return self.spread(torch.arange(len(self)) - self.per_token(self.borders[:-1]))
+            return self.spread(torch.arange(len(self)) - self.per_token(self.cu_seqlens[:-1]))
         return torch.arange(self.shape[1]).expand(self.shape)
 
     def targets(self, inputs: Mapping[str, Any]) -> Tensor:
@@ -69,12 +69,12 @@ class Stream:
                 _warn_of_padding_labels()
                 targets[from_padding] = IGNORED
         if name == "labels":
-            firsts = self.slots[self.borders[:-1]]
+            firsts = self.flat_index[self.cu_seqlens[:-1]]
             targets.view(-1)[firsts[firsts > 0] - 1] = IGNORED
         return targets
 
 
-def read_stream(inputs: Mapping[str, Any]) -> Stream:
+def unpad(inputs: Mapping[str, Any]) -> UnpaddedBatch:
     """Reads padding and packing from a model's arguments. transformers itself sees packing only without a mask."""
     tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
     if tokens is None or tokens.ndim < 2 or 0 in tokens.shape:
@@ -87,34 +87,39 @@ def read_stream(inputs: Mapping[str, Any]) -> Stream:
             f"attention_mask must be a padding mask of shape {shape}, not {getattr(mask, 'shape', type(mask))}. "
             "Mark packed documents by position_ids that restart at 0, or by cu_seq_lens_q."
         )
-    slots = torch.arange(shape[0] * shape[1]) if mask is None else mask.cpu().flatten().nonzero().flatten()
+    flat_index = torch.arange(shape[0] * shape[1]) if mask is None else mask.cpu().flatten().nonzero().flatten()
 
-    starts = (slots // shape[1]).diff(prepend=torch.tensor([-1])) > 0
+    starts = (flat_index // shape[1]).diff(prepend=torch.tensor([-1])) > 0
     if inputs.get("cu_seq_lens_q") is not None:
-        starts |= _starts_from_lengths(torch.as_tensor(inputs["cu_seq_lens_q"]).cpu().long(), slots, shape)
+        starts |= _starts_from_lengths(torch.as_tensor(inputs["cu_seq_lens_q"]).cpu().long(), flat_index, shape)
     elif inputs.get("position_ids") is not None:
-        starts |= _starts_from_positions(inputs["position_ids"].cpu(), slots, shape, masked=mask is not None)
-    return Stream(shape, slots, torch.cat([starts.nonzero().flatten(), torch.tensor([len(slots)])]))
+        starts |= _starts_from_positions(inputs["position_ids"].cpu(), flat_index, shape, masked=mask is not None)
+    return UnpaddedBatch(shape, flat_index, torch.cat([starts.nonzero().flatten(), torch.tensor([len(flat_index)])]))
 
 
-def _starts_from_lengths(borders: Tensor, slots: Tensor, shape: tuple[int, int]) -> Tensor:
-    borders = borders.flatten()
-    totals = shape[0] * shape[1], len(slots)
-    if len(borders) < 2 or borders[0] != 0 or bool((borders.diff() < 0).any()) or int(borders[-1]) not in totals:
+def _starts_from_lengths(cu_seqlens: Tensor, flat_index: Tensor, shape: tuple[int, int]) -> Tensor:
+    cu_seqlens = cu_seqlens.flatten()
+    totals = shape[0] * shape[1], len(flat_index)
+    if (
+        len(cu_seqlens) < 2
+        or cu_seqlens[0] != 0
+        or bool((cu_seqlens.diff() < 0).any())
+        or int(cu_seqlens[-1]) not in totals
+    ):
         raise SequenceParallelError(
             f"cu_seq_lens_q must rise from 0 to the batch's {totals[0]} tokens, or to its {totals[1]} unpadded ones, "
-            f"but it is {borders}."
+            f"but it is {cu_seqlens}."
         )
-    counted = slots if borders[-1] == totals[0] else torch.arange(len(slots))
-    return torch.searchsorted(borders, counted, right=True).diff(prepend=torch.tensor([0])) > 0
+    counted = flat_index if cu_seqlens[-1] == totals[0] else torch.arange(len(flat_index))
+    return torch.searchsorted(cu_seqlens, counted, right=True).diff(prepend=torch.tensor([0])) > 0
 
 
-def _starts_from_positions(positions: Tensor, slots: Tensor, shape: tuple[int, int], masked: bool) -> Tensor:
+def _starts_from_positions(positions: Tensor, flat_index: Tensor, shape: tuple[int, int], masked: bool) -> Tensor:
     if positions.ndim not in (2, 3) or tuple(positions.shape[-2:]) not in (shape, (1, shape[1])):
         raise SequenceParallelError(f"position_ids has shape {tuple(positions.shape)}, but the batch has {shape}.")
     if positions.ndim == 3 and len(positions) != 4:  # multimodal axes alone: they are all 0 only where a sample begins
-        return (positions == 0).all(0).expand(shape).flatten()[slots]
-    text = (positions[0] if positions.ndim == 3 else positions).expand(shape).flatten()[slots]
+        return (positions == 0).all(0).expand(shape).flatten()[flat_index]
+    text = (positions[0] if positions.ndim == 3 else positions).expand(shape).flatten()[flat_index]
     steps = text.diff(prepend=text[:1])
     # Beside a mask, a plain model reads a jump ahead as one document. Without one, it reads any jump as a border.
     return steps < 1 if masked else steps != 1

@@ -1,13 +1,13 @@
 """The `sp-train` command. Each subcommand is a module here, with `add_arguments(parser)` and `run(args) -> int`."""
 
 import argparse
-import difflib
 import importlib
 import logging
+import re
 import sys
 from collections.abc import Sequence
 
-from sp_train.errors import SequenceParallelError
+from sp_train.errors import SequenceParallelError, suggest
 
 COMMANDS = {
     "finetune": "fine-tune a model on conversations, across ranks",
@@ -31,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, unknown = parser.parse_known_args(words)
     if unknown:
         subparser = subparsers.choices[args.command]
-        nearest = difflib.get_close_matches(unknown[0].partition("=")[0], subparser._option_string_actions, n=1)
-        subparser.error(f"unknown argument {unknown[0]}." + (f" Did you mean {nearest[0]}?" if nearest else ""))
+        flags = re.findall(r"--[\w-]+", subparser.format_usage())
+        subparser.error(f"unknown argument {unknown[0]}.{suggest(unknown[0].partition('=')[0], flags)}")
 
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("sp_train").setLevel(logging.INFO)

@@ -11,7 +11,7 @@ from typing import Any
 
 from sp_train.data import add_data_arguments, data_options, load_processor
 from sp_train.data.check import Summary, judge
-from sp_train.data.encode import IGNORE, Encoder, Sample
+from sp_train.data.encode import IGNORE, Sample, SampleEncoder
 from sp_train.data.packing import pack
 from sp_train.data.rows import Row
 from sp_train.data.sources import all_rows, open_sources
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 def _check(args: argparse.Namespace) -> int:
     options = data_options(args)
     sources = open_sources(args.source, options)
-    encoder = Encoder(load_processor(args.model, trust_remote_code=args.trust_remote_code), options)
+    encoder = SampleEncoder(load_processor(args.model, trust_remote_code=args.trust_remote_code), options)
     summary, lengths = Summary(), Counter[int]()
     shown: list[tuple[Row, Sample]] = []
 

@@ -2,18 +2,18 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from sp_train.data.encode import IGNORE, Effort, Encoder, Sample
+from sp_train.comm.failures import on_every_rank
+from sp_train.data.encode import IGNORE, Effort, Sample, SampleEncoder
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.rows import Row
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 ROWS_PER_EXCHANGE = 32  # for each rank: few enough that none waits long in a collective
 BAD_ROWS_SHOWN = 20
@@ -71,7 +71,7 @@ class Summary:
             raise DataError(f"{name} has no rows" + (" but bad ones." if self.bad else "."))
 
 
-def judge(row: Row, encoder: Encoder, effort: Effort = "measure") -> tuple[Verdict, Sample | None]:
+def judge(row: Row, encoder: SampleEncoder, effort: Effort = "measure") -> tuple[Verdict, Sample | None]:
     try:
         sample = encoder(row, effort)
     except BadRow as error:
@@ -84,7 +84,7 @@ def judge(row: Row, encoder: Encoder, effort: Effort = "measure") -> tuple[Verdi
 
 
 def usable_rows(
-    rows: Iterable[Row], encoder: Encoder, summary: Summary, shared: bool, effort: Effort = "measure"
+    rows: Iterable[Row], encoder: SampleEncoder, summary: Summary, shared: bool, effort: Effort = "measure"
 ) -> Iterator[tuple[Row, int]]:
     """The rows to train on, with their lengths. With `shared`, all ranks call this, and all get the same."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if shared and dist.is_initialized() else (0, 1)
@@ -96,7 +96,7 @@ def usable_rows(
         return hash(tuple(row.place for row in chunk)), [judge(row, encoder, effort)[0] for row in chunk[rank::world]]
 
     while True:
-        digests, shares = zip(*(gather(judge_share) if world > 1 else [judge_share()]), strict=True)
+        digests, shares = zip(*(on_every_rank(judge_share) if world > 1 else [judge_share()]), strict=True)
         if len(set(digests)) > 1:
             other = next(at for at, digest in enumerate(digests) if digest != digests[0])
             raise DataError(f"Ranks 0 and {other} read different data. Give every node the same files.")
@@ -113,21 +113,3 @@ def usable_rows(
             summary.add(verdict)
             if verdict.tokens:
                 yield row, verdict.tokens
-
-
-def gather(work: Callable[[], T]) -> list[T]:
-    """What `work` returns on each rank. If it raises on any, this raises on all."""
-    if not dist.is_initialized():
-        return [work()]
-    cause = None
-    try:
-        outcome: tuple[Any, str | None] = work(), None
-    except Exception as error:
-        cause, outcome = error, (None, str(error) if isinstance(error, DataError) else repr(error))
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(outcomes, outcome)
-    failures = [(rank, message) for rank, (_, message) in enumerate(outcomes) if message is not None]
-    if failures:
-        rank, message = failures[0]
-        raise DataError(message if len(failures) == len(outcomes) else f"On rank {rank}: {message}") from cause
-    return [result for result, _ in outcomes]

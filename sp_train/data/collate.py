@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from sp_train.data.encode import IGNORE, Encoder, Sample
+from sp_train.data.encode import IGNORE, Sample, SampleEncoder
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.rows import Row
 
@@ -23,7 +23,7 @@ class Collator:
     another group's, costs no decoding.
     """
 
-    encoder: Encoder
+    encoder: SampleEncoder
 
     def __call__(self, items: Sequence[Sequence[Row]]) -> dict[str, torch.Tensor]:
         tokenizer = self.encoder.tokenizer

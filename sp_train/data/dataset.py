@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from tqdm import tqdm
 
-from sp_train.data.check import Summary, gather, usable_rows
+from sp_train.comm.failures import on_every_rank
+from sp_train.data.check import Summary, usable_rows
 from sp_train.data.collate import Collator
-from sp_train.data.encode import Encoder
+from sp_train.data.encode import SampleEncoder
 from sp_train.data.errors import DataError
 from sp_train.data.options import DataOptions
 from sp_train.data.packing import pack
@@ -48,7 +49,7 @@ class IndexedRows(Dataset[list[Row]]):
 
 
 class StreamedRows(IterableDataset[list[Row]]):
-    def __init__(self, sources: list[Source], encoder: Encoder) -> None:
+    def __init__(self, sources: list[Source], encoder: SampleEncoder) -> None:
         self._sources, self._encoder = sources, encoder
 
     def __iter__(self) -> Iterator[list[Row]]:
@@ -83,7 +84,7 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
     """Checks the rows and indexes them. When `torch.distributed` is up, every rank has to call this."""
     options = options or DataOptions()
     opened: list[Any] = []
-    gather(lambda: opened.extend([open_sources(source, options), Encoder(processor, options)]))
+    on_every_rank(lambda: opened.extend([open_sources(source, options), SampleEncoder(processor, options)]))
     sources, encoder = opened
     name, summary = _name(sources), Summary()
     speaks = not dist.is_initialized() or dist.get_rank() == 0

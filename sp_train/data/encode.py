@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +10,12 @@ from sp_train.data.conversation import Conversation, Medium, read_row
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.literal import LiteralTokenizer
 from sp_train.data.media.files import Finder
-from sp_train.data.media.images import load_image
-from sp_train.data.media.videos import open_video
-from sp_train.data.media.vision import Vision, Visual
+from sp_train.data.media.vision import Effort, Vision, Visual
 from sp_train.data.options import DataOptions
 from sp_train.data.rows import Row
 from sp_train.data.template import ChatTemplate
 
 IGNORE = -100
-
-# "skim" parses a row and looks for its files, and gives no sample. "measure" gives the tokens, decoding images but only
-# one frame of a video file. "verify" also decodes the videos. "train" gives the pixels as well.
-Effort = Literal["skim", "measure", "verify", "train"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +32,7 @@ class Sample:
         return types
 
 
-class Encoder:
+class SampleEncoder:
     def __init__(self, processor: Any, options: DataOptions) -> None:
         self.processor, self.options = processor, options
         self.tokenizer = getattr(processor, "tokenizer", processor)
@@ -78,7 +72,7 @@ class Encoder:
         for turn in conversation.turns:
             parts: list[Any] = []
             for part in turn.parts:
-                parts += self._see(part, finder, effort) if isinstance(part, Medium) else [part]
+                parts += self.vision.see(part, finder, effort) if isinstance(part, Medium) else [part]
             visuals += [part for part in parts if isinstance(part, Visual)]
             turns.append(replace(turn, parts=parts))
         text, spans = self._template.render(replace(conversation, turns=turns))
@@ -96,22 +90,6 @@ class Encoder:
             return None
         kept = offsets[: len(sample.input_ids), 1].max()
         return replace(sample, visuals=[visual for middle, visual in placed if middle < kept])
-
-    def _see(self, medium: Medium, finder: Finder, effort: Effort) -> list[Visual]:
-        vision = self.vision
-        if medium.kind == "image":
-            assert not isinstance(medium.reference, tuple)
-            image = load_image(finder.find(medium.reference, "image"), self.options.max_pixels)
-            return [vision.image(image) if effort == "train" else vision.measure(image.size)]
-        clip = open_video(medium, finder, self.options)
-        native = "video" in vision.placeholders  # other models see a video's frames as images
-        if effort == "train":
-            return [vision.video(clip)] if native else [vision.image(frame) for frame in clip.decode()]
-        if effort == "verify":
-            clip.decode()
-        if native:
-            return [vision.measure(clip.size, clip.timing)]
-        return [vision.measure(clip.size)] * len(clip.timing.indices)
 
     def _expand(
         self, text: str, learn: np.ndarray, visuals: list[Visual]

@@ -1,6 +1,5 @@
 """Opens what the user names: a file, a folder, or a data set on the hub."""
 
-import difflib
 import glob
 import os
 import re
@@ -13,6 +12,7 @@ from sp_train.data.errors import DataError
 from sp_train.data.jsonfile import JsonFile
 from sp_train.data.options import DataOptions
 from sp_train.data.rows import Place, Row, Source
+from sp_train.errors import suggest
 
 Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -77,8 +77,7 @@ def _open(name: str, options: DataOptions) -> list[Source]:
         raise DataError(f"{name} is a pipe or a device. Rows are read more than once, so save them to a file.")
     if name.lower().endswith(_FILES) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         siblings = os.listdir(path.parent) if path.parent.is_dir() else []
-        near = difflib.get_close_matches(path.name, siblings, n=1)
-        raise DataError(f"{name} does not exist." + (f" Did you mean {path.with_name(near[0])}?" if near else ""))
+        raise DataError(f"{name} does not exist.{suggest(path.name, siblings)}")
     return [Table(_load(name, options), name, (Path.cwd(),))]
 
 

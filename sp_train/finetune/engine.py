@@ -11,9 +11,10 @@ import torch.distributed.distributed_c10d as c10d
 
 from sp_train.comm.device import backend_name
 from sp_train.comm.groups import Group
+from sp_train.errors import suggest
 from sp_train.finetune.recipe import RecipeError
 from sp_train.integrations.deepspeed import TOTAL, check_batch_size
-from sp_train.settings import read_config, suggest
+from sp_train.settings import read_config
 
 # Values that both a DeepSpeed config and TrainingArguments hold.
 _SHARED = {

@@ -1,7 +1,6 @@
 """A recipe: what to fine-tune, on what, and how. It is read from YAML, and the command's flags override it."""
 
 import dataclasses
-import difflib
 import typing
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ import yaml
 from transformers import TrainingArguments
 
 from sp_train.data import DataOptions
-from sp_train.errors import SequenceParallelError
+from sp_train.errors import SequenceParallelError, suggest
 
 ATTENTION_NAMES = ("sp_auto", "sp_ulysses", "sp_allgather", "sp_ring")
 TRAINING_FIELDS = {f.name: f.type for f in dataclasses.fields(TrainingArguments) if f.init}
@@ -78,8 +77,7 @@ def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
 def _refuse_unknown(given: Collection[str], known: Collection[str], where: str) -> None:
     for key in given:
         if key not in known:
-            nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0)[0]
-            raise RecipeError(f'Unknown key "{key}" in {where}. Did you mean "{nearest}"?')
+            raise RecipeError(f'Unknown key "{key}" in {where}.{suggest(str(key), known)}')
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import transformers
 
 import sp_train
+from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
 from sp_train.comm.launch import join
 from sp_train.data import load_processor, prepare_data
@@ -22,8 +23,8 @@ from sp_train.finetune.output import Output, Permission, run_settings
 from sp_train.finetune.recipe import Recipe, RecipeError
 from sp_train.finetune.resume import MendUniversalLoad, Progress, convert_to_universal
 from sp_train.finetune.stopping import StopRequest
-from sp_train.finetune.together import on_first_rank, require_shared
-from sp_train.finetune.trainer import Finetuner, RollCall, batch_size, epoch_order
+from sp_train.finetune.together import require_shared
+from sp_train.finetune.trainer import Finetuner, StopCallback, batch_size, epoch_order
 from sp_train.settings import parse_settings
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         trainer = Finetuner(
             output,
             order,
-            RollCall(stop_request),
+            StopCallback(stop_request),
             first_step,
             model=load_model(recipe, model_config, args.hf_deepspeed_config.dtype()),
             args=args,
@@ -123,7 +124,7 @@ def _adapt_to(checkpoint: Path, values: dict[str, Any], config: dict[str, Any]) 
 def _train(trainer: Finetuner, checkpoint: Path | None) -> int:
     transformers.logging.disable_progress_bar()  # each save would break into ours
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-    if number := trainer.roll_call.signal_number:
+    if number := trainer.stop_callback.signal_number:
         name, step = signal.Signals(number).name, trainer.state.global_step
         logger.info("Stopped by %s. Step %d is saved, and the same command goes on from there.", name, step)
         return 128 + number

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 
 from sp_train.comm.device import current_device, peak_memory
+from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
 from sp_train.finetune.engine import zero_stage
 from sp_train.finetune.output import Output, flush
@@ -19,7 +20,6 @@ from sp_train.finetune.recipe import RecipeError
 from sp_train.finetune.resume import Progress
 from sp_train.finetune.samples import Endless, EpochOrder, WithFillers
 from sp_train.finetune.stopping import StopRequest
-from sp_train.finetune.together import on_first_rank
 
 
 def batch_size(args: TrainingArguments) -> int:
@@ -39,7 +39,7 @@ def epoch_order(dataset: Any, args: TrainingArguments) -> EpochOrder | None:
     return EpochOrder(len(dataset), multiple, seed if args.train_sampling_strategy == "random" else None, keep)
 
 
-class RollCall(TrainerCallback):
+class StopCallback(TrainerCallback):
     """One small collective a step: has any rank been told to stop, and how much memory has the fullest one used?"""
 
     def __init__(self, request: StopRequest) -> None:
@@ -68,21 +68,21 @@ class RollCall(TrainerCallback):
 
 class Finetuner(Trainer):
     def __init__(
-        self, output: Output, order: EpochOrder | None, roll_call: RollCall, first_step: int, **kwargs: Any
+        self, output: Output, order: EpochOrder | None, stop_callback: StopCallback, first_step: int, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.output, self.order, self.roll_call = output, order, roll_call
+        self.output, self.order, self.stop_callback = output, order, stop_callback
         self.first_step = self.saved_step = first_step
         self.staging = False
         self.train_dataset: Any = (Endless if order is None else WithFillers)(self.train_dataset)
         for stock in (ProgressCallback, PrinterCallback):
             self.pop_callback(stock)
-        self.add_callback(roll_call)
+        self.add_callback(stop_callback)
         self.add_callback(ProgressBar())
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs["peak_memory_gib"] = self.roll_call.peak_mib / 1024
+            logs["peak_memory_gib"] = self.stop_callback.peak_mib / 1024
         super().log(logs, start_time)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> tuple:

@@ -1,11 +1,16 @@
 """What a DeepSpeed configuration means when `size` ranks share each batch. The engine is never told of the groups."""
 
+import importlib.util
+import inspect
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from sp_train.comm.groups import Group
+from sp_train.comm.groups import Group, current_group
 from sp_train.errors import SequenceParallelError
+from sp_train.integrations.patching import patch
+from sp_train.settings import SECTION, read_config
 
 TOTAL, MICRO, ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
@@ -51,3 +56,39 @@ def for_engine(config: Mapping[str, Any], group: Group) -> dict[str, Any]:
     """The configuration in the engine's terms, where every rank's samples count."""
     check_engine_config(config, group)
     return {**config, TOTAL: config[TOTAL] * group.size} if isinstance(config.get(TOTAL), int) else dict(config)
+
+
+def install(expected: bool = False) -> None:
+    """DeepSpeed takes seconds to import, so a job that shows no sign of using it is spared."""
+    if "deepspeed" in sys.modules or (expected and importlib.util.find_spec("deepspeed")):
+        patch(importlib.import_module("deepspeed"), "initialize", _deepspeed_initialize)
+
+
+def _deepspeed_initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from deepspeed.utils import set_z3_leaf_module
+
+    from sp_train.models.layers import tiled_modules
+    from sp_train.models.sharding import sharding_of
+
+    call = inspect.signature(original).bind(*args, **kwargs).arguments
+    model, namespace = call.get("model"), call.get("args")
+    config = call.get("config") or call.get("config_params") or getattr(namespace, "deepspeed_config", None)
+    sharding = None if model is None else sharding_of(model)
+    from_transformers = model is not None and any(hasattr(module, "config") for module in model.modules())
+    # A model that is not from transformers may use the operator. Only the JSON's section can say so.
+    if config is None or not (sharding or (not from_transformers and SECTION in read_config(config))):
+        return original(*args, **kwargs)
+
+    for name in ("mpu", "mesh_param", "training_data"):
+        if call.get(name) is not None:
+            raise SequenceParallelError(
+                f"Leave {name} out of deepspeed.initialize: the engine must treat all ranks alike, and data must be "
+                "sharded over groups, with sp_train.group_sampler."
+            )
+    for module in tiled_modules(sharding) if sharding else ():
+        set_z3_leaf_module(module, True)
+    if getattr(namespace, "deepspeed_config", None):
+        call["args"] = type(namespace)(**vars(namespace) | {"deepspeed_config": None})
+    return original(
+        **call | {"config": for_engine(read_config(config), sharding.group if sharding else current_group())}
+    )

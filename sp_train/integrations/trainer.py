@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 from transformers import Trainer
+from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from sp_train.api import parallelize
-from sp_train.batch.unpadded import read_stream
+from sp_train.batch.unpadded import unpad
 from sp_train.comm.broadcast import HostBroadcast
-from sp_train.comm.groups import Group
+from sp_train.comm.groups import Group, current_group
 from sp_train.errors import SequenceParallelError
 from sp_train.integrations.deepspeed import (
     ACCUMULATION,
@@ -27,15 +28,38 @@ from sp_train.integrations.deepspeed import (
     refuse_other_parallelism,
 )
 from sp_train.integrations.loader import SharedLoader, Sharing
-from sp_train.integrations.trl import run_fused_head
-from sp_train.models.logits import replaced
+from sp_train.integrations.patching import patch, shadowed
+from sp_train.integrations.trl_head import run_fused_head
 from sp_train.models.loss import keeping_logits
 from sp_train.models.parts import find_sharded
 from sp_train.models.sharding import Sharding, sharding_of
-from sp_train.settings import read_config
+from sp_train.settings import SECTION, read_config
 
 
-def adopt(trainer: Any) -> None:
+def install() -> None:
+    patch(Trainer, "__init__", _trainer_init)
+    patch(HfTrainerDeepSpeedConfig, "trainer_config_process", _trainer_config_process)
+
+
+def _trainer_init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    original(trainer, *args, **kwargs)
+    if find_sharded(trainer.model):
+        make_group_aware(trainer)
+
+
+def _trainer_config_process(
+    original: Callable[..., None], hf_config: Any, args: Any, *rest: Any, **kwargs: Any
+) -> None:
+    """Runs as TrainingArguments is made: before the weights load, and before ZeRO-3's loader reads the batch size."""
+    total = vars(hf_config).setdefault("sp_written", dict(hf_config.config)).get(TOTAL)
+    plain = args.world_size * args.per_device_train_batch_size * args.gradient_accumulation_steps
+    # The model is not known yet. A size that suits a plain run may be meant for one, unless the JSON says otherwise.
+    if isinstance(total, int) and (total != plain or SECTION in hf_config.config):
+        take_over_batch_size(hf_config, total, args, current_group())
+    original(hf_config, args, *rest, **kwargs)
+
+
+def make_group_aware(trainer: Any) -> None:
     """Called on a Trainer that has just been made, for a model with an `sp_` attention name."""
     parallelize(trainer.model)
     sharding = sharding_of(trainer.model)
@@ -45,12 +69,12 @@ def adopt(trainer: Any) -> None:
         plugin = trainer.accelerator.state.deepspeed_plugin
         # The Trainer has filled in "auto" by now, for a plain run.
         written = read_config(trainer.args.deepspeed) if trainer.args.deepspeed else plugin.hf_ds_config.sp_written
-        settle_batch_size(plugin.hf_ds_config, written.get(TOTAL), trainer.args, sharding.group)
+        take_over_batch_size(plugin.hf_ds_config, written.get(TOTAL), trainer.args, sharding.group)
         check_engine_config(plugin.deepspeed_config, sharding.group)
         if plugin.zero_stage == 3:
             # Its loader notes every renaming it knows, used or not, and saving would undo them all: Gemma3's weights
             # would be saved as "language_model.model.model...". With none noted, they get transformers' usual names.
-            sharding.anatomy.model._weight_conversions = None
+            sharding.parts.model._weight_conversions = None
 
     _mix_in(trainer, GroupTrainer)
     _mix_in(trainer.accelerator, GroupAccelerator)
@@ -59,7 +83,7 @@ def adopt(trainer: Any) -> None:
     trainer.gather_function = _rebound(trainer.gather_function, trainer.accelerator.gather_for_metrics)
 
 
-def settle_batch_size(hf_config: Any, total: Any, args: Any, group: Group) -> None:
+def take_over_batch_size(hf_config: Any, total: Any, args: Any, group: Group) -> None:
     """Checks the user's `train_batch_size`, and then takes it out: the engine works out its own from the factors."""
     check_batch_size(total, args.per_device_train_batch_size, args.gradient_accumulation_steps, group)
     hf_config.config.pop(TOTAL, None)
@@ -114,7 +138,7 @@ class GroupTrainer(Trainer):
             if isinstance(module, nn.Module) and find_sharded(module):
                 sharding = sharding_of(parallelize(module))
                 if from_trl and sharding is not None:
-                    sharding.wrap_forward(sharding.anatomy.model, run_fused_head)
+                    sharding.wrap_forward(sharding.parts.model, run_fused_head)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = super().call_model_init(*args, **kwargs)
@@ -157,10 +181,10 @@ class GroupTrainer(Trainer):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """Does not count the labels that the model will ignore."""
-        model, custom_loss = self.sp_sharding.anatomy.model, self.compute_loss_func or self.label_smoother
+        model, custom_loss = self.sp_sharding.parts.model, self.compute_loss_func or self.label_smoother
         if model.can_generate() and not custom_loss:
             batch_samples = [
-                {**batch, "shift_labels": read_stream(batch).targets(batch)} if "labels" in batch else batch
+                {**batch, "shift_labels": unpad(batch).targets(batch)} if "labels" in batch else batch
                 for batch in batch_samples
             ]
         return super()._get_num_items_in_batch(batch_samples, device)
@@ -211,7 +235,7 @@ class GroupAccelerator(Accelerator):
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         autocasts = "_original_forward" in vars(model)  # already, since an evaluation
-        with replaced(self, "native_amp", self.native_amp and not autocasts):
+        with shadowed(self, "native_amp", self.native_amp and not autocasts):
             return super().prepare_model(model, *args, **kwargs)
 
     def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None, **_: Any) -> Any:

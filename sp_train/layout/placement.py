@@ -1,12 +1,12 @@
 """Which rank holds which tokens."""
 
-import heapq
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from sp_train.layout.assignment import assign
 from sp_train.layout.ranges import Ranges
 
 BALANCED = 1.01  # busiest shard over the mean; past this, finer pieces cost more in kernel calls than they win
@@ -67,28 +67,17 @@ def balance(work: Tensor, shards: int) -> list[Tensor]:
     """
     tokens = len(work)
     done = torch.cat([work.new_zeros(1), work.cumsum(0)])
-    deals = []
+    attempts = []
     each = 1
     while each <= 2 or (each <= MOST_PIECES and shards * each * SMALLEST_PIECE <= tokens):
-        cuts = torch.arange(shards * each + 1) * tokens // (shards * each)
-        busiest, hands = _deal(done[cuts].diff().tolist(), shards)
-        deals.append((busiest, each, Ranges(cuts[:-1], cuts[1:]), hands))
+        edges = torch.arange(shards * each + 1) * tokens // (shards * each)
+        costs = done[edges].diff()
+        shard_of = torch.tensor(assign(costs.tolist(), shards, capacity=each))
+        busiest = costs.new_zeros(shards).index_add_(0, shard_of, costs).max().item()
+        attempts.append((busiest, Ranges(edges[:-1], edges[1:]), shard_of))
         if busiest * shards <= BALANCED * done[-1].item():
             break
         each *= 2
-    _, _, pieces, hands = min(deals, key=lambda deal: deal[:2])
-    return [pieces[torch.tensor(hand)].flatten() for hand in hands]
-
-
-def _deal(costs: list[float], shards: int) -> tuple[float, list[list[int]]]:
-    """The dearest piece goes to the least busy shard that still has room. Returns the highest load, and the hands."""
-    hands: list[list[int]] = [[] for _ in range(shards)]
-    loads = [(0.0, shard) for shard in range(shards)]
-    busiest = 0.0
-    for piece in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
-        load, shard = heapq.heappop(loads)
-        hands[shard].append(piece)
-        busiest = max(busiest, load + costs[piece])
-        if len(hands[shard]) * shards < len(costs):
-            heapq.heappush(loads, (load + costs[piece], shard))
-    return busiest, sorted(sorted(hand) for hand in hands)
+    _, pieces, shard_of = min(attempts, key=lambda attempt: attempt[0])
+    by_shard = shard_of.argsort(stable=True).view(shards, -1)
+    return [pieces[own].flatten() for own in by_shard[by_shard[:, 0].argsort()]]

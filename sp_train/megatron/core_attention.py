@@ -14,12 +14,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from sp_train.comm.collectives import all_gather
 from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
+from sp_train.errors import suggest
 from sp_train.kernels import Scores
 from sp_train.layout.cost import ACCELERATOR, CPU
 from sp_train.layout.ranges import Ranges
 from sp_train.megatron.zigzag import Documents, Geometry, prepare, prepare_once
 from sp_train.operator.arguments import ArgumentError, borders, require
-from sp_train.settings import suggest
 from sp_train.strategies.function import attend
 
 COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from sp_train.batch.partition import Cut
-from sp_train.batch.unpadded import Stream
+from sp_train.batch.partition import Partition
+from sp_train.batch.unpadded import UnpaddedBatch
 
 
 class Media(Protocol):
@@ -17,7 +17,7 @@ class Media(Protocol):
     def host_keys(self) -> tuple[str, ...]:
         """The batch's pixel tensors, which may stay on the host."""
 
-    def localize(self, backbone: nn.Module, inputs: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+    def localize(self, backbone: nn.Module, inputs: Mapping[str, Any], partition: Partition) -> dict[str, Any]:
         """The backbone's arguments to replace, so that its own code merges just this rank's features."""
 
 
@@ -34,7 +34,7 @@ class Adapter:
     # The model's arguments that would not be sharded exactly, such as "pixel_values". Passing one is an error.
     refused_inputs: tuple[str, ...] = ()
     # `(backbone, its arguments, stream) -> position_ids` for the whole batch, or None for the usual ones.
-    positions: Callable[[nn.Module, Mapping[str, Any], Stream], Tensor | None] | None = None
+    positions: Callable[[nn.Module, Mapping[str, Any], UnpaddedBatch], Tensor | None] | None = None
     media: Media | None = None
     # By class name, the layers that mix tokens outside attention, and the function that shards one in place.
     mixers: Mapping[str, Callable[[nn.Module], None]] = field(default_factory=dict)

@@ -7,12 +7,9 @@ from torch import Tensor, nn
 
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.kernels import Scores
-from sp_train.layout.cost import STRATEGIES
-from sp_train.models.context import CachedMask, ShardedMask, active_call
+from sp_train.models.context import CachedMask, ShardedMask, active_context
 from sp_train.models.masks import NOT_PARALLELIZED
 from sp_train.strategies.function import attend
-
-ATTENTION_NAMES = {f"sp_{strategy}": strategy for strategy in STRATEGIES}
 
 
 @torch.compiler.disable
@@ -32,33 +29,33 @@ def sharded_attention(
     """From this rank's `[1, heads, tokens, dim]` to `[1, tokens, heads, dim]`. The mask alone says who sees whom."""
     cached = isinstance(attention_mask, CachedMask)
     if not cached and (not isinstance(attention_mask, ShardedMask) or attention_mask.plan is None):
-        if active_call() is None:
+        if active_context() is None:
             raise SequenceParallelError(NOT_PARALLELIZED)
         if refusal := getattr(attention_mask, "refusal", None):
             raise UnsupportedModelError(f"{type(module).__name__}: {refusal}")
         raise _unsupported(module, "does not take its mask from transformers' mask functions")
-    call, cut = attention_mask.call, attention_mask.call.cut
+    context, partition = attention_mask.context, attention_mask.context.partition
     if position_bias is not None:
         raise _unsupported(module, "adds a position bias to its scores")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    scores = Scores(scale, softcap, dropout=dropout, deterministic=call.settings.deterministic)
+    scores = Scores(scale, softcap, dropout=dropout, deterministic=context.settings.deterministic)
     if cached:
         return attention_mask.attend(query, key, value, scores, s_aux), None
-    if any((x.shape[0], x.shape[2]) != (1, len(cut.rows)) for x in (query, key, value)):
+    if any((x.shape[0], x.shape[2]) != (1, len(partition.rows)) for x in (query, key, value)):
         raise _unsupported(module, "attends to other keys than its layer's tokens")
 
-    q, k, v = (without_filler(x.transpose(1, 2), len(cut.own)) for x in (query, key, value))
-    options = {"sinks": s_aux, "kernel": call.settings.kernel, "kept": attention_mask.next_kept()}
-    out = attend(q, k, v, attention_mask.plan, cut.group, scores, **options)
-    return with_filler(out)[None], None
+    q, k, v = (without_dummy_token(x.transpose(1, 2), len(partition.own)) for x in (query, key, value))
+    options = {"sinks": s_aux, "kernel": context.settings.kernel, "kept": attention_mask.next_kept()}
+    out = attend(q, k, v, attention_mask.plan, partition.group, scores, **options)
+    return with_dummy_token(out)[None], None
 
 
-def without_filler(states: Tensor, tokens: int) -> Tensor:
+def without_dummy_token(states: Tensor, tokens: int) -> Tensor:
     """`states[0, :tokens]`. Indexing would copy the whole gradient in backward, even where it takes everything."""
     return states.squeeze(0) if states.shape[1] == tokens else states[0, :tokens]
 
 
-def with_filler(rows: Tensor) -> Tensor:
+def with_dummy_token(rows: Tensor) -> Tensor:
     """At least one row. The result still depends on `rows`, so that this rank takes part in their backward."""
     return rows if len(rows) else torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
 

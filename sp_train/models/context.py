@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_train.batch.partition import Cut
+from sp_train.batch.partition import Partition
 from sp_train.kernels import Scores
 from sp_train.layout.placement import Placement
 from sp_train.layout.plan import Plan
 from sp_train.settings import Settings
-from sp_train.strategies.function import Kept
+from sp_train.strategies.function import SavedAttention
 
 
 @dataclass
-class Call:
+class ForwardContext:
     owner: object  # the model's Sharding
-    cut: Cut
+    partition: Partition
     settings: Settings
     # Set by the output head: the backbone then returns only these tokens' states, instead of all tokens' on all ranks.
     wanted: Placement | None = None
@@ -36,21 +36,21 @@ class Call:
 
 
 # Hooks find the call here, during the forward only. What recomputation needs travels in a ShardedMask.
-_active: ContextVar[Call | None] = ContextVar("sp_train_call", default=None)
+_active: ContextVar[ForwardContext | None] = ContextVar("sp_train_call", default=None)
 
 
-def active_call() -> Call | None:
+def active_context() -> ForwardContext | None:
     return _active.get()
 
 
 @contextmanager
-def activate(call: Call) -> Iterator[Call]:
-    token = _active.set(call)
+def activate(context: ForwardContext) -> Iterator[ForwardContext]:
+    token = _active.set(context)
     try:
-        yield call
+        yield context
     finally:
         _active.reset(token)
-        call.scratch.clear()
+        context.scratch.clear()
 
 
 class ShardedMask:
@@ -61,26 +61,28 @@ class ShardedMask:
 
     ndim = 4  # transformers leaves a 4D mask alone
 
-    def __init__(self, call: Call, plan: Plan | None, keep: bool = False, refusal: str | None = None) -> None:
-        self.call, self.plan, self.refusal = call, plan, refusal  # why it has no plan, for a layer that needs one
-        self._kept: list[Kept] | None = [] if keep else None
+    def __init__(
+        self, context: ForwardContext, plan: Plan | None, keep: bool = False, refusal: str | None = None
+    ) -> None:
+        self.context, self.plan, self.refusal = context, plan, refusal  # why it has no plan, for a layer that needs one
+        self._kept: list[SavedAttention] | None = [] if keep else None
         self._replayed = 0
 
     @property
     def shape(self) -> torch.Size:
-        batch, tokens = self.call.cut.stream.shape
+        batch, tokens = self.context.partition.unpadded.shape
         return torch.Size((batch, 1, tokens, tokens))
 
     def keeping(self) -> "ShardedMask":
         """A copy for one checkpointed run of one layer, which keeps that run's attention results."""
-        return ShardedMask(self.call, self.plan, keep=True, refusal=self.refusal)
+        return ShardedMask(self.context, self.plan, keep=True, refusal=self.refusal)
 
-    def next_kept(self) -> Kept | None:
+    def next_kept(self) -> SavedAttention | None:
         """A fresh store for each attention call of the forward, and the same ones again, in order, in recomputation."""
         if self._kept is None:
             return None
-        if active_call() is self.call:
-            self._kept.append(Kept(offload=self.call.settings.offload_activations))
+        if active_context() is self.context:
+            self._kept.append(SavedAttention(offload=self.context.settings.offload_activations))
             return self._kept[-1]
         self._replayed += 1
         return self._kept[(self._replayed - 1) % len(self._kept)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from sp_train.comm.collectives import all_reduce
 from sp_train.comm.groups import Group
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.context import Call, active_call
+from sp_train.models.context import ForwardContext, active_context
 
 WHOLE_MASK = "whole attention_mask"  # in `Call.scratch`, while the model holds the local one
 
@@ -27,9 +27,9 @@ class _PartialSum(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func in cls.DIVISIONS and len(args) == 2 and all(isinstance(x, cls) for x in args):
-            call = active_call()
-            assert call is not None
-            return _total(args[0], call.cut.group) / _total(args[1], call.cut.group)
+            context = active_context()
+            assert context is not None
+            return _total(args[0], context.partition.group) / _total(args[1], context.partition.group)
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -44,11 +44,11 @@ def balances_experts(model: Any, inputs: dict[str, Any]) -> bool:
     return bool(wanted) and "load_balancing_loss_func" in inspect.unwrap(type(model).forward).__code__.co_names
 
 
-def with_local_routing(call: Call, forward: Callable[..., Any], **inputs: Any) -> Any:
+def with_local_routing(context: ForwardContext, forward: Callable[..., Any], **inputs: Any) -> Any:
     """Runs a language model's forward. Its result has no router logits, since no rank holds them all."""
-    cut = call.cut
-    call.scratch[WHOLE_MASK] = inputs.get("attention_mask")
-    weights = torch.full((1, len(cut.rows)), bool(len(cut.own)), device=inputs["labels"].device)
+    partition = context.partition
+    context.scratch[WHOLE_MASK] = inputs.get("attention_mask")
+    weights = torch.full((1, len(partition.rows)), bool(len(partition.own)), device=inputs["labels"].device)
     outputs = forward(**inputs | {"attention_mask": weights.as_subclass(_PartialSum)})
     if isinstance(outputs.loss, _PartialSum):
         raise UnsupportedModelError(

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from sp_train.memory.tiles import tile_tokens, tiled
-from sp_train.models.context import Call, ShardedMask, active_call
+from sp_train.models.context import ForwardContext, ShardedMask, active_context
 from sp_train.models.parts import is_checkpointed
 from sp_train.models.sharding import Sharding
 
 
 def hook_layers(sharding: Sharding) -> None:
-    layers = sharding.anatomy.layers
+    layers = sharding.parts.layers
     for layer in layers:
         if any(type(module).__name__ in sharding.adapter.mixers for module in layer.modules()):
             layer.register_forward_pre_hook(_hand_over_call, with_kwargs=True, prepend=True)
@@ -35,38 +35,38 @@ def tiles_freely(module: nn.Module) -> bool:
 
 def tiled_modules(sharding: Sharding) -> list[nn.Module]:
     """The modules whose weights ZeRO-3 should gather all at once."""
-    model = sharding.anatomy.model
+    model = sharding.parts.model
     modules = [module for module in model.modules() if "_sp_train_mlp" in vars(module)]
     modules += [module for module in model.modules() if "_sp_train_replicated" in vars(module)]
     head = model.get_output_embeddings()
     return modules if head is None or not list(head.children()) else [*modules, head]
 
 
-def _call_of(args: tuple, kwargs: dict[str, Any]) -> Call | None:
+def _context_of(args: tuple, kwargs: dict[str, Any]) -> ForwardContext | None:
     # A checkpoint wrapper from outside transformers runs these hooks again, after the forward has ended.
     masks = (value for value in (*args, *kwargs.values()) if isinstance(value, ShardedMask))
-    call = next((mask.call for mask in masks), active_call())
-    return None if call is None or call.decoding else call
+    context = next((mask.context for mask in masks), active_context())
+    return None if context is None or context.decoding else context
 
 
 @torch.compiler.disable
 def _enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-    if (call := _call_of(args, kwargs)) is None:
+    if (context := _context_of(args, kwargs)) is None:
         return None
     recomputed = is_checkpointed(layer) and torch.is_grad_enabled()
 
     def prepare(value: Any) -> Any:
         if isinstance(value, ShardedMask):
-            return value.keeping() if recomputed and call.settings.keep_attention else value
+            return value.keeping() if recomputed and context.settings.keep_attention else value
         if type(value) in (tuple, list):
             return type(value)(map(prepare, value))
         if type(value) is dict and any(isinstance(item, tuple | ShardedMask) for item in value.values()):
             return {key: prepare(item) for key, item in value.items()}
-        return _localize(value, call) if isinstance(value, Tensor) and not call.lean else value
+        return _localize(value, context) if isinstance(value, Tensor) and not context.lean else value
 
     prepared = prepare(args), {name: prepare(value) for name, value in kwargs.items()}
-    if recomputed and call.settings.offload_activations:
-        offloading = call.scratch["offloading"] = ExitStack()
+    if recomputed and context.settings.offload_activations:
+        offloading = context.scratch["offloading"] = ExitStack()
         offloading.enter_context(torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host))
     return prepared
 
@@ -83,50 +83,59 @@ def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
 @torch.compiler.disable
 def _hand_over_call(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
     """A recurrent layer gets a padding mask or None. It needs the call instead, also when it is recomputed."""
-    if (call := active_call()) is None or call.decoding or isinstance(kwargs.get("attention_mask"), ShardedMask):
+    if (
+        (context := active_context()) is None
+        or context.decoding
+        or isinstance(kwargs.get("attention_mask"), ShardedMask)
+    ):
         return None
-    return (args, kwargs | {"attention_mask": ShardedMask(call, None)}) if "attention_mask" in kwargs else None
+    return (args, kwargs | {"attention_mask": ShardedMask(context, None)}) if "attention_mask" in kwargs else None
 
 
 @torch.compiler.disable
 def _leave(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = None, *, last: bool) -> Any:
-    if (call := _call_of(args, kwargs)) is None:
+    if (context := _context_of(args, kwargs)) is None:
         return None
-    if offloading := call.scratch.pop("offloading", None):
+    if offloading := context.scratch.pop("offloading", None):
         offloading.close()
-    if not last or call.lean or output is None:
+    if not last or context.lean or output is None:
         return None
     if isinstance(output, Tensor):
-        if output.ndim == 4 and output.shape[1:3] == (1, len(call.cut.rows)):  # [copies, 1, tokens, width]
-            return _gather(output[:, 0].movedim(0, 1), call).movedim(2, 0)
-        return _gather(output[0], call)
-    return type(output)([_gather(output[0][0], call), *output[1:]])
+        if output.ndim == 4 and output.shape[1:3] == (1, len(context.partition.rows)):  # [copies, 1, tokens, width]
+            return _gather(output[:, 0].movedim(0, 1), context).movedim(2, 0)
+        return _gather(output[0], context)
+    return type(output)([_gather(output[0][0], context), *output[1:]])
 
 
-def _gather(local: Tensor, call: Call) -> Tensor:
-    if not call.last_columns:
-        return call.cut.gather(local)
-    last = call.cut.gather_last(local, call.last_columns)  # the model's own code goes on at the whole batch's shape
-    return nn.functional.pad(last, (0, 0) * (last.ndim - 2) + (call.cut.stream.shape[1] - last.shape[1], 0))
+def _gather(local: Tensor, context: ForwardContext) -> Tensor:
+    if not context.last_columns:
+        return context.partition.gather(local)
+    last = context.partition.gather_last(
+        local, context.last_columns
+    )  # the model's own code goes on at the whole batch's shape
+    return nn.functional.pad(last, (0, 0) * (last.ndim - 2) + (context.partition.unpadded.shape[1] - last.shape[1], 0))
 
 
-def _localize(value: Tensor, call: Call) -> Tensor:
+def _localize(value: Tensor, context: ForwardContext) -> Tensor:
     """This rank's part of an argument that has the whole batch's `[batch or 1, tokens]`, or starts with `[tokens]`."""
-    cut, (batch, tokens) = call.cut, call.cut.stream.shape
-    if value.shape[:2] == (1, len(cut.rows)) and value.ndim == 3 and len(cut.rows) != tokens:
+    partition, (batch, tokens) = context.partition, context.partition.unpadded.shape
+    if value.shape[:2] == (1, len(partition.rows)) and value.ndim == 3 and len(partition.rows) != tokens:
         return value  # the states that the layer before has made
-    if id(value) not in call.scratch:
+    if id(value) not in context.scratch:
         pairs = (d for d in range(value.ndim - 1) if value.shape[d] in (1, batch) and value.shape[d + 1] == tokens)
         if (dim := next(pairs, None)) is not None:
-            local = cut.take(value, dim)
+            local = partition.take(value, dim)
         elif value.shape[:1] == (tokens,):
-            local = cut.take(value[None])[0]
+            local = partition.take(value[None])[0]
         else:
             return value
         if value.requires_grad:
             return local
-        call.scratch[id(value)] = local, value  # rotary tables: cut once for all layers, and held so the id stays taken
-    return call.scratch[id(value)][0]
+        context.scratch[id(value)] = (
+            local,
+            value,
+        )  # rotary tables: cut once for all layers, and held so the id stays taken
+    return context.scratch[id(value)][0]
 
 
 def _is_dense_mlp(module: nn.Module) -> bool:
@@ -138,7 +147,7 @@ def _is_dense_mlp(module: nn.Module) -> bool:
 
 def _tiled_mlp(mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
     sharding, layer, forward = vars(mlp)["_sp_train_mlp"]
-    settings, config = sharding.settings, sharding.anatomy.decoder.config
+    settings, config = sharding.settings, sharding.parts.decoder.config
     # Tiling recomputes. That is free where a checkpoint would recompute anyway, or where there is no backward.
     wanted = settings.tiled_mlp or is_checkpointed(layer) or not torch.is_grad_enabled()
     if not wanted or kwargs or len(args) != 1 or torch.compiler.is_compiling() or not tiles_freely(mlp):

@@ -93,16 +93,3 @@ def _outermost_first(model: nn.Module) -> Iterator[nn.Module]:
     for module in queue:
         yield module
         queue.extend(module.children())
-
-
-@contextmanager
-def replaced(target: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadows an attribute on this one instance, for a while."""
-    own = vars(target)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

@@ -14,12 +14,13 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from sp_train.batch.unpadded import IGNORED
 from sp_train.comm.collectives import all_reduce
 from sp_train.errors import SequenceParallelError
+from sp_train.integrations.patching import shadowed
 from sp_train.layout.placement import Placement
 from sp_train.memory.tiles import tile_tokens, tiled, tiled_sum
-from sp_train.models.context import Call
+from sp_train.models.context import ForwardContext
 from sp_train.models.experts import balances_experts, with_local_routing
 from sp_train.models.layers import tiles_freely
-from sp_train.models.logits import DeferredLogits, deferring, is_hooked, replaced, vocabulary_of
+from sp_train.models.logits import DeferredLogits, deferring, is_hooked, vocabulary_of
 from sp_train.models.sharding import Sharding, accepts
 
 # (fp32 logits [tokens, vocabulary], their targets [tokens]) -> a value, or a row of values, for each token
@@ -42,21 +43,23 @@ def measure_tokens(model: nn.Module, batch: Mapping[str, Any], measure: Measure)
 
 @contextmanager
 def keeping_logits(sharding: Sharding) -> Iterator[None]:
-    with replaced(sharding, "settings", replace(sharding.settings, keep_logits=True)):
+    with shadowed(sharding, "settings", replace(sharding.settings, keep_logits=True)):
         yield
 
 
 def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     if inputs.get("fused_lm_head"):  # the forward inside is TRL's, which measures the labels itself: see trl.py
         return forward(**inputs)
-    with sharding.call(inputs) as call:
+    with sharding.context(inputs) as context:
         keep_logits = inputs.pop("keep_logits", sharding.settings.keep_logits)
         if inputs.get("labels") is None and inputs.get("shift_labels") is None:
-            if inputs.get("use_cache") and call.cached_mask is None:  # a decoding loop would lose its context unawares
+            if (
+                inputs.get("use_cache") and context.cached_mask is None
+            ):  # a decoding loop would lose its context unawares
                 raise SequenceParallelError("use_cache=True gives no cache here. Decode with model.generate instead.")
-            call.last_columns = _last_columns(model, inputs)
+            context.last_columns = _last_columns(model, inputs)
             return forward(**inputs)
-        targets, measure = call.cut.stream.targets(inputs), _measure.get()
+        targets, measure = context.partition.unpadded.targets(inputs), _measure.get()
         as_tuple = inputs.get("return_dict", model.config.return_dict) not in (True, None)
 
         device = (inputs["labels"] if inputs.get("shift_labels") is None else inputs["shift_labels"]).device
@@ -70,7 +73,7 @@ def run_language_model(sharding: Sharding, model: Any, forward: Callable[..., An
             if not keep_logits and not measure:
                 outputs = _with_logits(outputs, None)
         else:
-            outputs = _with_tiles(sharding, call, forward, inputs, targets, count, measure)
+            outputs = _with_tiles(sharding, context, forward, inputs, targets, count, measure)
         return outputs.to_tuple() if as_tuple else outputs
 
 
@@ -81,17 +84,17 @@ def label_count(inputs: Mapping[str, Any], targets: Tensor) -> Tensor:
     return torch.where(count > 0, count, 1)
 
 
-def share_labels(sharding: Sharding, call: Call, targets: Tensor) -> Tensor:
+def share_labels(sharding: Sharding, context: ForwardContext, targets: Tensor) -> Tensor:
     """Has the backbone deal the labelled tokens' states out evenly. Returns the targets of this rank's."""
     # Checked on all ranks. Otherwise the one that is dealt a bad label would fail, and the others wait for it.
-    vocabulary = vocabulary_of(sharding.anatomy.model.get_output_embeddings())
+    vocabulary = vocabulary_of(sharding.parts.model.get_output_embeddings())
     if len(bad := targets[(targets != IGNORED) & ((targets < 0) | (targets >= vocabulary))]):
         raise SequenceParallelError(f"The label {int(bad[0])} is neither {IGNORED} nor one of the {vocabulary} ids.")
-    cut, targets = call.cut, targets.flatten()[call.cut.stream.slots]
+    partition, targets = context.partition, targets.flatten()[context.partition.unpadded.flat_index]
     # In the order in which the ranks hold them, so that only a rank's surplus moves.
-    held = torch.cat(cut.placement.owned)
-    call.wanted = Placement(held[targets[held] != IGNORED].tensor_split(cut.group.size))
-    return targets[call.wanted.owned[cut.group.rank]]
+    held = torch.cat(partition.placement.owned)
+    context.wanted = Placement(held[targets[held] != IGNORED].tensor_split(partition.group.size))
+    return targets[context.wanted.owned[partition.group.rank]]
 
 
 def _last_columns(model: Any, inputs: dict[str, Any]) -> int:
@@ -103,7 +106,7 @@ def _last_columns(model: Any, inputs: dict[str, Any]) -> int:
 
 def _with_tiles(
     sharding: Sharding,
-    call: Call,
+    context: ForwardContext,
     forward: Callable[..., Any],
     inputs: dict[str, Any],
     targets: Tensor,
@@ -111,8 +114,8 @@ def _with_tiles(
     measure: Measure | None,
 ) -> Any:
     """The model's own forward runs on, so whatever it adds to the loss, such as a router's term, is added."""
-    model, cut = sharding.anatomy.model, call.cut
-    head, mine = model.get_output_embeddings(), share_labels(sharding, call, targets)
+    model, partition = sharding.parts.model, context.partition
+    head, mine = model.get_output_embeddings(), share_labels(sharding, context, targets)
     measured = []
 
     def loss_function(logits: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -120,15 +123,15 @@ def _with_tiles(
         if measure:
             measured.append(values)
             return values.new_zeros(())
-        return all_reduce(values.sum(), cut.group) / count.to(values.device)
+        return all_reduce(values.sum(), partition.group) / count.to(values.device)
 
     inputs.pop("logits_to_keep", None)
     if sharding.adapter.lean and balances_experts(model, inputs):
-        forward = partial(with_local_routing, call, forward)
-    with deferring(model, head), replaced(model, "_loss_function", loss_function):
+        forward = partial(with_local_routing, context, forward)
+    with deferring(model, head), shadowed(model, "_loss_function", loss_function):
         outputs = forward(**inputs)
-    assert call.wanted is not None
-    return _with_logits(outputs, cut.collect(measured[0], call.wanted) if measure else None)
+    assert context.wanted is not None
+    return _with_logits(outputs, partition.collect(measured[0], context.wanted) if measure else None)
 
 
 def _measure_tiles(sharding: Sharding, head: nn.Module, logits: Tensor, targets: Tensor, measure: Measure) -> Tensor:
@@ -148,7 +151,7 @@ def _measure_tiles(sharding: Sharding, head: nn.Module, logits: Tensor, targets:
         run = tiled_sum if measure is _cross_entropy and head.training else tiled  # the loss needs only the sum
         return run(measure_tile, hidden.squeeze(0), head.parameters(), tokens)
 
-    with replaced(head, "forward", forward), sharding.independent_dropout(head):
+    with shadowed(head, "forward", forward), sharding.independent_dropout(head):
         return head(hidden)[: len(targets)]
 
 
@@ -169,7 +172,7 @@ def _with_whole_logits(
 
     own = model.loss_function
     exact = {"shift_labels": targets, "num_items_in_batch": count} if own is ForCausalLMLoss else {}
-    with replaced(model, "_loss_function", lambda *args, **kwargs: own(*args, **kwargs | exact)):
+    with shadowed(model, "_loss_function", lambda *args, **kwargs: own(*args, **kwargs | exact)):
         return forward(**inputs)
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_train.batch.unpadded import Stream
+from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.layout.plan import make_plan
 from sp_train.layout.ranges import Ranges, search
-from sp_train.models.context import ShardedMask, active_call
+from sp_train.models.context import ShardedMask, active_context
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (row, head, query, key) -> whether it is seen
 SPOT_CHECKS = 2**14  # pairs of a query and a key, and one more for every 16 tokens
@@ -36,44 +36,46 @@ def sharded_mask(
     """What `AttentionMaskInterface` calls for the `sp_` names."""
     if isinstance(attention_mask, ShardedMask):  # a wrapper model has made it already
         return attention_mask
-    call = active_call()
-    if call is None:
+    context = active_context()
+    if context is None:
         raise SequenceParallelError(NOT_PARALLELIZED)
-    if call.decoding and call.cached_mask:
-        return call.cached_mask(mask_function, kv_offset, torch.device(device))
-    cut = call.cut
-    expected = (1, len(cut.rows)) if call.lean else cut.stream.shape
-    if not call.decoding and ((batch_size, q_length) != expected or kv_length != q_length):
+    if context.decoding and context.cached_mask:
+        return context.cached_mask(mask_function, kv_offset, torch.device(device))
+    partition = context.partition
+    expected = (1, len(partition.rows)) if context.lean else partition.unpadded.shape
+    if not context.decoding and ((batch_size, q_length) != expected or kv_length != q_length):
         raise UnsupportedModelError(
             f"The model asks for a mask of {q_length} queries and {kv_length} keys, for {expected[1]} tokens. "
             "Cross-attention and tokens that the model inserts cannot be sharded. Load it with another attention name."
         )
-    if call.cached_mask:
-        return call.cached_mask(mask_function, kv_offset, torch.device(device))
+    if context.cached_mask:
+        return context.cached_mask(mask_function, kv_offset, torch.device(device))
     try:
-        ranges = read_ranges(mask_function, cut.stream, torch.device(device))
+        ranges = read_ranges(mask_function, partition.unpadded, torch.device(device))
     except UnsupportedModelError as error:  # models also make masks that no layer uses, such as a window of 0
-        return ShardedMask(call, None, refusal=str(error))
-    return ShardedMask(call, make_plan(ranges, cut.placement, cut.placement, cut.layout, cut.group.rank))
+        return ShardedMask(context, None, refusal=str(error))
+    return ShardedMask(
+        context, make_plan(ranges, partition.placement, partition.placement, partition.layout, partition.group.rank)
+    )
 
 
-def read_ranges(mask_function: MaskFunction, stream: Stream, device: torch.device) -> Ranges:
+def read_ranges(mask_function: MaskFunction, unpadded: UnpaddedBatch, device: torch.device) -> Ranges:
     """The mask over the stream. It is evaluated on the whole batch's indices, and no document sees another."""
-    slots = stream.slots.to(device)
-    row, column, head = slots // stream.shape[1], slots % stream.shape[1], slots.new_zeros(())
-    start, end = (stream.per_token(edge).to(device) for edge in (stream.borders[:-1], stream.borders[1:]))
+    flat_index = unpadded.flat_index.to(device)
+    row, column, head = flat_index // unpadded.shape[1], flat_index % unpadded.shape[1], flat_index.new_zeros(())
+    start, end = (unpadded.per_token(edge).to(device) for edge in (unpadded.cu_seqlens[:-1], unpadded.cu_seqlens[1:]))
 
     def sees(keys: Tensor, queries: Tensor | slice = slice(None)) -> Tensor:
         return mask_function(row[queries], head, column[queries], column[keys]).expand(keys.shape)
 
-    own = torch.arange(len(stream), device=device)
+    own = torch.arange(len(unpadded), device=device)
     lo, hi = search(sees, own, start, end)
 
-    if len(stream):
+    if len(unpadded):
         # Keys at every scale of distance, the query's own included. Seeded, so that all ranks reach the same verdict.
-        count = min(SPOT_CHECKS + len(stream) // 16, 8 * len(stream) * int(stream.borders.diff().max()))
+        count = min(SPOT_CHECKS + len(unpadded) // 16, 8 * len(unpadded) * int(unpadded.cu_seqlens.diff().max()))
         where, scale, side = torch.rand(3, count, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
-        queries = (where * len(stream)).long().clamp_(max=len(stream) - 1)
+        queries = (where * len(unpadded)).long().clamp_(max=len(unpadded) - 1)
         room = torch.where(side < 0.5, start[queries] - queries, end[queries] - 1 - queries)
         keys = queries + room.sign() * ((room.abs() + 2) ** scale - 1).long().minimum(room.abs())
         wrong = sees(keys, queries) != ((lo[queries] <= keys) & (keys < hi[queries]))

@@ -6,11 +6,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.attention import ATTENTION_NAMES
+from sp_train.integrations.transformers import ATTENTION_NAMES
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelParts:
     model: PreTrainedModel  # with its head, if it has one
     backbone: PreTrainedModel  # ids and pixels in, hidden states out
     decoder: PreTrainedModel  # the language model inside it, or the same
@@ -33,7 +33,7 @@ def is_checkpointed(layer: nn.Module) -> bool:
     return layer.training and bool(getattr(layer, "gradient_checkpointing", False))
 
 
-def dissect(model: PreTrainedModel) -> Anatomy:
+def find_parts(model: PreTrainedModel) -> ModelParts:
     name, text = type(model).__name__, model.config.get_text_config()
     if getattr(model.config, "is_encoder_decoder", False):
         raise UnsupportedModelError(f"{name} is an encoder-decoder model. Load it with another attention name.")
@@ -45,7 +45,7 @@ def dissect(model: PreTrainedModel) -> Anatomy:
             layers = tuple(stacks[0])[: getattr(text, "num_hidden_layers", None)]
             base = model.base_model
             encloses = base is not model and any(module is decoder for module in base.modules())
-            return Anatomy(model, base if encloses or not model.can_generate() else decoder, decoder, layers)
+            return ModelParts(model, base if encloses or not model.can_generate() else decoder, decoder, layers)
     raise UnsupportedModelError(f"Found no stack of decoder layers in {name}. Load it with another attention name.")
 
 

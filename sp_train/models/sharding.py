@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sp_train.batch.partition import make_cut
-from sp_train.batch.unpadded import Stream, read_stream
+from sp_train.batch.partition import make_partition
+from sp_train.batch.unpadded import UnpaddedBatch, unpad
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
@@ -20,9 +20,9 @@ from sp_train.errors import BatchMismatchError, SequenceParallelError, Unsupport
 from sp_train.layout.cost import explain
 from sp_train.memory.randomness import own_randomness
 from sp_train.models.adapters import Adapter
-from sp_train.models.context import Call, activate, active_call
+from sp_train.models.context import ForwardContext, activate, active_context
 from sp_train.models.logits import is_hooked
-from sp_train.models.parts import Anatomy, is_checkpointed, strategy_of
+from sp_train.models.parts import ModelParts, is_checkpointed, strategy_of
 from sp_train.settings import Settings
 
 logger = logging.getLogger("sp_train")
@@ -33,7 +33,7 @@ Around = Callable[["Sharding", nn.Module, Callable[..., Any], dict[str, Any]], A
 
 @dataclass
 class Sharding:
-    anatomy: Anatomy
+    parts: ModelParts
     adapter: Adapter
     settings: Settings
     group: Group
@@ -44,17 +44,17 @@ class Sharding:
         return self.adapter.media.host_keys if self.adapter.media else ()
 
     @contextmanager
-    def call(self, inputs: Mapping[str, Any]) -> Iterator[Call]:
+    def context(self, inputs: Mapping[str, Any]) -> Iterator[ForwardContext]:
         """The call in progress, or a new one if this is the model's outermost entry."""
-        call = active_call()
-        if call is not None and call.owner is self:
-            yield call
+        context = active_context()
+        if context is not None and context.owner is self:
+            yield context
         else:
-            with activate(self._begin(inputs)) as call:
-                yield call
+            with activate(self._begin(inputs)) as context:
+                yield context
 
-    def _begin(self, inputs: Mapping[str, Any]) -> Call:
-        model = self.anatomy.model
+    def _begin(self, inputs: Mapping[str, Any]) -> ForwardContext:
+        model = self.parts.model
         strategy = strategy_of(model)
         # First of all: once the ranks are known to agree, any later error is raised on all of them.
         entries = {name: value for name, value in inputs.items() if value is not None}
@@ -72,20 +72,20 @@ class Sharding:
         if any(inputs.get(name) is not None for name in ("cache", "past_key_values")):
             raise SequenceParallelError("A parallelized model takes no cache of yours. Call model.generate instead.")
 
-        stream = read_stream(inputs)
-        self._refuse_unsupported(entries, stream)
+        unpadded = unpad(inputs)
+        self._refuse_unsupported(entries, unpadded)
 
-        like = torch.empty(0, dtype=self.anatomy.decoder.dtype, device=current_device())
-        config = self.anatomy.decoder.config
-        checkpointed = torch.is_grad_enabled() and is_checkpointed(self.anatomy.layers[0])
-        cut, estimates = make_cut(stream, config, strategy, self.settings, self.group, like, checkpointed)
-        if str(cut.layout) not in self._logged and self.group.rank == self.group.index == 0:
-            self._logged.add(str(cut.layout))
-            logger.info("sp_%s on %d tokens uses %s", strategy, len(cut.stream), explain(estimates))
-        return Call(self, cut, self.settings)
+        like = torch.empty(0, dtype=self.parts.decoder.dtype, device=current_device())
+        config = self.parts.decoder.config
+        checkpointed = torch.is_grad_enabled() and is_checkpointed(self.parts.layers[0])
+        partition, estimates = make_partition(unpadded, config, strategy, self.settings, self.group, like, checkpointed)
+        if str(partition.layout) not in self._logged and self.group.rank == self.group.index == 0:
+            self._logged.add(str(partition.layout))
+            logger.info("sp_%s on %d tokens uses %s", strategy, len(partition.unpadded), explain(estimates))
+        return ForwardContext(self, partition, self.settings)
 
-    def _refuse_unsupported(self, inputs: Mapping[str, Any], stream: Stream) -> None:
-        model = self.anatomy.model
+    def _refuse_unsupported(self, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> None:
+        model = self.parts.model
         if refused := [name for name in self.adapter.refused_inputs if inputs.get(name, False) is not False]:
             raise UnsupportedModelError(
                 f"{type(model).__name__} has not been shown to be exact with {refused[0]}. Leave it out, or say how to "
@@ -98,7 +98,7 @@ class Sharding:
                 "Activated LoRA (alora_invocation_tokens) counts tokens from the row's end, and each rank would count "
                 "from its own. Use plain LoRA, or load the model with another attention name."
             )
-        if stream.packed and not self.adapter.packing:
+        if unpadded.packed and not self.adapter.packing:
             raise UnsupportedModelError(
                 f"{type(model).__name__} does not give packed documents what each would get alone. "
                 "Give each document a row of its own."
@@ -108,8 +108,8 @@ class Sharding:
         """Ranks are usually seeded alike, and would drop the same entries of different tokens."""
         rates = [part.p for part in module.modules() if isinstance(part, nn.Dropout) and part.training]
         if module.training:
-            tower = getattr(self.anatomy.model.config, "vision_config", None)
-            for config in filter(None, (self.anatomy.decoder.config, tower)):
+            tower = getattr(self.parts.model.config, "vision_config", None)
+            for config in filter(None, (self.parts.decoder.config, tower)):
                 rates += [rate for key, rate in vars(config).items() if "drop" in key or "jitter" in key]
         if not any(isinstance(rate, float) and rate > 0 for rate in rates):
             return nullcontext()

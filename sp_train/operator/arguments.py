@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_train.errors import SequenceParallelError
+from sp_train.errors import SequenceParallelError, suggest
 from sp_train.layout.cost import STRATEGIES
-from sp_train.settings import suggest
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Borders = Tensor | Sequence[int]

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from sp_train import ops
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.groups import Group, resolve_group
-from sp_train.errors import BatchMismatchError, SequenceParallelError
+from sp_train.errors import BatchMismatchError, SequenceParallelError, suggest
 from sp_train.operator.arguments import ArgumentError, require
 from sp_train.operator.scope import Scope, SplitSequence, current_scope, enter, leave, set_scope
-from sp_train.settings import suggest
 
 Model = TypeVar("Model", bound=nn.Module)
 Places = dict[str | int, tuple[Any, Any]]  # each `at`, with the list or dict that holds its value, and its key

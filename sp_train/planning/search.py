@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from sp_train.batch.partition import expected_masks
-from sp_train.batch.unpadded import Stream
+from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.layout.cost import ACCELERATOR, CPU, MOST_CHUNKS, SAMPLED_TOKENS, TIE, Estimate, Workload, rank_layouts
 from sp_train.layout.placement import Layout
 from sp_train.planning.job import Job, Savings
@@ -128,7 +128,7 @@ def _attention(job: Job, layout: Layout, tokens: int) -> Estimate:
     kinds = getattr(shape.config, "layer_types", None)
     config = SimpleNamespace(sliding_window=window and -(-window // scale), layer_types=kinds)
     workload = Workload(
-        masks=expected_masks(Stream((1, length), torch.arange(length), torch.tensor([0, length])), config),
+        masks=expected_masks(UnpaddedBatch((1, length), torch.arange(length), torch.tensor([0, length])), config),
         heads=shape.heads,
         kv_heads=shape.kv_heads,
         dim=shape.dim * scale,

@@ -16,7 +16,7 @@ from transformers import (
 from sp_train.errors import SequenceParallelError
 from sp_train.models.adapters import Adapter, registered_adapter
 from sp_train.models.families import tested_adapter
-from sp_train.models.parts import dissect
+from sp_train.models.parts import find_parts
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ def shape_of(config: Any, trust_remote_code: bool = False) -> Shape:
     except ValueError as error:
         reason = str(error).splitlines()[0]
         raise SequenceParallelError(f"Cannot build a language model from this config: {reason}") from error
-    anatomy = dissect(model)
-    text, layers = anatomy.decoder.config, anatomy.layers
+    parts = find_parts(model)
+    text, layers = parts.decoder.config, parts.layers
     if not (heads := getattr(text, "num_attention_heads", None)):
         raise SequenceParallelError(f"{type(model).__name__} has no attention heads, so there is nothing to shard.")
 

@@ -21,7 +21,7 @@ from sp_train.strategies.ulysses import HeadTrade, Side
 
 
 @dataclass
-class Kept:
+class SavedAttention:
     """Carries a checkpointed layer's result from forward to recomputation, which then sends and runs nothing."""
 
     tensors: tuple[Tensor, ...] | None = None  # `out`, then each chunk's `lse`
@@ -47,7 +47,7 @@ def attend(
     sinks: Tensor | None = None,
     bias: PositionBias | None = None,
     kernel: str = "auto",
-    kept: Kept | None = None,
+    kept: SavedAttention | None = None,
 ) -> Tensor:
     """Attention for this rank's rows, `[rows, heads, dim]` in the order of the plan's placements.
 
@@ -94,7 +94,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, job: _Job, kept: Kept | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, job: _Job, kept: SavedAttention | None
     ) -> Tensor:
         ctx.job, ctx.shapes = job, (q.shape, k.shape, v.shape)
         ctx.traded = kept is None and job.plan.layout.head_degree > 1

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sp_train.batch.partition import Cut
-from sp_train.models.context import active_call
+from sp_train.batch.partition import Partition
+from sp_train.models.context import active_context
 
 # By name, in the order in which the modules finished: the first tensor in, the first tensor out, and the call's cut.
-Trace = dict[str, tuple[Tensor | None, Tensor | None, Cut | None]]
+Trace = dict[str, tuple[Tensor | None, Tensor | None, Partition | None]]
 
 
 @contextmanager
@@ -20,8 +20,10 @@ def tracing(model: nn.Module) -> Iterator[Trace]:
     names = _names(model)
 
     def record(module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-        call = active_call()
-        trace.setdefault(names[module], (_first((*args, *kwargs.values())), _first(output), call.cut if call else None))
+        context = active_context()
+        trace.setdefault(
+            names[module], (_first((*args, *kwargs.values())), _first(output), context.partition if context else None)
+        )
 
     with ExitStack() as hooks:
         for module in names:
@@ -31,8 +33,12 @@ def tracing(model: nn.Module) -> Iterator[Trace]:
 
 def first_to_differ(sharded: Trace, plain: Trace) -> str | None:
     """The innermost module that made something else of the same input."""
-    for name, (given, made, cut) in sharded.items():
-        if name in plain and _same(given, plain[name][0], cut) and _same(made, plain[name][1], cut) is False:
+    for name, (given, made, partition) in sharded.items():
+        if (
+            name in plain
+            and _same(given, plain[name][0], partition)
+            and _same(made, plain[name][1], partition) is False
+        ):
             return name
     return None
 
@@ -57,11 +63,11 @@ def _first(values: Any) -> Tensor | None:
     return next((value.detach().clone() for value in values if type(value) is Tensor), None)
 
 
-def _same(local: Tensor | None, whole: Tensor | None, cut: Cut | None) -> bool | None:
+def _same(local: Tensor | None, whole: Tensor | None, partition: Partition | None) -> bool | None:
     """None if their shapes do not let them be compared."""
-    if local is None or whole is None or cut is None or whole.shape[:2] != cut.stream.shape:
+    if local is None or whole is None or partition is None or whole.shape[:2] != partition.unpadded.shape:
         return None
-    local, whole = cut.take(local) if local.shape == whole.shape else local, cut.take(whole)
+    local, whole = partition.take(local) if local.shape == whole.shape else local, partition.take(whole)
     if local.shape != whole.shape:
         return None
     return bool((local * 1.0 - whole * 1.0).norm() <= 1e-4 * (whole * 1.0).norm())  # ids, floats or complex

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sp_train.models.attention import ATTENTION_NAMES
+from sp_train.integrations.transformers import ATTENTION_NAMES
 from sp_train.verify.cases import Case
 from sp_train.verify.step import Step, take_step
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from sp_train.models.parts import dissect
+from sp_train.models.parts import find_parts
 
 VOCABULARY, WIDTH, POSITIONS = 256, 32, 512
 MOST_PARAMETERS = 80_000_000  # of a copy that has to keep all its layers
@@ -76,7 +76,7 @@ def _shallow(kind: type[PreTrainedModel], config: PreTrainedConfig, plan: _Plan,
     """The first few layers, if those are one of every kind."""
 
     def kinds_of_layer(config: PreTrainedConfig) -> list[tuple[str, str]]:
-        layers = dissect(_skeleton(kind, config)).layers
+        layers = find_parts(_skeleton(kind, config)).layers
         lists = [v for _, v in sorted(vars(config.get_text_config()).items()) if isinstance(v, list | tuple)]
         lists = [v for v in lists if len(v) == len(layers) and len(set(map(repr, v))) <= 4]  # not their indices
         return [(_describe(layer), repr([v[index] for v in lists])) for index, layer in enumerate(layers)]

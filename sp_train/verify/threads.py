@@ -17,7 +17,7 @@ from transformers.utils.logging import warning_once
 
 from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
-from sp_train.models.logits import replaced
+from sp_train.integrations.patching import shadowed
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ def apart_from_the_job() -> Iterator[None]:
         if numpy := sys.modules.get("numpy"):
             undo.callback(numpy.random.set_state, numpy.random.get_state())
 
-        undo.enter_context(replaced(zero3_loading, "_hf_deepspeed_config_weak_ref", None))
+        undo.enter_context(shadowed(zero3_loading, "_hf_deepspeed_config_weak_ref", None))
         if partitioning := sys.modules.get("deepspeed.runtime.zero.partition_parameters"):
             partitioning.shutdown_init_context()
             undo.callback(partitioning.restore_init_context)

@@ -16,7 +16,7 @@ from sp_train.comm.groups import Group
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.models.adapters import Adapter
 from sp_train.models.mixers import DELTA_NETS
-from sp_train.models.parts import Anatomy
+from sp_train.models.parts import ModelParts
 from sp_train.models.sharding import predicts_tokens
 from sp_train.settings import Settings
 from sp_train.verify.blame import first_to_differ, tracing, where_raised
@@ -40,17 +40,17 @@ TEXT_INPUTS = re.compile(
 _verdicts: dict[tuple[type, str], Adapter | str] = {}
 
 
-def checked_adapter(anatomy: Anatomy, shard: Shard) -> Adapter:
+def checked_adapter(parts: ModelParts, shard: Shard) -> Adapter:
     """The leanest adapter that is exact, on every rank of the world. The first rank finds it, and tells the others."""
     # A classification head is handed the backbone's whole outputs, so only the backbone is in question.
-    subject = anatomy.model if predicts_tokens(anatomy.model) else anatomy.backbone
+    subject = parts.model if predicts_tokens(parts.model) else parts.backbone
     verdict: list[Adapter | str | None] = [_verdict(subject, shard) if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(verdict, src=0)
     if isinstance(verdict[0], Adapter):
         return verdict[0]
     raise UnsupportedModelError(
-        f"{type(anatomy.model).__name__} cannot be sharded: {verdict[0]}. Load it with another attention name, or say "
-        f'how to shard it with sp_train.register_adapter("{anatomy.model.config.model_type}", ...).'
+        f"{type(parts.model).__name__} cannot be sharded: {verdict[0]}. Load it with another attention name, or say "
+        f'how to shard it with sp_train.register_adapter("{parts.model.config.model_type}", ...).'
     )
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sp_train.data import DataError, DataOptions, add_data_arguments, data_options, jsonfile, limits
 from sp_train.data.check import judge
-from sp_train.data.encode import Encoder
+from sp_train.data.encode import SampleEncoder
 from sp_train.data.rows import Place, Row
 from tests.data.helpers import batches, chat, picture, png, prepare, processor, text, write, write_video
 
@@ -119,12 +119,12 @@ def test_any_value_anywhere_gives_a_sample_or_a_message(folder, changes):
     for where, key, value in changes:
         objects[where][key] = value
     source = SimpleNamespace(name="x", folders=(folder,))
-    verdict, _ = judge(Row(source, Place(1), lambda: row), Encoder(processor("smolvlm"), DataOptions()))
+    verdict, _ = judge(Row(source, Place(1), lambda: row), SampleEncoder(processor("smolvlm"), DataOptions()))
     assert verdict.labelled > 0 or verdict.fault.startswith("x, row 1: ")
 
 
 def test_a_missing_file_in_the_last_row_is_found_before_anything_is_decoded(folder, monkeypatch):
-    monkeypatch.delattr("sp_train.data.encode.load_image")
+    monkeypatch.delattr("sp_train.data.media.vision.load_image")
     rows = [*[chat("?", "!", image="a.png")] * 99, chat("?", "!", image="gone.png")]
     with pytest.raises(DataError, match=r"row 100: image 'gone\.png' is missing"):
         prepare(write(folder / "x.jsonl", rows), "llava")

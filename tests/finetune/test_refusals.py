@@ -11,11 +11,11 @@ from sp_train.cli import main
 
 CASES = {
     "size": (["--size", "3"], {}, "", "size=3 does not divide the 2 ranks of this job. Set size with --size to 1 or 2"),
-    "flag": (["--learning-rat", "1"], {}, "", "Did you mean --learning-rate?"),
-    "key": ([], {}, "freeze_vison: true", 'Did you mean "freeze_vision"?'),
-    "training key": ([], {}, "training: {warmup_step: 1}", 'Did you mean "warmup_steps"?'),
-    "data key": ([], {}, "data: {max_lenght: 1}", 'Did you mean "max_length"?'),
-    "lora key": ([], {}, "lora: {alpha: 1}", 'Did you mean "lora_alpha"?'),
+    "flag": (["--learning-rat", "1"], {}, "", "Did you mean '--learning-rate'?"),
+    "key": ([], {}, "freeze_vison: true", "Did you mean 'freeze_vision'?"),
+    "training key": ([], {}, "training: {warmup_step: 1}", "Did you mean 'warmup_steps'?"),
+    "data key": ([], {}, "data: {max_lenght: 1}", "Did you mean 'max_length'?"),
+    "lora key": ([], {}, "lora: {alpha: 1}", "Did you mean 'lora_alpha'?"),
     "misplaced key": ([], {}, "max_steps: 1", 'belongs under "training:"'),
     "repeated key": ([], {}, "size: 1\nsize: 2", "a second time on line 2"),
     "not yaml": ([], {}, "size: [", "Cannot read the recipe"),

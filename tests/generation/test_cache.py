@@ -23,7 +23,7 @@ def plain_bytes(cache):
 def shares(attention):
     model, plain = eval_pair(text_config("qwen2", **WINDOWED | {"sliding_window": 41}), attention, prefill_chunk=64)
     cache, whole = (generated(m, prompt([256]), 9).cache for m in (model, plain))
-    full, sliding = (cache.layers[index].ledger.kept[dist.get_rank()] % ROW for index in range(2))
+    full, sliding = (cache.layers[index].index.kept[dist.get_rank()] % ROW for index in range(2))
     assert [len(full), len(sliding)] == [layer.keys.shape[2] for layer in cache.layers] == [264 // 4, 40 // 4]
     assert cache.nbytes <= 1.04 * plain_bytes(whole) / 4
     for layer, columns, first in zip(range(2), (full, sliding), (0, 264 - 40), strict=True):
@@ -70,7 +70,7 @@ def bounded(model_type):
     layer, seen = (model.model.layers if model_type == "llama" else model.transformer.h)[0], []
     layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
     with mock.patch(
-        "sp_train.batch.partition.Cut.gather", side_effect=AssertionError("the prompt's states were gathered")
+        "sp_train.batch.partition.Partition.gather", side_effect=AssertionError("the prompt's states were gathered")
     ):
         generated(model, prompt([64]), 1)
     assert seen == [8] * 4
@@ -86,7 +86,9 @@ def last_logits(model_type):
     batch = text_batch([17, 2, 9], side="left")
     del batch["labels"]
     for keep in (1, 3, 40):
-        with mock.patch("sp_train.batch.partition.Cut.gather", side_effect=AssertionError("all states were gathered")):
+        with mock.patch(
+            "sp_train.batch.partition.Partition.gather", side_effect=AssertionError("all states were gathered")
+        ):
             got = model(**batch, logits_to_keep=keep).logits
         wanted, real = plain(**batch, logits_to_keep=keep).logits, batch["attention_mask"][:, -keep:].bool()
         torch.testing.assert_close(got[real], wanted[real])

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sp_train.models.media.division import deal
+from sp_train.layout.assignment import assign
 from tests.media.families import image, sample, video, vision_config, vision_pair
 from tests.support.parity import TINY, assert_same_step
 
@@ -45,7 +45,7 @@ def test_no_rank_is_dealt_more_than_the_mean_and_one_piece():
     generator = torch.Generator().manual_seed(0)
     for ranks in range(1, 9):
         costs = torch.randint(1, 1000, (5 * ranks - 4,), generator=generator)
-        loads = torch.zeros(ranks).long().index_add(0, torch.tensor(deal(costs.tolist(), ranks)), costs)
+        loads = torch.zeros(ranks).long().index_add(0, torch.tensor(assign(costs.tolist(), ranks)), costs)
         assert loads.max() <= costs.sum() / ranks + costs.max()
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import sp_train
-from sp_train.batch.unpadded import read_stream
+from sp_train.batch.unpadded import unpad
 from sp_train.models.media.positions import multimodal_positions
 from sp_train.models.sharding import sharding_of
 from tests.media.families import (
@@ -135,7 +135,7 @@ def test_two_dimensional_positions_mark_borders_and_three_dimensional_ones_are_u
 def test_positions_and_deltas_are_the_models_own(family):
     backbone = build(vision_config(family), auto=AutoModelForImageTextToText).model
     batch, _ = vision_cases(family)["left padding"]
-    positions = multimodal_positions(backbone, batch, read_stream(batch))
+    positions = multimodal_positions(backbone, batch, unpad(batch))
     torch.testing.assert_close((positions, backbone.rope_deltas), backbone.get_rope_index(**batch))
 
 

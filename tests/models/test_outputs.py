@@ -101,7 +101,7 @@ def test_a_label_predicted_from_padding_is_ignored_with_one_warning(caplog):
     batch["labels"] = torch.tensor([[-100, -100, 5, 6]])
     with caplog.at_level(logging.WARNING, "sp_train"):
         for _ in range(2):
-            assert stream.read_stream(batch).targets(batch).tolist() == [[-100, -100, 6, -100]]
+            assert stream.unpad(batch).targets(batch).tolist() == [[-100, -100, 6, -100]]
     assert len(caplog.records) == 1
 
 

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AutoConfig, Trainer, TrainingArgume
 
 import sp_train
 from sp_train import BatchMismatchError, SequenceParallelError, UnsupportedModelError
-from sp_train.batch.unpadded import read_stream
+from sp_train.batch.unpadded import unpad
 from sp_train.models.masks import read_ranges
 from sp_train.settings import parse_settings, read_config
 from tests.support.parity import assert_same_step, build, model_pair, text_batch, text_config
@@ -77,7 +77,7 @@ def test_bad_models(ranks):
 )
 def test_a_mask_that_ranges_do_not_describe_is_refused(mask):
     with pytest.raises(UnsupportedModelError, match="unbroken range"):
-        read_ranges(mask, read_stream(text_batch([300])), torch.device("cpu"))
+        read_ranges(mask, unpad(text_batch([300])), torch.device("cpu"))
 
 
 def bad_settings(folder):

@@ -9,7 +9,7 @@ import torch
 import sp_train
 from scripts.bench.meters import Traffic
 from sp_train.cli import main
-from sp_train.models.context import active_call
+from sp_train.models.context import active_context
 from sp_train.planning.shape import read_config, shape_of
 from tests.support.parity import build, text_config
 
@@ -107,7 +107,7 @@ def _step(config, section, attention):
     model = sp_train.parallelize(build(config, attention))
     model.activation_checkpointing_enable()
     layouts = []
-    model.model.norm.register_forward_hook(lambda *_: layouts.append(asdict(active_call().cut.layout)))
+    model.model.norm.register_forward_hook(lambda *_: layouts.append(asdict(active_context().partition.layout)))
     ids = torch.randint(3, 90, (1, 512))
     with Traffic(model.model) as traffic:
         model(input_ids=ids, labels=ids).loss.backward()

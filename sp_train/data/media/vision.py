@@ -3,21 +3,28 @@
 Taken singly, media can be measured without their pixels, left out by a cut, and mixed freely in a packed row.
 """
 
-import difflib
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
 
+from sp_train.data.conversation import Medium
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.media.videos import Clip, Timing
+from sp_train.data.media.files import Finder
+from sp_train.data.media.images import load_image
+from sp_train.data.media.videos import Clip, Timing, open_video
 from sp_train.data.options import DataOptions
+from sp_train.errors import suggest
 
 _REMEMBERED_SHAPES = 1024
 _SHAPE_ONLY = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
+
+# "skim" parses a row and looks for its files, and gives no sample. "measure" gives the tokens, decoding images but only
+# one frame of a video file. "verify" also decodes the videos. "train" gives the pixels as well.
+Effort = Literal["skim", "measure", "verify", "train"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Visual:
 
 class Vision:
     def __init__(self, processor: Any, options: DataOptions) -> None:
-        self._processor = processor
+        self._processor, self.options = processor, options
         self.placeholders = {
             kind: token
             for kind in ("image", "video")
@@ -43,6 +50,21 @@ class Vision:
             self.token_type_keys = [key for key in processor(text=["."]) if key.endswith("token_type_ids")]
         if "video" in self.placeholders:
             self._video_kwargs = _known_kwargs(processor.video_processor, options.video_kwargs, "--video-kwargs")
+
+    def see(self, medium: Medium, finder: Finder, effort: Effort) -> list[Visual]:
+        if medium.kind == "image":
+            assert not isinstance(medium.reference, tuple)
+            image = load_image(finder.find(medium.reference, "image"), self.options.max_pixels)
+            return [self.image(image) if effort == "train" else self.measure(image.size)]
+        clip = open_video(medium, finder, self.options)
+        native = "video" in self.placeholders  # other models see a video's frames as images
+        if effort == "train":
+            return [self.video(clip)] if native else [self.image(frame) for frame in clip.decode()]
+        if effort == "verify":
+            clip.decode()
+        if native:
+            return [self.measure(clip.size, clip.timing)]
+        return [self.measure(clip.size)] * len(clip.timing.indices)
 
     def image(self, image: Image.Image) -> Visual:
         return self._process("image", [image], None)
@@ -98,8 +120,7 @@ class Vision:
 def _known_kwargs(processor: Any, given: Any, flag: str) -> dict[str, Any]:
     known = list(processor.valid_kwargs.__annotations__)
     for key in set(given or {}) - set(known):
-        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-        raise DataError(f"{flag}: {type(processor).__name__} has no {key!r}. Did you mean {nearest!r}?")
+        raise DataError(f"{flag}: {type(processor).__name__} has no {key!r}.{suggest(key, known)}")
     return dict(given or {})
 
 

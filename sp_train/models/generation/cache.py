@@ -23,23 +23,23 @@ from sp_train.comm.groups import Group
 from sp_train.comm.routing import route
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
-from sp_train.models.attention import with_filler
-from sp_train.models.generation.index import Ledger, Move
+from sp_train.models.attention import with_dummy_token
+from sp_train.models.generation.index import CacheIndex, Move
 
 SPARE = 32  # a buffer grows by this fraction of itself, so that few steps copy it and little of it is idle
 
 
-class Progress:
+class CacheState:
     """What the layers of one cache share."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.length = 0  # as the model is told. Each prefill chunk is a part of the whole prompt, so 0 until the last.
         self.arriving = Rows(torch.empty(0, dtype=torch.int64))  # those of this forward's tokens that this rank keeps
-        self.latest: Ledger | None = None  # of the layer that was updated last
+        self.latest: CacheIndex | None = None  # of the layer that was updated last
 
 
-class Shelf:
+class KVBuffer:
     """A buffer of `[keys, heads, dim]` with room to grow."""
 
     def __init__(self, like: Tensor) -> None:
@@ -66,32 +66,32 @@ class Shelf:
 class ShardedLayer(CacheLayerMixin):
     supports_early_init = False
 
-    def __init__(self, ledger: Ledger, progress: Progress) -> None:
+    def __init__(self, index: CacheIndex, progress: CacheState) -> None:
         super().__init__()
-        self.ledger, self.progress, self.is_sliding = ledger, progress, ledger.window is not None
-        self.shelves: list[Shelf] = []
+        self.index, self.progress, self.is_sliding = index, progress, index.window is not None
+        self.buffers: list[KVBuffer] = []
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.shelves, self.is_initialized = [Shelf(_as_rows(states)) for states in (key_states, value_states)], True
+        self.buffers, self.is_initialized = [KVBuffer(_as_rows(states)) for states in (key_states, value_states)], True
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """From `[batch, heads, tokens, dim]` to `[1, heads, this rank's keys or a filler, dim]`."""
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        progress, change, visible = self.progress, self.ledger.change, []
-        progress.latest = self.ledger
-        for shelf, states in zip(self.shelves, (key_states, value_states), strict=True):
-            rows = shelf.append(progress.arriving.take(_as_rows(states)))
-            visible.append(_as_states(with_filler(rows)))
+        progress, change, visible = self.progress, self.index.change, []
+        progress.latest = self.index
+        for buffer, states in zip(self.buffers, (key_states, value_states), strict=True):
+            rows = buffer.append(progress.arriving.take(_as_rows(states)))
+            visible.append(_as_states(with_dummy_token(rows)))
             if isinstance(change, Move):
-                shelf.replace(route(rows, change.held, change.wanted, progress.group))
+                buffer.replace(route(rows, change.held, change.wanted, progress.group))
             elif change is not None:
-                shelf.replace(change.take(rows))
-        self.keys, self.values = (_as_states(shelf.rows) for shelf in self.shelves)
+                buffer.replace(change.take(rows))
+        self.keys, self.values = (_as_states(buffer.rows) for buffer in self.buffers)
         return visible[0], visible[1]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        length, window = self.progress.length, self.ledger.window
+        length, window = self.progress.length, self.index.window
         offset = 0 if window is None else max(length - window + 1, 0)
         return length - offset + query_length, offset
 
@@ -99,15 +99,15 @@ class ShardedLayer(CacheLayerMixin):
         return self.progress.length
 
     def get_max_length(self) -> int:
-        return self.ledger.window or -1
+        return self.index.window or -1
 
 
 class ShardedCache(Cache):
     """Recurrent layers keep transformers' own states, whole on every rank: they do not grow with the length."""
 
     def __init__(self, config: Any, group: Group) -> None:
-        self.progress = Progress(group)
-        self.ledgers: dict[int | None, Ledger] = {}
+        self.progress = CacheState(group)
+        self.indices: dict[int | None, CacheIndex] = {}
         super().__init__(layers=[self._shard(layer) for layer in DynamicCache(config=config).layers])
 
     def _shard(self, layer: Any) -> Any:
@@ -119,13 +119,13 @@ class ShardedCache(Cache):
                 "use_cache=False, or load the model with another attention name."
             )
         window, group = getattr(layer, "sliding_window", None), self.progress.group
-        return ShardedLayer(self.ledgers.setdefault(window, Ledger(window, group.rank, group.size)), self.progress)
+        return ShardedLayer(self.indices.setdefault(window, CacheIndex(window, group.rank, group.size)), self.progress)
 
     def expect(self, arriving: Sequence[Tensor], own: Rows, next_columns: Tensor, deal_anew: bool = False) -> None:
         """Before a forward: the keys that each rank will add, and which of this rank's tokens make its `own`."""
         self.progress.arriving, self.progress.latest = own, None
-        for ledger in self.ledgers.values():
-            ledger.advance(arriving, next_columns, deal_anew)
+        for index in self.indices.values():
+            index.advance(arriving, next_columns, deal_anew)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.progress.length
@@ -133,7 +133,7 @@ class ShardedCache(Cache):
     @property
     def nbytes(self) -> int:
         """The memory that keys and values take on this rank, room to grow included."""
-        return sum(shelf.buffer.nbytes for layer in self.layers for shelf in getattr(layer, "shelves", ()))
+        return sum(buffer.buffer.nbytes for layer in self.layers for buffer in getattr(layer, "shelves", ()))
 
 
 def _as_rows(states: Tensor) -> Tensor:

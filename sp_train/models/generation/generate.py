@@ -15,12 +15,12 @@ from transformers.distributed.fsdp import is_fsdp_managed_module
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.device import current_device
 from sp_train.errors import BatchMismatchError, SequenceParallelError
+from sp_train.integrations.patching import shadowed
 from sp_train.models.generation.cache import ShardedCache
 from sp_train.models.generation.lockstep import AgreedStop, first_ranks_randomness
 from sp_train.models.generation.prefill import prefill
 from sp_train.models.generation.recurrent import mixers_of, run_mixer
 from sp_train.models.generation.step import step
-from sp_train.models.logits import replaced
 from sp_train.models.sharding import Sharding, sharding_of
 
 POSITIONAL = list(signature(GenerationMixin.generate).parameters)[1:]
@@ -60,12 +60,12 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
             "_get_stopping_criteria": generation.stopping_criteria,
         }.items():
             own = getattr(model, name)  # `generate` reads the signature of `forward`
-            stack.enter_context(replaced(model, name, functools.wraps(own)(functools.partial(around, own))))
+            stack.enter_context(shadowed(model, name, functools.wraps(own)(functools.partial(around, own))))
         for module in mixers_of(sharding):
-            stack.enter_context(replaced(module, "forward", functools.partial(run_mixer, module, module.forward)))
+            stack.enter_context(shadowed(module, "forward", functools.partial(run_mixer, module, module.forward)))
         for module in model.modules():
             if getattr(module, "gradient_checkpointing", False):  # in training mode, such a layer drops its cache
-                stack.enter_context(replaced(module, "gradient_checkpointing", False))
+                stack.enter_context(shadowed(module, "gradient_checkpointing", False))
         stack.enter_context(first_ranks_randomness(sharding.group))
         return vars(model)["_sp_train_generate"](*args, **kwargs)
 
@@ -123,7 +123,7 @@ class Generation:
 
 def _check_agreement(sharding: Sharding, arguments: dict[str, Any]) -> None:
     """First of all: once the ranks are known to agree, any later error is raised on all of them."""
-    entries = {"model.generation_config": sharding.anatomy.model.generation_config, **arguments}
+    entries = {"model.generation_config": sharding.parts.model.generation_config, **arguments}
     entries = {
         name: value.to_dict() if isinstance(value, GenerationConfig) else value
         for name, value in entries.items()

@@ -29,7 +29,7 @@ class Move:
     wanted: Sequence[Tensor]
 
 
-class Ledger:
+class CacheIndex:
     """The keys of all layers that have one window. Each rank's are in the order of its buffers."""
 
     def __init__(self, window: int | None, rank: int, size: int) -> None:

@@ -7,22 +7,22 @@ from torch import Tensor
 from sp_train.errors import UnsupportedModelError
 from sp_train.kernels import Scores
 from sp_train.layout.ranges import Ranges
-from sp_train.models.context import CachedMask, Call
+from sp_train.models.context import CachedMask, ForwardContext
 from sp_train.models.generation.cache import ShardedCache
-from sp_train.models.generation.index import Ledger
+from sp_train.models.generation.index import CacheIndex
 
 P = TypeVar("P")
 
 
-class LedgerMask(CachedMask, Generic[P]):
+class CacheMask(CachedMask, Generic[P]):
     """`ranges` are in key numbers. A mask serves one kind of layer, and the first that uses it shows which."""
 
-    def __init__(self, call: Call, cache: ShardedCache, ranges: Ranges) -> None:
-        super().__init__(call, None)
+    def __init__(self, context: ForwardContext, cache: ShardedCache, ranges: Ranges) -> None:
+        super().__init__(context, None)
         self.cache, self.ranges = cache, ranges
-        self._bound: tuple[Ledger, P] | None = None
+        self._bound: tuple[CacheIndex, P] | None = None
 
-    def plan_for(self, ledger: Ledger) -> P:
+    def plan_for(self, index: CacheIndex) -> P:
         raise NotImplementedError
 
     def run(self, query: Tensor, k: Tensor, v: Tensor, plan: P, scores: Scores, sinks: Tensor | None) -> Tensor:
@@ -36,6 +36,6 @@ class LedgerMask(CachedMask, Generic[P]):
                 "The model attends to other keys than its cache returns, so the cache cannot be sharded. Generate "
                 "with use_cache=False, or load the model with another attention name."
             )
-        ledger, plan = self._bound
-        k, v = (states[0].transpose(0, 1)[: len(ledger.own)] for states in (key, value))
+        index, plan = self._bound
+        k, v = (states[0].transpose(0, 1)[: len(index.own)] for states in (key, value))
         return self.run(query, k, v, plan, scores, sinks)

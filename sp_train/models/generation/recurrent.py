@@ -8,18 +8,18 @@ from torch import Tensor, nn
 from sp_train.comm.collectives import all_gather, gather_integers
 from sp_train.comm.groups import Group
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.context import active_call
+from sp_train.models.context import active_context
 from sp_train.models.generation.cache import ShardedCache
 from sp_train.models.mixers.delta_net import State
 from sp_train.models.sharding import Sharding
 
 
 def mixers_of(sharding: Sharding) -> list[Any]:
-    return [module for module in sharding.anatomy.decoder.modules() if type(module).__name__ in sharding.adapter.mixers]
+    return [module for module in sharding.parts.decoder.modules() if type(module).__name__ in sharding.adapter.mixers]
 
 
 def run_mixer(module: nn.Module, sharded: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (call := active_call()) and call.decoding:
+    if (context := active_context()) and context.decoding:
         return type(module).forward(module, *args, **kwargs)
 
     def uncached(value: Any) -> Any:

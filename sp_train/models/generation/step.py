@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_train.batch.partition import Cut
-from sp_train.batch.unpadded import Stream
+from sp_train.batch.partition import Partition
+from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.groups import Group
 from sp_train.errors import SequenceParallelError
 from sp_train.kernels import Scores
@@ -15,10 +15,10 @@ from sp_train.layout.placement import Layout, Placement
 from sp_train.layout.plan import Block
 from sp_train.layout.ranges import Ranges, search
 from sp_train.layout.rows import Rows
-from sp_train.models.context import Call, activate
+from sp_train.models.context import ForwardContext, activate
 from sp_train.models.generation.cache import ShardedCache
-from sp_train.models.generation.index import ROW, Ledger, in_turn, number
-from sp_train.models.generation.masks import LedgerMask
+from sp_train.models.generation.index import ROW, CacheIndex, in_turn, number
+from sp_train.models.generation.masks import CacheMask
 from sp_train.models.masks import MaskFunction
 from sp_train.models.sharding import Sharding
 from sp_train.strategies.decoding import decode, plan_decoding
@@ -40,22 +40,24 @@ def step(sharding: Sharding, forward: Callable[..., Any], inputs: dict[str, Any]
             return mask_function(row, head, own, keys)
 
         lo, hi = search(sees, own, torch.full_like(row, first_key), own + 1)
-        return StepMask(call, cache, Ranges(number(rows, lo.cpu()), number(rows, hi.cpu())))
+        return StepMask(context, cache, Ranges(number(rows, lo.cpu()), number(rows, hi.cpu())))
 
-    nothing_cut = Cut(Stream((batch, 1), rows, torch.arange(batch + 1)), Layout(1, 1), Placement((rows,)), Group())
-    call = Call(sharding, nothing_cut, sharding.settings, cached_mask=make_mask, decoding=True)
-    with activate(call):
+    undivided = Partition(
+        UnpaddedBatch((batch, 1), rows, torch.arange(batch + 1)), Layout(1, 1), Placement((rows,)), Group()
+    )
+    context = ForwardContext(sharding, undivided, sharding.settings, cached_mask=make_mask, decoding=True)
+    with activate(context):
         outputs = forward(**inputs)
     cache.progress.length += 1
     return outputs
 
 
-class StepMask(LedgerMask[list[Block]]):
-    def plan_for(self, ledger: Ledger) -> list[Block]:
-        return plan_decoding(self.ranges, ledger.own)
+class StepMask(CacheMask[list[Block]]):
+    def plan_for(self, index: CacheIndex) -> list[Block]:
+        return plan_decoding(self.ranges, index.own)
 
     def run(
         self, query: Tensor, k: Tensor, v: Tensor, plan: list[Block], scores: Scores, sinks: Tensor | None
     ) -> Tensor:
-        group, kernel = self.cache.progress.group, self.call.settings.kernel
+        group, kernel = self.cache.progress.group, self.context.settings.kernel
         return decode(query[:, :, 0], k, v, plan, group, scores, sinks=sinks, kernel=kernel)[:, None]

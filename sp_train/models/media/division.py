@@ -3,7 +3,6 @@
 A feature is known by the slot of the placeholder token that it takes the place of.
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,14 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sp_train.batch.partition import Cut
+from sp_train.batch.partition import Partition
 from sp_train.comm.collectives import gather_integers
 from sp_train.comm.groups import Group
 from sp_train.comm.routing import route
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.models.context import active_call
+from sp_train.layout.assignment import assign
+from sp_train.models.context import active_context
 from sp_train.models.media.lockstep import needed_anywhere, tower_modules
-from sp_train.models.media.towers import PIXELS, Encoder, Inputs, Piece, levels_of
+from sp_train.models.media.towers import PIXELS, Inputs, Piece, Tower, levels_of
 
 VIDEO_TYPE = 2  # in mm_token_type_ids
 
@@ -37,22 +37,24 @@ class Share:
 
 @dataclass(frozen=True)
 class DividedMedia:
-    encoders: tuple[Encoder, ...]
+    towers: tuple[Tower, ...]
     stacked: tuple[str, ...] = ()  # the modalities whose features the model takes as a tensor, and not as a list
     one_placeholder: bool = False  # whether the image token stands for video too
     host_keys: tuple[str, ...] = (*PIXELS.values(), "pixel_attention_mask")
 
-    def localize(self, backbone: Any, inputs: Inputs, cut: Cut) -> dict[str, Any]:
-        known = [modality for encoder in self.encoders for modality in encoder.modalities]
+    def localize(self, backbone: Any, inputs: Inputs, partition: Partition) -> dict[str, Any]:
+        known = [modality for tower in self.towers for modality in tower.modalities]
         own = [modality for modality in known if inputs.get(PIXELS[modality]) is not None]
         supplied = _supplied(inputs, known, own)
-        encoded = list(compress(known, needed_anywhere([modality in own for modality in known], backbone, cut.group)))
+        encoded = list(
+            compress(known, needed_anywhere([modality in own for modality in known], backbone, partition.group))
+        )
         if not encoded and not supplied:
             return {}
-        call = active_call()  # the chunks of a prompt share their states, so the tower runs for the first only
-        states = {} if call is None or call.states is None else call.states
+        context = active_context()  # the chunks of a prompt share their states, so the tower runs for the first only
+        states = {} if context is None or context.states is None else context.states
         if encoded and backbone not in states:
-            states[backbone] = self._encode(backbone, inputs, cut.group, encoded)
+            states[backbone] = self._encode(backbone, inputs, partition.group, encoded)
         share: Share | None = states.get(backbone)
 
         # All ranks hand the model the same modalities, empty or not, so that they call the same modules.
@@ -63,20 +65,23 @@ class DividedMedia:
             marks = {modality: mark for modality, mark in marks.items() if modality in present}
         if not marks:
             assert share is not None
-            tokens = cut.take(_tokens(inputs))
+            tokens = partition.take(_tokens(inputs))
             embedded = backbone.get_input_embeddings()(tokens) if tokens.ndim == 2 else tokens
             return {"input_ids": None, "inputs_embeds": _depending_on(embedded, share.features)}
 
         marked = torch.stack(list(marks.values())).any(0)
-        wanted = [slots[marked[slots]] for slots in (cut.stream.slots[owned] for owned in cut.placement.owned)]
-        mine = wanted[cut.group.rank]
+        wanted = [
+            flat_index[marked[flat_index]]
+            for flat_index in (partition.unpadded.flat_index[owned] for owned in partition.placement.owned)
+        ]
+        mine = wanted[partition.group.rank]
         if share is None or supplied:
             features = _select(supplied, marks, mine)
             features = _depending_on(features, share.features) if share else features
         else:
-            slots = _placeholder_slots(marks, share.counts)
-            held = [slots[share.holders == rank] for rank in range(cut.group.size)]
-            features = route(share.features, held, wanted, cut.group)
+            flat_index = _placeholder_slots(marks, share.counts)
+            held = [flat_index[share.holders == rank] for rank in range(partition.group.size)]
+            features = route(share.features, held, wanted, partition.group)
 
         marks = {"image": marked} if self.one_placeholder else marks
         outputs = {
@@ -92,17 +97,17 @@ class DividedMedia:
         holders: list[int] = []
         parts: list[Tensor] = []
         lengths: Counter[int] = Counter()  # of this rank's pieces
-        for encoder in self.encoders:
-            if not any(modality in modalities for modality in encoder.modalities):
+        for tower in self.towers:
+            if not any(modality in modalities for modality in tower.modalities):
                 continue
-            found = encoder.pieces(backbone, inputs)
-            holders += deal([piece.cost for piece in found], group.size)
+            found = tower.pieces(backbone, inputs)
+            holders += assign([piece.cost for piece in found], group.size)
             mine = {index: piece for index, piece in enumerate(found, len(pieces)) if holders[index] == group.rank}
             pieces += found
             # A rank with nothing to encode still runs the tower, and takes part in its backward, for the engine's sake.
-            work = list(mine.values()) or [encoder.blank(backbone, inputs)]
+            work = list(mine.values()) or [tower.dummy(backbone, inputs)]
             work = [replace(piece, pixels=piece.pixels.to(device, non_blocking=True)) for piece in work]
-            features = encoder.encode(backbone, work, inputs)
+            features = tower.encode(backbone, work, inputs)
             parts += features if mine else [features[0][:0]]
             lengths.update(dict(zip(mine, map(len, features), strict=False)))
 
@@ -142,15 +147,6 @@ class DividedMedia:
         return SimpleNamespace(pooler_output=pooled, deepstack_features=[[level] for level in deeper])
 
 
-def deal(costs: Sequence[int], ranks: int) -> list[int]:
-    """A rank for each cost: the dearest goes to the least busy. None gets more than the mean and one more piece."""
-    holders, loads = [0] * len(costs), [(0, rank) for rank in range(ranks)]
-    for index in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
-        load, holders[index] = loads[0]
-        heapq.heapreplace(loads, (load + costs[index], holders[index]))
-    return holders
-
-
 def _tokens(inputs: Inputs) -> Tensor:
     return inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
 
@@ -171,14 +167,14 @@ def _supplied(inputs: Inputs, known: Sequence[str], with_pixels: Sequence[str]) 
     return {modality: outputs[modality] for modality in known if outputs.get(modality) is not None}
 
 
-def _select(supplied: Mapping[str, Any], marks: Mapping[str, Tensor], slots: Tensor) -> Tensor:
+def _select(supplied: Mapping[str, Any], marks: Mapping[str, Tensor], flat_index: Tensor) -> Tensor:
     """The features for these slots, out of the whole batch's."""
     parts = {modality: levels_of(outputs) for modality, outputs in supplied.items()}
     counts = {modality: sum(map(len, features)) for modality, features in parts.items()}
     filled = _placeholder_slots(marks, counts)
     whole = torch.cat([features for modality in marks for features in parts.get(modality, ())])
     ordered, rows = filled.sort()
-    return whole[rows[torch.searchsorted(ordered, slots)].to(whole.device)]
+    return whole[rows[torch.searchsorted(ordered, flat_index)].to(whole.device)]
 
 
 def _placeholder_slots(marks: Mapping[str, Tensor], features: Mapping[str, int]) -> Tensor:

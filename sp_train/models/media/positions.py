@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_train.batch.unpadded import Stream
+from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.errors import SequenceParallelError
 
 GRIDS = ("image_grid_thw", "video_grid_thw")
 
 
-def multimodal_positions(backbone: Any, inputs: Mapping[str, Any], stream: Stream) -> Tensor | None:
+def multimodal_positions(backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> Tensor | None:
     """`[3, batch, tokens]`: what each document would get alone. None where the usual or the given positions hold.
 
     As the model does, it leaves `backbone.rope_deltas`, `[batch, 1]`: a row's next position less its real tokens.
@@ -24,14 +24,17 @@ def multimodal_positions(backbone: Any, inputs: Mapping[str, Any], stream: Strea
         return None
 
     # One row holds all documents, each behind a text token that parts it from the last and shows where it starts.
-    documents = torch.arange(len(stream.borders) - 1)
-    spacers, places = stream.borders[:-1] + documents, torch.arange(len(stream)) + stream.per_token(documents + 1)
+    documents = torch.arange(len(unpadded.cu_seqlens) - 1)
+    spacers, places = (
+        unpadded.cu_seqlens[:-1] + documents,
+        torch.arange(len(unpadded)) + unpadded.per_token(documents + 1),
+    )
 
     def spaced(values: Tensor | None) -> Tensor | None:
         if values is None:
             return None
-        row = torch.zeros(len(stream) + len(documents), dtype=torch.int64)
-        return row.index_copy_(0, places, values.to("cpu", torch.int64).flatten()[stream.slots])[None]
+        row = torch.zeros(len(unpadded) + len(documents), dtype=torch.int64)
+        return row.index_copy_(0, places, values.to("cpu", torch.int64).flatten()[unpadded.flat_index])[None]
 
     names = inspect.signature(backbone.compute_3d_position_ids).parameters
     arguments = {name: _on_host(inputs.get(name)) for name in (*GRIDS, "second_per_grid_ts") if name in names}
@@ -47,8 +50,8 @@ def multimodal_positions(backbone: Any, inputs: Mapping[str, Any], stream: Strea
         return None
 
     along = counted[:, 0].T  # [tokens and spacers, 3]
-    positions = stream.spread(along[places] - stream.per_token(along[spacers, 0] + 1)[:, None]).permute(2, 0, 1)
-    deltas = positions.amax((0, 2)) + 1 - stream.real.sum(1)
+    positions = unpadded.spread(along[places] - unpadded.per_token(along[spacers, 0] + 1)[:, None]).permute(2, 0, 1)
+    deltas = positions.amax((0, 2)) + 1 - unpadded.real.sum(1)
     backbone.rope_deltas = deltas[:, None].to(inputs["input_ids"].device)
     return positions
 

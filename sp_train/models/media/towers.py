@@ -30,7 +30,7 @@ class Piece:
         return self.pixels.numel()
 
 
-class Encoder(Protocol):
+class Tower(Protocol):
     """One call of the model's tower and projector."""
 
     modalities: ClassVar[tuple[str, ...]]
@@ -38,7 +38,7 @@ class Encoder(Protocol):
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         """The batch's pieces, each modality's in the order of its placeholder tokens."""
 
-    def blank(self, backbone: Any, inputs: Inputs) -> Piece:
+    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
         """For a rank that has none. It is shaped like the batch's, so that all ranks refuse a bad shape."""
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
@@ -80,7 +80,7 @@ class PatchGrids:
             pieces += [Piece(modality, part, grid) for part, grid in zip(pixels.split(sizes), frames, strict=False)]
         return pieces
 
-    def blank(self, backbone: Any, inputs: Inputs) -> Piece:
+    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
         merge = backbone.config.vision_config.spatial_merge_size
         return Piece("image", torch.ones(merge**2, self._patch_values(backbone)), (1, merge, merge))
 
@@ -108,8 +108,8 @@ class Tiles:
         sizes = _image_sizes(inputs, len(tiles)) if self.sized and inputs.get("image_sizes") is not None else None
         return [Piece("image", tile, sizes and sizes[index]) for index, tile in enumerate(tiles)]
 
-    def blank(self, backbone: Any, inputs: Inputs) -> Piece:
-        return Piece("image", _blank_tile(backbone, inputs, "image"))
+    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
+        return Piece("image", _dummy_tile(backbone, inputs, "image"))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         pixels, options = torch.stack([piece.pixels for piece in pieces]), _options(inputs, self.options)
@@ -133,8 +133,8 @@ class PaddedTiles:
         real = rows.flatten(2).any(2).nonzero().tolist()
         return [Piece("image", rows[row, tile], None if masks is None else masks[row, tile]) for row, tile in real]
 
-    def blank(self, backbone: Any, inputs: Inputs) -> Piece:
-        return Piece("image", _blank_tile(backbone, inputs, "image"))
+    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
+        return Piece("image", _dummy_tile(backbone, inputs, "image"))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         pixels, masks = torch.stack([piece.pixels for piece in pieces])[None], None
@@ -169,8 +169,8 @@ class AnyResolutionImages:
             raise SequenceParallelError(f"pixel_values has shape {tuple(pixels.shape)}, but needs {counts} tiles.")
         return [Piece("image", torch.stack(tiles), size) for tiles, size in zip(images, sizes, strict=True)]
 
-    def blank(self, backbone: Any, inputs: Inputs) -> Piece:
-        tile = _blank_tile(backbone, inputs, "image")
+    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
+        tile = _dummy_tile(backbone, inputs, "image")
         return Piece("image", tile[None], list(tile.shape[1:]))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
@@ -196,8 +196,8 @@ class PooledFrames:
         videos = _pixels(inputs, "video", 5)
         return [Piece("video", frame, index == len(video)) for video in videos for index, frame in enumerate(video, 1)]
 
-    def blank(self, backbone: Any, inputs: Inputs) -> Piece:
-        return Piece("video", _blank_tile(backbone, inputs, "video"))
+    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
+        return Piece("video", _dummy_tile(backbone, inputs, "video"))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         frames = torch.stack([piece.pixels for piece in pieces])[:, None]  # each as a video of its own
@@ -224,7 +224,7 @@ def _image_sizes(inputs: Inputs, images: int | None = None) -> list[list[int]]:
     return torch.as_tensor(sizes).tolist()
 
 
-def _blank_tile(backbone: Any, inputs: Inputs, modality: str) -> Tensor:
+def _dummy_tile(backbone: Any, inputs: Inputs, modality: str) -> Tensor:
     if (pixels := inputs.get(PIXELS[modality])) is not None:
         return pixels.new_ones(pixels.shape[-3:])
     config = backbone.config.vision_config

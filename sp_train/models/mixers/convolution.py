@@ -7,24 +7,24 @@ from torch import Tensor
 
 from sp_train.comm.routing import route
 from sp_train.layout.rows import Rows
-from sp_train.models.mixers.order import Timeline
+from sp_train.models.mixers.order import TokenOrder
 
 
 def convolve(
-    kernel: Callable[[Tensor], Tensor], rows: Tensor, reach: int, timeline: Timeline, before: Tensor | None = None
+    kernel: Callable[[Tensor], Tensor], rows: Tensor, reach: int, order: TokenOrder, before: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Applies a causal `kernel`, which looks `reach` rows back, to this rank's `[tokens, channels]`.
 
     A document starts on zeros, or on its batch row's entry of `before`, `[batch, reach, channels]`. If that is given,
     the same is returned for the documents' ends, on every rank.
     """
-    rank, device, borders = timeline.group.rank, rows.device, timeline.borders
-    runs = [_runs(own, borders, with_ends=before is not None) for own in timeline.placement.owned]
+    rank, device, borders = order.group.rank, rows.device, order.borders
+    runs = [_runs(own, borders, with_ends=before is not None) for own in order.placement.owned]
     back = torch.arange(-reach, 0)
     # [runs, reach]: how far into its document each of the rows before a run lies. Below 0, it lies before it.
     depths = [(time - borders[document])[:, None] + back for _, time, document in runs]
     wanted = [(time[:, None] + back)[depth >= 0] for (_, time, _), depth in zip(runs, depths, strict=True)]
-    fetched = route(rows, timeline.placement.owned, wanted, timeline.group)
+    fetched = route(rows, order.placement.owned, wanted, order.group)
 
     # Every run is laid out behind its own history, so one plain call of the kernel serves them all.
     (firsts, _, documents), depth = runs[rank], depths[rank]
@@ -37,10 +37,10 @@ def convolve(
     if before is None:
         return own.take(kernel(laid)), None
 
-    entries = (timeline.rows[documents] * reach + reach)[:, None] + depth
+    entries = (order.rows[documents] * reach + reach)[:, None] + depth
     laid[history[depth < 0].to(device)] = before.flatten(0, 1)[entries[depth < 0].to(device)].to(laid.dtype)
-    ends = laid[history[len(history) - len(timeline.rows) :].to(device)]
-    return own.take(kernel(laid)), before.index_copy(0, timeline.rows.to(device), ends.to(before.dtype))
+    ends = laid[history[len(history) - len(order.rows) :].to(device)]
+    return own.take(kernel(laid)), before.index_copy(0, order.rows.to(device), ends.to(before.dtype))
 
 
 def _runs(own: Tensor, borders: Tensor, with_ends: bool) -> tuple[Tensor, Tensor, Tensor]:

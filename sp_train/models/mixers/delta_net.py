@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.attention import with_filler
-from sp_train.models.context import Call
+from sp_train.models.attention import with_dummy_token
+from sp_train.models.context import ForwardContext
 from sp_train.models.mixers.convolution import convolve
-from sp_train.models.mixers.order import Timeline, wrap_mixer
+from sp_train.models.mixers.order import TokenOrder, wrap_mixer
 from sp_train.models.mixers.recurrence import recur
 
 CONVOLUTION, RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
@@ -40,14 +40,14 @@ def _own_forward(module: nn.Module) -> FunctionType:
     return inspect.unwrap(type(module).forward)
 
 
-def _mix(module: nn.Module, call: Call, timeline: Timeline, *args: Any, **kwargs: Any) -> Tensor:
+def _mix(module: nn.Module, context: ForwardContext, order: TokenOrder, *args: Any, **kwargs: Any) -> Tensor:
     forward = _own_forward(module)
-    names, state = forward.__globals__, None if call.states is None else call.states.setdefault(module, State())
+    names, state = forward.__globals__, None if context.states is None else context.states.setdefault(module, State())
     # Each layer has a copy of the rule, which may have become a kernel from the hub.
     rule = getattr(module, "_kernel_funcs", {}).get(getattr(names[RULE], "kernel_layer_name", None), names[RULE])
     ours = {
-        CONVOLUTION: partial(_convolution, names[CONVOLUTION], timeline, state),
-        RULE: partial(_rule, rule, timeline, state),
+        CONVOLUTION: partial(_convolution, names[CONVOLUTION], order, state),
+        RULE: partial(_rule, rule, order, state),
     }
     # The same code in a namespace of its own, so that the model's Python module, and every other model, is untouched.
     rebound = FunctionType(forward.__code__, names | ours, None, forward.__defaults__, forward.__closure__)
@@ -56,7 +56,7 @@ def _mix(module: nn.Module, call: Call, timeline: Timeline, *args: Any, **kwargs
 
 def _convolution(
     own: Callable[..., Tensor],
-    timeline: Timeline,
+    order: TokenOrder,
     state: State | None,
     conv1d: nn.Conv1d,
     inputs: Tensor,  # [1, channels, tokens]
@@ -68,18 +68,18 @@ def _convolution(
     def kernel(rows: Tensor) -> Tensor:
         return own(conv1d, rows.T[None], None, layer_idx, activation=activation)[0].T
 
-    rows, reach = inputs[0].T[: len(timeline.own)], conv1d.kernel_size[0] - 1
+    rows, reach = inputs[0].T[: len(order.own)], conv1d.kernel_size[0] - 1
     if state and state.convolution is None:
-        state.convolution = rows.new_zeros(timeline.batch, reach, rows.shape[1])
-    out, ends = convolve(kernel, rows, reach, timeline, state.convolution if state else None)
+        state.convolution = rows.new_zeros(order.batch, reach, rows.shape[1])
+    out, ends = convolve(kernel, rows, reach, order, state.convolution if state else None)
     if state:
         state.convolution = ends
-    return with_filler(out).T[None]
+    return with_dummy_token(out).T[None]
 
 
 def _rule(
     own: Callable[..., Any],
-    timeline: Timeline,
+    order: TokenOrder,
     state: State | None,
     *qkv: Tensor,
     g: Tensor,
@@ -88,8 +88,8 @@ def _rule(
     **_: Any,
 ) -> tuple[Tensor, None]:
     rule = partial(own, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
-    inputs = [x[0, : len(timeline.own)] for x in (*qkv, g, beta)]
-    out, ends = recur(rule, inputs, timeline, state.recurrence if state else None, carry=state is not None)
+    inputs = [x[0, : len(order.own)] for x in (*qkv, g, beta)]
+    out, ends = recur(rule, inputs, order, state.recurrence if state else None, carry=state is not None)
     if state:
         state.recurrence = ends
-    return with_filler(out)[None], None
+    return with_dummy_token(out)[None], None

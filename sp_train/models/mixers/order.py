@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sp_train.batch.partition import Cut
+from sp_train.batch.partition import Partition
 from sp_train.comm.groups import Group
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.placement import Placement
 from sp_train.layout.rows import Rows
-from sp_train.models.attention import with_filler
-from sp_train.models.context import Call, ShardedMask, active_call
+from sp_train.models.attention import with_dummy_token
+from sp_train.models.context import ForwardContext, ShardedMask, active_context
 
 
 @dataclass(frozen=True)
-class Timeline:
+class TokenOrder:
     """The stream, with the padding *inside* documents put back: a plain model's state runs on through it, on zeros."""
 
     placement: Placement  # each rank's tokens, and then its share of that padding
@@ -29,17 +29,22 @@ class Timeline:
     group: Group
 
     @classmethod
-    def of(cls, cut: Cut) -> "Timeline":
-        if "timeline" not in vars(cut):  # once for all layers, and for their recomputation
-            stream = cut.stream
-            firsts, lasts = stream.slots[stream.borders[:-1]], stream.slots[stream.borders[1:] - 1]
+    def of(cls, partition: Partition) -> "TokenOrder":
+        if "timeline" not in vars(partition):  # once for all layers, and for their recomputation
+            unpadded = partition.unpadded
+            firsts, lasts = (
+                unpadded.flat_index[unpadded.cu_seqlens[:-1]],
+                unpadded.flat_index[unpadded.cu_seqlens[1:] - 1],
+            )
             borders = nn.functional.pad((lasts + 1 - firsts).cumsum(0), (1, 0))
-            times = stream.slots + stream.per_token(borders[:-1] - firsts)
+            times = unpadded.flat_index + unpadded.per_token(borders[:-1] - firsts)
             gaps = torch.ones(int(borders[-1]), dtype=torch.bool).index_fill_(0, times, False).nonzero().flatten()
-            shares = zip(cut.placement.owned, gaps.tensor_split(cut.group.size), strict=True)
+            shares = zip(partition.placement.owned, gaps.tensor_split(partition.group.size), strict=True)
             placement = Placement(tuple(torch.cat([times[own], share]) for own, share in shares))
-            vars(cut)["timeline"] = cls(placement, borders, firsts // stream.shape[1], stream.shape[0], cut.group)
-        return vars(cut)["timeline"]
+            vars(partition)["timeline"] = cls(
+                placement, borders, firsts // unpadded.shape[1], unpadded.shape[0], partition.group
+            )
+        return vars(partition)["timeline"]
 
     @property
     def own(self) -> Tensor:
@@ -64,13 +69,15 @@ def wrap_mixer(module: nn.Module, mix: Mix) -> None:
 
     @torch.compiler.disable
     def forward(module: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        call = _call_of(module, (*args, *kwargs.values()))
-        timeline, count = Timeline.of(call.cut), len(call.cut.own)
+        context = _context_of(module, (*args, *kwargs.values()))
+        order, count = TokenOrder.of(context.partition), len(context.partition.own)
         rows = hidden_states[0, :count]
-        if gaps := len(timeline.own) - count:
+        if gaps := len(order.own) - count:
             rows = nn.functional.pad(rows, (0, 0, 0, gaps))
         args, kwargs = tuple(map(_unmasked, args)), {name: _unmasked(value) for name, value in kwargs.items()}
-        return with_filler(mix(module, call, timeline, with_filler(rows)[None], *args, **kwargs)[0, :count])[None]
+        return with_dummy_token(mix(module, context, order, with_dummy_token(rows)[None], *args, **kwargs)[0, :count])[
+            None
+        ]
 
     module.forward = MethodType(forward, module)
     _exempt_from_hub_kernels(module)
@@ -92,14 +99,14 @@ class _Unsharded:
         return "_sp_train_mixer" not in vars(module) and self.condition(module)
 
 
-def _call_of(module: nn.Module, arguments: tuple) -> Call:
-    call = next((value.call for value in arguments if isinstance(value, ShardedMask)), active_call())
-    if call is None:
+def _context_of(module: nn.Module, arguments: tuple) -> ForwardContext:
+    context = next((value.context for value in arguments if isinstance(value, ShardedMask)), active_context())
+    if context is None:
         raise UnsupportedModelError(
             f"{type(module).__name__} is not handed its layer's attention_mask, so it can neither be called alone nor "
             "be recomputed. Call the whole model, without gradient checkpointing."
         )
-    return call
+    return context
 
 
 def _unmasked(value: Any) -> Any:

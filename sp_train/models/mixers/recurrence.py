@@ -7,14 +7,14 @@ from torch import Tensor
 
 from sp_train.comm.collectives import all_to_all
 from sp_train.layout.heads import split_heads
-from sp_train.models.mixers.order import Timeline
+from sp_train.models.mixers.order import TokenOrder
 
 # (q, k, v, g=, beta=, initial_state=, output_final_state=, cu_seqlens=) -> (out, the final state or None)
 Rule = Callable[..., tuple[Tensor, Tensor | None]]
 
 
 def recur(
-    rule: Rule, inputs: Sequence[Tensor], timeline: Timeline, before: Tensor | None = None, carry: bool = False
+    rule: Rule, inputs: Sequence[Tensor], order: TokenOrder, before: Tensor | None = None, carry: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """From this rank's q, k, v `[tokens, heads, dim]` and g, beta `[tokens, heads]` to its `[tokens, heads, dim]`.
 
@@ -22,7 +22,7 @@ def recur(
     With `carry`, the same is returned for the documents' ends.
     """
     q, k, v, g, beta = inputs
-    group, (heads, dim) = timeline.group, v.shape[1:]
+    group, (heads, dim) = order.group, v.shape[1:]
     # The columns of a value never meet. So where ranks outnumber heads, each head is cut into narrower ones.
     parts = max(n for n in range(1, max(group.size // heads, 1) + 1) if dim % n == 0)
     values = v.reshape(len(v), heads * parts, dim // parts)
@@ -30,22 +30,22 @@ def recur(
 
     (shares,) = split_heads(heads * parts, k.shape[1], group.size)
     mine, key_heads, value_heads = shares[group.rank], [s.kv for s in shares], [s.q for s in shares]
-    q, k = (_to_heads(x, key_heads, timeline) for x in (q, k))
-    values, gates = (_to_heads(x, value_heads, timeline) for x in (values, gates))
+    q, k = (_to_heads(x, key_heads, order) for x in (q, k))
+    values, gates = (_to_heads(x, value_heads, order) for x in (values, gates))
     if mine.expansion:
         q, k = q[:, mine.expansion], k[:, mine.expansion]
 
     if carry and before is None:
-        before = g.new_zeros(timeline.batch, len(mine.q), k.shape[2], values.shape[2])
+        before = g.new_zeros(order.batch, len(mine.q), k.shape[2], values.shape[2])
     if values.numel():
-        rows = None if before is None else timeline.rows.to(before.device)
+        rows = None if before is None else order.rows.to(before.device)
         traded = [q, k, values, gates[..., 0].contiguous(), gates[..., 1].to(beta.dtype).contiguous()]
-        out, ends = _by_document(rule, traded, timeline.borders, None if before is None else before[rows], carry)
+        out, ends = _by_document(rule, traded, order.borders, None if before is None else before[rows], carry)
         if before is not None and rows is not None and ends is not None:
             before = before.index_copy(0, rows, ends.to(before.dtype))
     else:  # nothing to compute, but this rank must still take part in the backward of each trade
         out = values + (q.sum() + k.sum() + gates.sum()).to(values.dtype)
-    return _to_tokens(out, value_heads, timeline).reshape(v.shape), before if carry else None
+    return _to_tokens(out, value_heads, order).reshape(v.shape), before if carry else None
 
 
 def _by_document(
@@ -69,17 +69,17 @@ def _by_document(
     return torch.cat(outs), torch.cat(ends) if carry else None
 
 
-def _to_heads(local: Tensor, heads: Sequence[range], timeline: Timeline) -> Tensor:
+def _to_heads(local: Tensor, heads: Sequence[range], order: TokenOrder) -> Tensor:
     """From `[own tokens, all heads, dim]` to `[all tokens in order, own heads, dim]`."""
-    counts, mine = timeline.placement.counts, len(heads[timeline.group.rank])
+    counts, mine = order.placement.counts, len(heads[order.group.rank])
     sent = torch.cat([local[:, share.start : share.stop].flatten(0, 1) for share in heads])
-    received = all_to_all(sent, [len(local) * len(s) for s in heads], [n * mine for n in counts], timeline.group)
-    return timeline.by_time.take(received.view(sum(counts), mine, local.shape[2]))
+    received = all_to_all(sent, [len(local) * len(s) for s in heads], [n * mine for n in counts], order.group)
+    return order.by_time.take(received.view(sum(counts), mine, local.shape[2]))
 
 
-def _to_tokens(whole: Tensor, heads: Sequence[range], timeline: Timeline) -> Tensor:
+def _to_tokens(whole: Tensor, heads: Sequence[range], order: TokenOrder) -> Tensor:
     """The way back, for heads that no two ranks share."""
-    tokens, (_, mine, dim) = len(timeline.own), whole.shape
-    send, receive = [n * mine for n in timeline.placement.counts], [tokens * len(share) for share in heads]
-    parts = all_to_all(timeline.by_rank.take(whole).flatten(0, 1), send, receive, timeline.group).split(receive)
+    tokens, (_, mine, dim) = len(order.own), whole.shape
+    send, receive = [n * mine for n in order.placement.counts], [tokens * len(share) for share in heads]
+    parts = all_to_all(order.by_rank.take(whole).flatten(0, 1), send, receive, order.group).split(receive)
     return torch.cat([part.view(tokens, len(share), dim) for part, share in zip(parts, heads, strict=True)], 1)

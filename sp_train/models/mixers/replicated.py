@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from sp_train.comm.collectives import all_gather
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
-from sp_train.models.context import Call
-from sp_train.models.mixers.order import Timeline, wrap_mixer
+from sp_train.models.context import ForwardContext
+from sp_train.models.mixers.order import TokenOrder, wrap_mixer
 
 
 def replicate_mixer(module: nn.Module) -> None:
@@ -33,13 +33,15 @@ def _positional(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple
     return (states, *rest), kwargs
 
 
-def _mix(module: nn.Module, call: Call, timeline: Timeline, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if call.cached_mask is not None or call.decoding:
+def _mix(
+    module: nn.Module, context: ForwardContext, order: TokenOrder, states: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    if context.cached_mask is not None or context.decoding:
         raise UnsupportedModelError(
             f"{type(module).__name__} is replicated, and keeps no state for generation. Generate with the plain model."
         )
     forward: Callable[..., Tensor] = type(module).forward
-    whole = timeline.by_time.take(all_gather(states[0, : len(timeline.own)], timeline.placement.counts, timeline.group))
-    documents = whole.split(timeline.borders.diff().tolist())
+    whole = order.by_time.take(all_gather(states[0, : len(order.own)], order.placement.counts, order.group))
+    documents = whole.split(order.borders.diff().tolist())
     mixed = torch.cat([forward(module, document[None], *args, **kwargs)[0] for document in documents] or [whole])
-    return Rows(timeline.own).take(mixed)[None]
+    return Rows(order.own).take(mixed)[None]

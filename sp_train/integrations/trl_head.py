@@ -19,18 +19,18 @@ WHOLE_LENGTH_OPTIONS = ("support_ids", "score_ids")
 def run_fused_head(sharding: Sharding, model: nn.Module, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     if not inputs.get("fused_lm_head") or any(inputs.get(name) is not None for name in WHOLE_LENGTH_OPTIONS):
         return forward(**inputs)
-    with sharding.call(inputs) as call:
-        targets = call.cut.stream.targets(inputs)
-        mine, count = share_labels(sharding, call, targets), label_count(inputs, targets)
+    with sharding.context(inputs) as context:
+        targets = context.partition.unpadded.targets(inputs)
+        mine, count = share_labels(sharding, context, targets), label_count(inputs, targets)
         filled = mine if len(mine) else mine.new_zeros(1)
         outputs = forward(**inputs | {"shift_labels": filled[None], "num_items_in_batch": count})
 
-    assert call.wanted is not None
-    share, columns = call.wanted, slice(None if inputs.get("shift_labels") is not None else -1)
+    assert context.wanted is not None
+    share, columns = context.wanted, slice(None if inputs.get("shift_labels") is not None else -1)
 
     def in_place(values: Tensor) -> Tensor:
         movable = values[0] if values.is_floating_point() else values[0].int()
-        return call.cut.collect(movable, share)[:, columns].to(values.dtype)
+        return context.partition.collect(movable, share)[:, columns].to(values.dtype)
 
     per_token = {name: values for name, values in outputs.items() if values.ndim > 1 and name != "label_mask"}
     whole = {name: in_place(values) for name, values in per_token.items()}
