@@ -1,6 +1,5 @@
 """From key ranges to the few kernel calls that compute exactly those scores."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sp_train.layout.ranges import Ranges
+from sp_train.layout.mask import Mask
+from sp_train.layout.ranges import Ranges, sort
 from sp_train.layout.rows import Rows
 from sp_train.layout.segments import Segments
 
@@ -18,64 +18,78 @@ class KernelCall:
     queries: Rows
     keys: Rows
     segments: Segments
+    merges: bool = False  # whether an earlier call on the same buffer of keys may have some of these queries
 
 
 class _Band(NamedTuple):
     """A rectangle of scores, less the corners that a window cuts off: one of a kernel's segments."""
 
-    q_start: int
-    q_end: int
+    queries: list[tuple[int, int]]  # runs of rows
     k_start: int
     k_end: int
     window: tuple[int | None, int | None]
 
 
-def kernel_calls(mask: Ranges, queries: Tensor, keys: Tensor) -> tuple[KernelCall, ...]:
+def kernel_calls(mask: Mask | Ranges, queries: Tensor, keys: Tensor) -> tuple[KernelCall, ...]:
     """The calls for a buffer of queries against a buffer of keys, given each row's position in the whole sequence.
 
-    A query is in at most one call, and in none if it sees none of these keys.
+    A query is in at most one call for each term of the mask, and in none if it sees none of these keys.
     """
-    (queries, q_order), (keys, k_order) = _sorted(queries), _sorted(keys)
-    batches: dict[tuple[int | None, int | None], list[list[_Band]]] = {}
-    for band in _bands(mask[queries].among(keys)):
-        # Bands share a call if they share a window but no key, so no call copies a key twice.
-        candidates = batches.setdefault(band.window, [])
-        batch = next((batch for batch in candidates if batch[-1].k_end <= band.k_start), None)
+    (queries, q_order), (keys, k_order) = sort(queries), sort(keys)
+
+    def call(bands: list[_Band], merges: bool) -> KernelCall:
+        q_runs = Ranges(*torch.tensor([run for band in bands for run in band.queries]).unbind(1))
+        k_runs = Ranges(*torch.tensor([(band.k_start, band.k_end) for band in bands]).unbind(1))
+        cu_q = accumulate((sum(end - start for start, end in band.queries) for band in bands), initial=0)
+        cu_k = accumulate((band.k_end - band.k_start for band in bands), initial=0)
+        segments = Segments(tuple(cu_q), tuple(cu_k), *bands[0].window)
+        return KernelCall(Rows(q_order[q_runs.flatten()]), Rows(k_order[k_runs.flatten()]), segments, merges)
+
+    calls: list[KernelCall] = []
+    for term in Mask.of(mask)[queries].terms:
+        merges = bool(calls)
+        calls += [call(bands, merges) for bands in _batches(_bands(term.among(keys)))]
+    return tuple(calls)
+
+
+def _batches(bands: list[_Band]) -> list[list[_Band]]:
+    """Bands share a call if they share a window but no key, so no call copies a key twice."""
+    by_window: dict[tuple[int | None, int | None], list[list[_Band]]] = {}
+    for band in sorted(bands, key=lambda band: band.k_start):
+        batches = by_window.setdefault(band.window, [])
+        batch = next((batch for batch in batches if batch[-1].k_end <= band.k_start), None)
         if batch is None:
-            candidates.append([band])
+            batches.append([band])
         else:
             batch.append(band)
-
-    def call(bands: list[_Band]) -> KernelCall:
-        q_start, q_end, k_start, k_end = torch.tensor([band[:4] for band in bands]).unbind(1)
-        q, k = Ranges(q_start, q_end), Ranges(k_start, k_end)
-        cu_q, cu_k = (tuple(accumulate(side.work.tolist(), initial=0)) for side in (q, k))
-        return KernelCall(
-            Rows(q_order[q.flatten()]), Rows(k_order[k.flatten()]), Segments(cu_q, cu_k, *bands[0].window)
-        )
-
-    return tuple(call(bands) for candidates in batches.values() for bands in candidates)
+    return [batch for batches in by_window.values() for batch in batches]
 
 
-def _sorted(positions: Tensor) -> tuple[Tensor, Tensor]:
-    if bool((positions.diff() >= 0).all()):
-        return positions.contiguous(), torch.arange(len(positions))
-    values, order = positions.sort(stable=True)
-    return values, order
-
-
-def _bands(mask: Ranges) -> Iterator[_Band]:
-    if not len(mask):
-        return
+def _bands(mask: Ranges) -> list[_Band]:
+    if not bool((mask.hi > mask.lo).any()):
+        return []
     first = torch.tensor(_band_starts(mask))
     last = torch.cat([first[1:], torch.tensor([len(mask)])]) - 1
     corners = torch.stack([first, last, mask.lo[first], mask.hi[first], mask.lo[last], mask.hi[last]], dim=1)
+    bands = []
+    unmasked: dict[tuple[int, int], list[tuple[int, int]]] = {}  # queries that see the same keys, wherever they lie
     for top, bottom, top_lo, top_hi, bottom_lo, bottom_hi in corners.tolist():
-        if top_lo < top_hi:
-            left = bottom_hi - 1 - bottom_lo if bottom_lo > top_lo else None
-            # A lone query counts as causal, so that a one-token document joins its neighbours' call.
-            right = (bottom - top) - (bottom_hi - top_hi) if bottom_hi > top_hi or top == bottom else None
-            yield _Band(top, bottom + 1, top_lo, bottom_hi, (left, right))
+        if top_lo == top_hi:
+            continue
+        left = bottom_hi - 1 - bottom_lo if bottom_lo > top_lo else None
+        right = (bottom - top) - (bottom_hi - top_hi) if bottom_hi > top_hi else None
+        if left is None and right is None:
+            unmasked.setdefault((top_lo, top_hi), []).append((top, bottom + 1))
+        else:
+            bands.append(_Band([(top, bottom + 1)], top_lo, bottom_hi, (left, right)))
+
+    # A lone query on a lone key is right under any window, and any lone query is causal. So they join a larger call.
+    usual = bands[0].window if bands else (None, 0)
+    for (k_start, k_end), runs in unmasked.items():
+        lone = runs[-1][1] - runs[0][0] == 1
+        window = (None, None) if not lone else usual if k_end - k_start == 1 else (None, 0)
+        bands.append(_Band(runs, k_start, k_end, window))
+    return bands
 
 
 def _band_starts(mask: Ranges) -> list[int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from sp_train.layout.heads import split_heads
+from sp_train.layout.mask import Mask
 from sp_train.layout.placement import Layout, Placement, place
 from sp_train.layout.plan import traffic
 from sp_train.layout.ranges import Ranges
@@ -34,7 +35,7 @@ CPU = Hardware(1e11, 2e9, 1e9, 1e10, 5e-4, overlaps=False)
 
 @dataclass(frozen=True)
 class Workload:
-    masks: Sequence[tuple[Ranges, float]]  # each mask, with its share of the layers
+    masks: Sequence[tuple[Mask | Ranges, float]]  # each mask, with its share of the layers
     heads: int
     kv_heads: int
     dim: int
@@ -97,7 +98,7 @@ def _shard_load(workload: Workload, layout: Layout) -> tuple[float, float]:
     if layout.sequence_degree == 1:
         return sum(share * float(mask.work.sum()) for mask, share in workload.masks), 0.0
     stride = max(len(workload.masks[0][0]) // (SAMPLED_TOKENS * layout.size), 1)
-    masks = [(Ranges(m.lo[::stride] // stride, -(-m.hi[::stride] // stride)), share) for m, share in workload.masks]
+    masks = [(_sampled(Mask.of(mask), stride), share) for mask, share in workload.masks]
 
     def sampled(positions: torch.Tensor) -> torch.Tensor:
         return positions[positions % stride == 0] // stride
@@ -114,6 +115,15 @@ def _shard_load(workload: Workload, layout: Layout) -> tuple[float, float]:
         busiest += share * stride * max(float(work[shard].sum()) for shard in q_shards)
         fetched += share * stride * float(traffic([mask[shard].union() for shard in q_shards], k_shards).sum(0).max())
     return busiest, fetched
+
+
+def _sampled(mask: Mask, stride: int) -> Mask:
+    """Every `stride`th query, over keys that each stand for `stride` of them. An empty range stays empty."""
+    terms = []
+    for term in mask[::stride].terms:
+        lo = term.lo // stride
+        terms.append(Ranges(lo, torch.where(term.hi > term.lo, (term.hi + stride - 1) // stride, lo)))
+    return Mask(tuple(terms))
 
 
 def _estimate(workload: Workload, layout: Layout, busiest: float, fetched: float) -> Estimate:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from sp_train.layout.calls import KernelCall, kernel_calls
+from sp_train.layout.mask import Mask
 from sp_train.layout.placement import Layout, Placement
-from sp_train.layout.ranges import Ranges
+from sp_train.layout.ranges import Ranges, sort
 from sp_train.layout.rows import Rows
 
 
@@ -48,19 +49,20 @@ class Plan:
         return self.rank % self.layout.head_degree
 
 
-def make_plan(mask: Ranges, queries: Placement, keys: Placement, layout: Layout, rank: int) -> Plan:
+def make_plan(mask: Mask | Ranges, queries: Placement, keys: Placement, layout: Layout, rank: int) -> Plan:
     """Every rank can work this out alone, from the same arguments. `mask` is indexed by position."""
     shard, shards = rank // layout.head_degree, layout.sequence_degree
     q_shards, k_shards = queries.shards(layout), keys.shards(layout)
     my_queries = torch.cat([q_shards[shard], queries.shared])
+    terms = Mask.of(mask).split_at_diagonal()
 
     def block(positions: Tensor) -> Block:
-        return Block(positions, kernel_calls(mask, my_queries, positions))
+        return Block(positions, kernel_calls(terms, my_queries, positions))
 
     fetches = []
     if shards > 1:
         wanted = [mask[torch.cat([positions, queries.shared])].union() for positions in q_shards]
-        k_sorted = [positions.sort() for positions in k_shards]
+        k_sorted = [sort(positions) for positions in k_shards]
         counts = traffic(wanted, [positions for positions, _ in k_sorted])
         distance = (torch.arange(shards) - torch.arange(shards)[:, None]) % shards  # [owner, reader]
         steps = [distance == step for step in range(1, shards)] if layout.fetch == "ring" else [distance > 0]
@@ -84,7 +86,7 @@ def make_plan(mask: Ranges, queries: Placement, keys: Placement, layout: Layout,
 
 def traffic(wanted: list[Ranges], keys: list[Tensor]) -> Tensor:
     """`[owner, reader]`: how many of one shard's sorted `keys` lie in another's `wanted` ranges. The diagonal is 0."""
-    joined = Ranges(torch.cat([ranges.lo for ranges in wanted]), torch.cat([ranges.hi for ranges in wanted]))
+    joined = Ranges.cat(wanted)
     reader = torch.arange(len(wanted)).repeat_interleave(torch.tensor([len(ranges) for ranges in wanted]))
     found = torch.stack([joined.among(positions).work for positions in keys])
     return found.new_zeros(len(keys), len(wanted)).index_add_(1, reader, found).fill_diagonal_(0)

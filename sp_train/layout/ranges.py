@@ -14,6 +14,10 @@ class Ranges:
     lo: Tensor
     hi: Tensor
 
+    @staticmethod
+    def cat(parts: Sequence["Ranges"]) -> "Ranges":
+        return Ranges(torch.cat([part.lo for part in parts]), torch.cat([part.hi for part in parts]))
+
     def __len__(self) -> int:
         return len(self.lo)
 
@@ -31,10 +35,13 @@ class Ranges:
 
     def union(self) -> "Ranges":
         """The keys that any query sees, as sorted and disjoint ranges."""
-        seeing = self[self.hi > self.lo]
+        # Of neighbours that start alike, one that ends no later than the next adds nothing. That leaves few to sort.
+        needed = self.hi > self.lo
+        needed[:-1] &= (self.lo[:-1] != self.lo[1:]) | (self.hi[:-1] > self.hi[1:])
+        seeing = self[needed.nonzero().flatten()]
         if not len(seeing):
             return seeing
-        lo, order = seeing.lo.sort()
+        lo, order = sort(seeing.lo)
         reach = seeing.hi[order].cummax(0).values
         last = (lo[1:] > reach[:-1]).nonzero().flatten()
         return Ranges(torch.cat([lo[:1], lo[last + 1]]), torch.cat([reach[last], reach[-1:]]))
@@ -43,6 +50,14 @@ class Ranges:
         """Every index of every range, end to end."""
         work = self.work
         return torch.arange(int(work.sum())) + (self.hi - work.cumsum(0)).repeat_interleave(work)
+
+
+def sort(positions: Tensor) -> tuple[Tensor, Tensor]:
+    """A stable `torch.sort` that is quick on what is sorted already, as most positions are."""
+    if bool((positions[1:] >= positions[:-1]).all()):
+        return positions.contiguous(), torch.arange(len(positions))
+    values, order = positions.sort(stable=True)
+    return values, order
 
 
 def banded(

@@ -62,31 +62,21 @@ class BlockAttention:
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, so_far: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         """`(out, lse)` over this block and those `so_far`, which it may overwrite. No keys give `(0, -inf)`."""
-        calls = block.calls if self.heads.q else ()
-        parts = (
-            (call.queries, *self.kernel.forward(*self._inputs(q, k, v, call), call.segments, self._scores(block, call)))
-            for call in calls
-        )
-        if so_far is None:
-            if len(calls) == 1 and calls[0].queries.is_all(len(q)):
-                return next(parts)[1:]
-            out = q.new_zeros(*q.shape[:2], v.shape[2])
-            lse = q.new_full(q.shape[:2], -torch.inf, dtype=precise(q.dtype))
-            for rows, part_out, part_lse in parts:  # no two calls of a block share a query
-                rows.put(out, part_out)
-                rows.put(lse, part_lse)
-            return out, lse
-
-        out, lse = so_far
-        for rows, part_out, part_lse in parts:
-            merged = self.kernel.merge(rows.take(out), rows.take(lse), part_out, part_lse)
+        result = so_far
+        for call in block.calls if self.heads.q else ():
+            rows = call.queries
+            part = self.kernel.forward(*self._inputs(q, k, v, call), call.segments, self._scores(block, call))
+            if result is not None and (so_far is not None or call.merges):
+                part = self.kernel.merge(*map(rows.take, result), *part)
+                if not rows.is_all(len(q)):
+                    result = result[0].to(part[0].dtype), result[1]
             if rows.is_all(len(q)):
-                out, lse = merged
+                result = part
             else:
-                out = out.to(lse.dtype)
-                rows.put(out, merged[0])
-                rows.put(lse, merged[1])
-        return out, lse
+                result = result or _no_keys(q, v)
+                rows.put(result[0], part[0])
+                rows.put(result[1], part[1])
+        return result or _no_keys(q, v)
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, dq: Sum
@@ -129,3 +119,7 @@ class BlockAttention:
             queries, keys = self.queries[call.queries.index], block.keys[call.keys.index]
             scores = replace(scores, bias=lambda q_rows, k_rows: bias(queries[q_rows], keys[k_rows], self.heads.q))
         return scores
+
+
+def _no_keys(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_zeros(*q.shape[:2], v.shape[2]), q.new_full(q.shape[:2], -torch.inf, dtype=precise(q.dtype))

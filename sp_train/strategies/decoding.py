@@ -13,12 +13,13 @@ from sp_train.comm.groups import Group
 from sp_train.kernels import Kernel, Scores, select_kernel
 from sp_train.layout.calls import kernel_calls
 from sp_train.layout.heads import Heads
+from sp_train.layout.mask import Mask
 from sp_train.layout.plan import Block
 from sp_train.layout.ranges import Ranges
 from sp_train.strategies.blocks import BlockAttention
 
 
-def plan_decoding(mask: Ranges, keys: Tensor) -> list[Block]:
+def plan_decoding(mask: Mask | Ranges, keys: Tensor) -> list[Block]:
     """This rank's `keys`, given by position, as one or two blocks that lie end to end.
 
     A kernel wants each sequence's keys together. A batch's prompts are, and are read in place. The keys that came

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sp_train.layout.calls import kernel_calls
+from sp_train.layout.mask import Mask
 from sp_train.layout.ranges import Ranges, banded, search
 from tests.support.dense import visible
 
@@ -16,7 +17,8 @@ samples = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=1
 
 
 def dense(mask, keys):
-    return (torch.arange(keys) >= mask.lo[:, None]) & (torch.arange(keys) < mask.hi[:, None])
+    key = torch.arange(keys)
+    return sum((key >= term.lo[:, None]) & (key < term.hi[:, None]) for term in Mask.of(mask).terms) > 0
 
 
 def borders(lengths):
@@ -25,14 +27,15 @@ def borders(lengths):
 
 @st.composite
 def masks(draw):
-    """`(ranges, keys)`: packed bands, or any ranges at all, with edges that mostly rest or step by one."""
+    """`(mask, keys)`: packed bands, or any one to three ranges at all, with edges that mostly rest or step by one."""
     if draw(st.booleans()):
         cu_q, cu_k = borders(draw(samples))
         return banded(cu_q, cu_k, draw(bounds), draw(bounds)), cu_k[-1]
     step = st.sampled_from([0, 0, 1, 1, 1, -3, 4])
-    steps = torch.tensor(draw(st.lists(st.tuples(step, step), min_size=1, max_size=30)))
-    lo, hi = (steps.cumsum(0) + torch.tensor([0, 3])).clamp(0, 30).unbind(1)
-    return Ranges(lo, hi.maximum(lo)), 30
+    terms = draw(st.sampled_from([1, 1, 2, 3]))
+    steps = torch.tensor(draw(st.lists(st.tuples(*[step] * 2 * terms), min_size=1, max_size=30)))
+    edges = (steps.cumsum(0) + 3 * torch.arange(2 * terms)).clamp(0, 30).cummax(1).values
+    return Mask(tuple(Ranges(*pair.unbind(1)) for pair in edges.split(2, dim=1))), 30
 
 
 def scores_computed(calls, queries, keys):
@@ -44,9 +47,9 @@ def scores_computed(calls, queries, keys):
         assert all(rows.stop > rows.start and columns.stop > columns.start for rows, columns in segments.spans())
         assert min(segments.left or 0, segments.right or 0) >= 0
         assert len(call.keys.index.unique()) == len(call.keys)
+        assert len(call.queries.index.unique()) == len(call.queries)
+        assert call.merges or not counts[call.queries.index].any()
         counts[call.queries.index[:, None], call.keys.index] += seen
-    asked = [row for call in calls for row in call.queries.index.tolist()]
-    assert len(asked) == len(set(asked))
     return counts
 
 
