@@ -9,9 +9,10 @@ from typing import Any
 
 from sp_train.data import limits
 from sp_train.data.errors import BadRow
-from sp_train.data.jsonfile import parse_json
+from sp_train.data.media.references import KINDS, Marker, Medium, listed_media, media_part
+from sp_train.data.media.references import Reference as Reference
+from sp_train.data.values import as_list, as_text, decoded, fields_of, first_of
 
-KINDS = ("image", "video")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -19,24 +20,6 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function"), "tool"),
 }
 _TEMPLATE_FIELDS = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinking")
-_STILL = re.compile(r"^data:image/|\.(png|jpe?g|webp|bmp|tiff?|avif)$", re.IGNORECASE)
-
-Reference = str | bytes  # a path, a URL, or the file's content
-
-
-@dataclass(frozen=True)
-class Medium:
-    kind: str
-    reference: Reference | tuple[Reference, ...]  # a tuple is a video's frames
-    fps: float | None = None  # of those frames
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """A marker, or a part that points into the row's `images` or `videos`."""
-
-    kind: str
-    index: int | None = None
 
 
 @dataclass
@@ -63,28 +46,28 @@ class Conversation:
 
 def read_row(value: Any, markers: bool = True) -> Conversation | str:
     """The conversation in a row, or its plain text. With `markers` off, "<image>" in a row without media is text."""
-    row = _fields(value, "a row")
+    row = fields_of(value, "a row")
     if row.get("audio") or row.get("audios"):
         raise BadRow("the row has audio, which is not supported")
-    listed = _listed_media(row)
+    listed = listed_media(row)
     messages = _messages(row)
     if messages is None:
         if any(listed.values()):
             raise BadRow("a plain `text` row cannot hold images or videos. Write it as `messages`")
-        if not (text := _text(row["text"], "`text`")).strip():
+        if not (text := as_text(row["text"], "`text`")).strip():
             raise BadRow("`text` is empty")
         _check_length(len(text))
         return text
 
     turns = [_turn(message, number, markers or any(listed.values())) for number, message in enumerate(messages, 1)]
     if row.get("system") and not (turns and turns[0].role == "system"):
-        turns.insert(0, Turn("system", [_text(row["system"], "`system`")]))
+        turns.insert(0, Turn("system", [as_text(row["system"], "`system`")]))
     _fill_slots(turns, listed)
     for turn in turns:
         turn.parts = _tidy(turn.parts)
-    tools = _decoded(row.get("tools")) or None
+    tools = decoded(row.get("tools")) or None
     extras = json.dumps([tools, *(turn.fields for turn in turns if turn.fields)], ensure_ascii=False, default=str)
-    _check_length(sum(len(turn.text) for turn in turns) + len(_text(extras, "a tool, a name or a reasoning field")))
+    _check_length(sum(len(turn.text) for turn in turns) + len(as_text(extras, "a tool, a name or a reasoning field")))
     if not any(turn.labelled for turn in turns):
         raise BadRow("no answer: the conversation has no assistant turn to learn from")
     return Conversation([turn for turn in turns if turn.parts or turn.role != "system"], tools)
@@ -94,20 +77,22 @@ def _messages(row: dict[str, Any]) -> list[Any] | None:
     """The row's turns as it wrote them; None for plain text."""
     for key in ("messages", "conversations", "conversation"):
         if key in row:
-            if not isinstance(messages := _decoded(row[key]), list):
+            if not isinstance(messages := decoded(row[key]), list):
                 raise BadRow(f"`{key}` must be a list of turns, not {reprlib.repr(messages)}")
             return messages
     if "instruction" in row or ("input" in row and "output" in row):
-        history = _decoded(row.get("history")) or []
+        history = decoded(row.get("history")) or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise BadRow("`history` must be a list of [question, answer] pairs")
-        question = "\n\n".join(filter(None, (_text(row.get(key, ""), f"`{key}`") for key in ("instruction", "input"))))
-        pairs = [*history, (question, _first(row, "output", "response"))]
+        question = "\n\n".join(
+            filter(None, (as_text(row.get(key, ""), f"`{key}`") for key in ("instruction", "input")))
+        )
+        pairs = [*history, (question, first_of(row, "output", "response"))]
         return [{"role": r, "content": c} for pair in pairs for r, c in zip(("user", "assistant"), pair, strict=True)]
     if "prompt" in row and ("completion" in row or "response" in row or "text" not in row):
-        sides = {"user": row["prompt"], "assistant": _first(row, "completion", "response")}
+        sides = {"user": row["prompt"], "assistant": first_of(row, "completion", "response")}
         turns = [side if isinstance(side, list) else [{"role": role, "content": side}] for role, side in sides.items()]
-        return [*({**_fields(turn, "a turn"), "weight": 0} for turn in turns[0]), *turns[1]]
+        return [*({**fields_of(turn, "a turn"), "weight": 0} for turn in turns[0]), *turns[1]]
     if "text" in row:
         return None
     expected = "`messages`, `conversations`, `instruction`, `prompt` or `text`"
@@ -115,21 +100,21 @@ def _messages(row: dict[str, Any]) -> list[Any] | None:
 
 
 def _turn(value: Any, number: int, markers: bool) -> Turn:
-    message = _fields(value, f"turn {number}")
-    name = _first(message, "role", "from")
+    message = fields_of(value, f"turn {number}")
+    name = first_of(message, "role", "from")
     if (role := ROLES.get(name.strip().lower()) if isinstance(name, str) else None) is None:
         found = "no `role` or `from`" if name is None else f"the unknown role {reprlib.repr(name)}"
         raise BadRow(f"turn {number} has {found}. Roles are system, user (or human), assistant (or gpt) and tool")
-    content = _first(message, "content", "value", "text")
+    content = first_of(message, "content", "value", "text")
     if content is None and role == "user":
         raise BadRow(f"turn {number} has no `content` or `value`")
-    listed = _listed_media(message)  # as Ollama writes them
+    listed = listed_media(message)  # as Ollama writes them
     markers = markers or any(listed.values())
     items = content if isinstance(content, list) else [content]
     parts = [part for item in items if item is not None for part in _parts(item, f"turn {number}", markers)]
     fields = {key: message[key] for key in _TEMPLATE_FIELDS if message.get(key)}
     if "tool_calls" in fields:
-        fields["tool_calls"] = [_tool_call(call) for call in _as_list(_decoded(fields["tool_calls"]))]
+        fields["tool_calls"] = [_tool_call(call) for call in as_list(decoded(fields["tool_calls"]))]
     turn = Turn(role, parts, fields, labelled=role == "assistant" and message.get("weight") != 0)
     if any(listed.values()):
         _fill_slots([turn], listed)
@@ -140,75 +125,30 @@ def _turn(value: Any, number: int, markers: bool) -> Turn:
 
 def _parts(item: Any, where: str, markers: bool) -> Iterator[Any]:
     if isinstance(item, dict):
-        part = _fields(item, where)
+        part = fields_of(item, where)
         name = part.get("type") or next((key for key in part if key.startswith(("text", *KINDS))), None)
         kind = re.sub(r"^(input|output)_|_url$", "", str(name).strip().lower())
         if kind in KINDS:
-            yield _media_part(part, kind, where)
+            yield media_part(part, kind, where)
             return
         if kind != "text":
             raise BadRow(f"{where} has a part of type {reprlib.repr(name)}. The types are text, image and video")
-        if (item := _first(part, "text", "value", "content")) is None:
+        if (item := first_of(part, "text", "value", "content")) is None:
             raise BadRow(f"{where} has a text part with no `text`")
-    text = _text(item, where)
+    text = as_text(item, where)
     for index, piece in enumerate(re.split(r"<(image|video)>", text) if markers else [text]):
-        yield _Slot(piece) if index % 2 else piece
-
-
-def _media_part(part: dict[str, Any], kind: str, where: str) -> Medium | _Slot:
-    for key in (kind, f"{kind}_url", "path", "url", "frames", "value"):
-        if part.get(key):
-            return _medium(kind, part[key], part.get("fps"))
-    if data := part.get("base64"):
-        return _medium(kind, data if str(data).startswith("data:") else f"data:;base64,{data}")
-    index = part.get("index")
-    if index is not None and not re.fullmatch(r"\d{1,9}(\.0)?", str(index)):  # pandas turns a nullable 0 into 0.0
-        raise BadRow(f"{where} has the index {reprlib.repr(index)}, where a whole number from 0 is needed")
-    return _Slot(kind, None if index is None else int(float(index)))
-
-
-def _medium(kind: str, value: Any, fps: Any = None) -> Medium:
-    if kind == "video" and isinstance(value, dict) and value.get("frames"):
-        value, fps = value["frames"], value.get("fps")
-    if fps is not None and not (type(fps) in (int, float) and 1e-6 <= fps <= 1e6):
-        raise BadRow(f"a video has fps={reprlib.repr(fps)}, where a number of frames a second is needed")
-    if kind == "video" and isinstance(value, list) and value:
-        return Medium(kind, tuple(_reference(frame, "frame") for frame in value), fps)
-    return Medium(kind, _reference(value, kind), fps)
-
-
-def _reference(value: Any, kind: str) -> Reference:
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path") or value.get("url") or value
-    if not isinstance(value, str | bytes) or not value:
-        raise BadRow(f"{reprlib.repr(value)} is not the path or URL of any {kind}")
-    return value if isinstance(value, bytes) else _text(value, f"the {kind}'s path")
-
-
-def _listed_media(row: dict[str, Any]) -> dict[str, list[Medium]]:
-    return {kind: _listed(row, kind) for kind in KINDS}
-
-
-def _listed(row: dict[str, Any], kind: str) -> list[Medium]:
-    one, many = (_as_list(row.get(key) or []) for key in (kind, f"{kind}s"))
-    if one and many and one != many:
-        raise BadRow(f"the row has both `{kind}` and `{kind}s`. Keep one")
-    paths = _as_list(_first(row, f"{kind}_path", f"{kind}_paths") or [])
-    values = [value for value in one or many or paths if value is not None]
-    if kind == "video" and values and all(isinstance(value, str) and _STILL.search(value) for value in values):
-        values = [values]
-    return [_medium(kind, value) for value in values]
+        yield Marker(piece) if index % 2 else piece
 
 
 def _fill_slots(turns: list[Turn], listed: dict[str, list[Medium]]) -> None:
     parts = [part for turn in turns for part in turn.parts]
     if listed["video"] and not listed["image"] and not any(getattr(part, "kind", "") == "video" for part in parts):
         for turn in turns:  # LLaVA's video sets mark a video with <image>
-            turn.parts = [_Slot("video") if part == _Slot("image") else part for part in turn.parts]
+            turn.parts = [Marker("video") if part == Marker("image") else part for part in turn.parts]
     unmarked: list[Medium] = []
     for kind, media in listed.items():
         own = [(turn, at, part) for turn in turns for at, part in enumerate(turn.parts) if not isinstance(part, str)]
-        slots = [(turn, at, part) for turn, at, part in own if isinstance(part, _Slot) and part.kind == kind]
+        slots = [(turn, at, part) for turn, at, part in own if isinstance(part, Marker) and part.kind == kind]
         inline = [part for *_, part in own if isinstance(part, Medium) and part.kind == kind]
         if not slots and not inline:
             unmarked += media
@@ -252,44 +192,14 @@ def _tidy(parts: list[Any]) -> list[Any]:
 
 def _tool_call(value: Any) -> dict[str, Any]:
     """OpenAI writes a call's arguments as a string of JSON, and chat templates take an object."""
-    call = _fields(value, "a tool call")
-    function = _fields(call.get("function", call), "a tool call")
+    call = fields_of(value, "a tool call")
+    function = fields_of(call.get("function", call), "a tool call")
     if not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no `name`")
-    function = {"name": function["name"], "arguments": _decoded(function.get("arguments", {}))}
+    function = {"name": function["name"], "arguments": decoded(function.get("arguments", {}))}
     return {**({"id": call["id"]} if "id" in call else {}), "type": "function", "function": function}
-
-
-def _fields(value: Any, what: str) -> dict[str, Any]:
-    """An object's fields, without the nulls that Arrow and pandas fill in for the keys of other rows."""
-    if not isinstance(value, dict):
-        raise BadRow(f"{what} must be a JSON object, not {reprlib.repr(value)}")
-    return {key.strip().lower(): item for key, item in value.items() if item is not None and item == item}
-
-
-def _text(value: Any, where: str) -> str:
-    if type(value) in (int, float):
-        return str(value)
-    if not isinstance(value, str):
-        raise BadRow(f"{where} has {reprlib.repr(value)} in place of text")
-    if broken := re.search("[\ud800-\udfff]", value):
-        raise BadRow(f"{where} has {broken[0]!a}, which is half of a character")
-    return value
 
 
 def _check_length(characters: int) -> None:
     if characters > limits.MAX_TEXT_CHARACTERS:
         raise BadRow(f"the text has {characters:,} characters, over the limit of {limits.MAX_TEXT_CHARACTERS:,}")
-
-
-def _decoded(value: Any) -> Any:
-    """Tables often keep a nested column as a string of JSON."""
-    return parse_json(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
-
-
-def _first(fields: dict[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if key in fields), None)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
