@@ -5,13 +5,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
 
 from sp_train.errors import SequenceParallelError, nearest, suggest
 from sp_train.kernels import KERNEL_NAMES
+from sp_train.validation import check_fields, refuse_unknown
 
 SECTION = "sp_train"
-_WANTED = {bool: "true or false", str: "a name", int: "a whole number above 0", float: "a number above 0"}
 Config = str | os.PathLike | Mapping[str, Any]
 
 
@@ -19,26 +21,22 @@ Config = str | os.PathLike | Mapping[str, Any]
 class Settings:
     """docs/settings.md explains each of these. `None` leaves the choice to the planner."""
 
-    size: int | None = None  # by default, the whole job
-    head_degree: int | None = None
-    sequence_degree: int | None = None
-    head_chunks: int | None = None
+    size: PositiveInt | None = None  # by default, the whole job
+    head_degree: PositiveInt | None = None
+    sequence_degree: PositiveInt | None = None
+    head_chunks: PositiveInt | None = None
     kernel: str = "auto"
     deterministic: bool = False
     keep_logits: bool = False
     keep_attention: bool = True
     tiled_mlp: bool | None = None
-    tile_tokens: int | None = None
+    tile_tokens: PositiveInt | None = None
     offload_activations: bool = False
-    prefill_chunk: int | None = None
-    timeout: float = 1800.0
+    prefill_chunk: PositiveInt | None = None
+    timeout: PositiveFloat = 1800.0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            kinds = (float, int) if field.type is float else get_args(field.type) or (field.type,)
-            if type(value) not in kinds or (type(value) in (int, float) and not value > 0):
-                raise SequenceParallelError(f"{field.name}={value!r} must be {_WANTED[kinds[0]]}.")
+        check_fields(self)
         if self.kernel not in ("auto", *KERNEL_NAMES):
             raise SequenceParallelError(f"kernel={self.kernel!r} is unknown.{suggest(self.kernel, KERNEL_NAMES)}")
 
@@ -98,8 +96,7 @@ def parse_settings(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> S
     if stray := [key for key in config if key in names]:
         raise SequenceParallelError(f'Move {stray[0]!r} into the section: {{"{SECTION}": {{"{stray[0]}": ...}}}}.')
     values = {**section, **overrides}
-    if unknown := [key for key in values if key not in names]:
-        raise SequenceParallelError(f"sp_train has no setting {unknown[0]!r}.{suggest(unknown[0], names)}")
+    refuse_unknown(values, names, "the settings of sp_train")
     return Settings(**values)
 
 
