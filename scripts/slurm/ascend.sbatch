@@ -24,6 +24,8 @@ CANN=${CANN:-/usr/local/Ascend/ascend-toolkit}
 [[ -f $CANN/set_env.sh ]] && source "$CANN/set_env.sh"
 export HCCL_CONNECT_TIMEOUT=${HCCL_CONNECT_TIMEOUT:-1800}  # seconds; ranks finish loading at different times
 # export HCCL_SOCKET_IFNAME=eth0
+# Ranks also talk host to host, over gloo. Name the interface if a node's name resolves to loopback or a slow network:
+# export GLOO_SOCKET_IFNAME=eth0
 # SLURM counts NPUs but does not assign them, so on nodes that jobs share, name this job's:
 # export ASCEND_RT_VISIBLE_DEVICES=0,1,2,3
 # ---- End of site settings. ----

@@ -22,6 +22,8 @@ VENV=${VENV:-${VIRTUAL_ENV:-$SLURM_SUBMIT_DIR/.venv}}  # where it does not exist
 MAX_REQUEUES=100
 # module load cuda
 # export NCCL_SOCKET_IFNAME=ib0
+# Ranks also talk host to host, over gloo. Name the interface if a node's name resolves to loopback or a slow network:
+# export GLOO_SOCKET_IFNAME=ib0
 # ---- End of site settings. ----
 
 set -u

@@ -14,6 +14,7 @@ from sp_train.comm.groups import Group
 from sp_train.errors import suggest
 from sp_train.finetune.recipe import RecipeError
 from sp_train.integrations.deepspeed import TOTAL, check_batch_size
+from sp_train.integrations.zero_config import zero_config
 from sp_train.settings import read_config
 
 # Values that both a DeepSpeed config and TrainingArguments hold.
@@ -27,34 +28,8 @@ _SHARED = {
     "optimizer.params.eps": "adam_epsilon",
     "optimizer.params.weight_decay": "weight_decay",
 }
-_AUTOMATIC = {
-    "train_batch_size": "auto",
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_accumulation_steps": "auto",
-    "gradient_clipping": "auto",
-    "bf16": {"enabled": "auto"},
-    "fp16": {"enabled": "auto"},
-}
-_ZERO3 = {
-    "stage": 3,
-    "reduce_bucket_size": "auto",
-    "stage3_prefetch_bucket_size": "auto",
-    "stage3_param_persistence_threshold": "auto",
-    "stage3_gather_16bit_weights_on_model_save": True,
-}
-_HOST = {"device": "cpu", "pin_memory": True}
-
-# The files of the same names in configs/, for an install that has no checkout. None names an optimizer: DeepSpeed
-# would compile its own, where torch's fused AdamW is already there.
-BUILT_IN: dict[str, dict[str, Any]] = {
-    "zero2": {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}, **_AUTOMATIC},
-    "zero3": {"zero_optimization": _ZERO3, **_AUTOMATIC},
-    "zero3-offload": {
-        "zero_optimization": {**_ZERO3, "offload_optimizer": _HOST, "offload_param": _HOST},
-        "zero_force_ds_cpu_optimizer": False,
-        **_AUTOMATIC,
-    },
-}
+# The files of the same names in configs/ are copies of these, and an install has none.
+BUILT_IN = {"zero2": zero_config(2), "zero3": zero_config(3), "zero3-offload": zero_config(3, offload=True)}
 
 
 def engine_config(source: str | dict[str, Any]) -> dict[str, Any]:
