@@ -19,6 +19,7 @@ class Group:
     nodes: tuple[int, ...] = (0,)  # of each rank
     index: int = 0  # which of the job's groups this is: the rank that the one big device would have
     count: int = 1  # how many groups the job has
+    across: dist.ProcessGroup | None = None  # the ranks that have this `rank` in their groups, in the groups' order
 
     @property
     def size(self) -> int:
@@ -45,8 +46,10 @@ def build_group(size: int, timeout: float) -> Group:
     if (size, timeout) not in built:
         index, rank = divmod(dist.get_rank(), size)
         handle, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout))
+        columns = [list(range(first, dist.get_world_size(), size)) for first in range(size)]
+        across, _ = dist.new_subgroups_by_enumeration(columns, timeout=timedelta(seconds=timeout))
         nodes = tuple(node_of_each_rank()[index * size : (index + 1) * size])
-        built[size, timeout] = Group(handle, rank, nodes, index, dist.get_world_size() // size)
+        built[size, timeout] = Group(handle, rank, nodes, index, dist.get_world_size() // size, across)
     return built[size, timeout]
 
 
