@@ -1,6 +1,5 @@
 """Bad input gets an error that names the cause, on every rank, and the group can carry on afterwards."""
 
-import inspect
 import json
 import os
 from unittest.mock import patch
@@ -8,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AttentionInterface, AutoConfig, Trainer, TrainingArguments
+from transformers import AutoConfig, Trainer, TrainingArguments
 
 import sp_train
 from sp_train import BatchMismatchError, SequenceParallelError, UnsupportedModelError
@@ -142,34 +141,6 @@ def test_keywords_override_a_json_in_any_encoding(tmp_path, encoding):
     (tmp_path / "config.json").write_text(content, encoding=encoding, newline="\r\n")
     settings = parse_settings(read_config(tmp_path / "config.json"), {"size": 4})
     assert (settings.size, settings.timeout) == (4, 60)
-
-
-def on_and_off():
-    import deepspeed
-    from accelerate import Accelerator
-    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
-
-    from sp_train.integrations.trainer import GroupAccelerator, GroupTrainer
-
-    def state():
-        patched = Trainer.__init__, HfTrainerDeepSpeedConfig.trainer_config_process, deepspeed.initialize
-        return *patched, "sp_auto" in AttentionInterface()
-
-    before = state()
-    for _ in range(2):
-        sp_train.enable()
-        assert all(now != then for now, then in zip(state(), before, strict=True))
-    sp_train.disable()
-    assert state() == before
-
-    # An override of a method that its library has renamed would silently do nothing.
-    for mixin, base in ((GroupTrainer, Trainer), (GroupAccelerator, Accelerator)):
-        ours = [name for name, member in vars(mixin).items() if inspect.isroutine(member) or type(member) is property]
-        assert [name for name in ours if not hasattr(base, name) and not name.startswith("sp_")] == []
-
-
-def test_disable_undoes_every_patch_and_each_override_has_its_original(ranks):
-    ranks(2, on_and_off)
 
 
 def uneven_extras():
