@@ -1,0 +1,1 @@
+"""Names the cause of a hang: who waits for whom, where, and why."""
