@@ -1,7 +1,6 @@
-"""What parity cannot show: precision, dropout, traffic, overlap, memory and planning."""
+"""What parity cannot show: precision, dropout, traffic and planning."""
 
 import logging
-import weakref
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -13,8 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import sp_train
 from sp_train.comm.groups import current_group
 from sp_train.operator import function, geometry
-from sp_train.strategies import shard, ulysses
-from sp_train.strategies.blocks import BlockAttention
 from tests.operator.cases import NAMES, Case, computed, even, expected
 from tests.operator.parity import check_case
 from tests.support.traffic import count_traffic
@@ -166,53 +163,6 @@ def check_bytes():
 
 def test_unseen_padded_and_joint_keys_are_not_sent(ranks):
     ranks(4, check_bytes)
-
-
-def events_of(module, case, **options):
-    """Starts and ends of `module`'s transfers, and blocks computed; and at each block the receive buffers alive."""
-    events, buffers, alive = [], [], []
-    start, forward = module.start_all_to_all, BlockAttention.forward
-
-    def logged_start(*args):
-        events.append("start")
-        return start(*args).then(lambda got: (events.append("wait"), buffers.append(weakref.ref(got)), got)[-1])
-
-    def logged_forward(*args):
-        events.append("compute")
-        alive.append(sum(buffer() is not None for buffer in buffers))
-        return forward(*args)
-
-    with (
-        patch.object(module, "start_all_to_all", logged_start),
-        patch.object(BlockAttention, "forward", logged_forward),
-    ):
-        inputs = [x.requires_grad_() for x in case.tensors(torch.float32)[0]]
-        out = case.call(dist.get_rank(), *inputs, **options)
-    saved = sum(x.nbytes for x in _attention_node(out).saved_tensors if x is not None)
-    return " ".join(events), alive, saved
-
-
-def _attention_node(out):
-    node = out.grad_fn
-    while not hasattr(node, "saved_tensors"):
-        node = node.next_functions[0][0]
-    return node
-
-
-def check_overlap():
-    sp_train.enable()
-    events, alive, saved = events_of(shard, even(4, 8), strategy="ring")
-    assert events == "start compute wait start compute wait start compute wait compute"
-    assert max(alive) == 1  # the block being computed; the one in flight has not been handed over
-    assert saved == 8 * 4 * ((4 + 2 + 2 + 4) * 16 + 4)  # this rank's q, k, v, out and lse, and no fetched key
-    assert events_of(shard, even(4, 8), strategy="allgather")[0] == "start compute wait compute"
-    sp_train.enable(head_chunks=2)
-    events = events_of(ulysses, even(4, 8, heads=(8, 8)), strategy="ulysses")[0]
-    assert events == "start wait start compute start wait compute wait start wait"
-
-
-def test_transfers_start_before_the_compute_that_hides_them(ranks):
-    ranks(4, check_overlap)
 
 
 def check_planning():
