@@ -3,14 +3,22 @@
 import argparse
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from sp_train.comm.device import current_device
 from sp_train.errors import SequenceParallelError
 from sp_train.planning import report
 from sp_train.planning.job import Job, Savings
-from sp_train.planning.search import STEP, USABLE, Budget, Option, leanest, longest, options
-from sp_train.planning.shape import read_config, shape_of
+from sp_train.planning.rehearsal import play
+from sp_train.planning.rehearsal import report as rehearsal_report
+from sp_train.planning.search import STEP, USABLE, Budget, Option, leanest, longest, micro_batch_tokens, options
+from sp_train.planning.shape import read_model_config, shape_of
+from sp_train.planning.sharding import verified
 from sp_train.settings import Settings
 
 ELEMENT_SIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
@@ -24,15 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=_count, required=True, help="in the whole job")
     add("--memory", type=_bytes, required=True, help="of one device, as 80GB")
     add("--per-node", type=_count, default=8, help="devices in a node (default: 8)")
-    add("--host-memory", type=_bytes, help="of one node, for offload (default: enough)")
+    add("--host-memory", type=_bytes, help="of one node, for offload and media (default: enough)")
     add("--size", type=_count, help="ranks that share a sequence (default: try all)")
     add("--zero", type=int, choices=range(4), help="the ZeRO stage (default: 2 if it fits, or else 3)")
     add("--offload", choices=OFFLOADS, help="what to keep in host memory (default: as little as fits)")
     add("--lora-rank", type=_count, help="train LoRA of this rank on the language model's linear layers")
     add("--freeze-vision", action="store_true", help="do not train the vision tower")
     add("--media-share", type=_share, default=1.0, help="of the tokens, from images and video (default: 1)")
+    add("--reference", action="store_true", help="hold and run a frozen reference model too, as DPO does")
+    add("--deterministic", action="store_true", help="plan for a backward that gives the same bits in every run")
     add("--dtype", choices=ELEMENT_SIZES, help="of weights and activations (default: bf16, or fp32 with --cpu)")
     add("--cpu", action="store_true", help="plan for CPU ranks")
+    add("--rehearse", action="store_true", help="then play the busiest rank at full size, on meta tensors and a device")
     add("--output", type=Path, default=Path("deepspeed-plan.json"), help="the DeepSpeed JSON (default: %(default)s)")
     add("--json", action="store_true", help="print the findings as JSON")
     add("--trust-remote-code", action="store_true", help="run the model's own code from the hub")
@@ -47,35 +58,79 @@ def run(args: argparse.Namespace) -> int:
     found = options(job, budget, tokens)
     if not found:
         raise SequenceParallelError(_why_nothing_fits(job, budget, tokens))
-    best, config = found[0], report.deepspeed_config(found[0])
+    best, config = found[0], report.deepspeed_config(job, found[0])
     try:
         args.output.parent.mkdir(parents=True, exist_ok=True)
         args.output.write_text(json.dumps(config, indent=2) + "\n")
     except OSError as error:
         raise SequenceParallelError(f"Cannot write {args.output}: {error}. Pass another --output.") from error
 
-    if tokens > (positions := getattr(job.shape.config, "max_position_embeddings", None) or tokens):
+    if tokens > (positions := getattr(job.shape.config.get_text_config(), "max_position_embeddings", None) or tokens):
         notes.append(f"The model is made for {positions:,} positions. Text beyond that needs rotary scaling.")
     attention, reasons = report.attention_name(best), report.reasons(job, budget, found, tokens)
+    most = micro_batch_tokens(job, budget, best, tokens)
     if args.json:
         findings = {"predicted": True, "tokens": tokens, "attention": attention, "deepspeed": config}
-        print(json.dumps(findings | {"reasons": reasons, "notes": notes, "options": list(map(_plain, found))}))
+        findings |= {
+            "micro_batch_tokens": most,
+            "reasons": reasons,
+            "notes": notes,
+            "options": list(map(_plain, found)),
+        }
+        if args.rehearse:
+            findings["rehearsal"] = _rehearse(job, best, tokens, show=lambda lines: None)
+        print(json.dumps(findings))
         return 0
     print(report.describe(job, budget), *notes, sep="\n")
     print(f"\nPredictions, not measurements, for {tokens:,} tokens:\n\n{report.table(found, budget)}\n")
     print(f"Recommended: groups of {best.layout.size}, as {best.layout}, with {best.savings}.", *reasons, sep="\n  ")
-    flags = f" --lora-rank {job.lora_rank}" * bool(job.lora_rank) + " --freeze-vision" * job.freeze_vision
+    flags = f"--micro-batch-tokens {most}"
+    flags += f" --lora-rank {job.lora_rank}" * bool(job.lora_rank) + " --freeze-vision" * job.freeze_vision
     print(f'\nWrote {args.output}. Use it with attn_implementation="{attention}" and gradient checkpointing, or run')
-    print(f"  sp-train finetune --deepspeed {args.output} --attention {attention}{flags} ...")
+    print(f"  sp-train finetune --deepspeed {args.output} --attention {attention} {flags} ...")
+    if args.rehearse:
+        _rehearse(job, best, tokens, show=lambda lines: print("", *lines, sep="\n", flush=True))
     return 0
 
 
+def _rehearse(job: Job, option: Option, tokens: int, show: Callable[[list[str]], None]) -> dict[str, Any]:
+    """Each part is shown as it ends, since a step on a device may take minutes."""
+    device = torch.device("cpu") if job.cpu else current_device()
+    measures = job.cpu or device.type != "cpu"
+    try:
+        counts = play.count(job, option, tokens)
+    except play.CannotRehearseError as error:
+        if not measures:
+            fix = "Rehearse it on an accelerator, or leave out --rehearse."
+            raise play.CannotRehearseError(f"{error}. {fix}") from error
+        show([f"{error}."])
+        findings: dict[str, Any] = {"error": str(error)}
+    else:
+        show(rehearsal_report.counted(option, counts))
+        findings = rehearsal_report.plain(option, counts)
+    if measures:
+        measurement = play.measure(job, option, tokens, device)
+        show(rehearsal_report.measured(measurement, str(device)))
+        findings["measured"] = asdict(measurement)
+    return findings
+
+
 def _job(args: argparse.Namespace) -> Job:
-    shape = shape_of(read_config(args.model, args.trust_remote_code), args.trust_remote_code)
+    shape = shape_of(read_model_config(args.model, args.trust_remote_code), args.trust_remote_code)
     if args.freeze_vision and shape.tower is None:
         raise SequenceParallelError(f"{args.model} has no vision tower to freeze. Leave out --freeze-vision.")
-    size = ELEMENT_SIZES[args.dtype or ("fp32" if args.cpu else "bf16")]
-    return Job(shape, args.devices, args.per_node, args.cpu, size, args.lora_rank, args.freeze_vision, args.media_share)
+    return Job(
+        verified(shape),
+        args.devices,
+        args.per_node,
+        args.cpu,
+        element_size=ELEMENT_SIZES[args.dtype or ("fp32" if args.cpu else "bf16")],
+        lora_rank=args.lora_rank,
+        freeze_vision=args.freeze_vision,
+        media_share=args.media_share,
+        reference=args.reference,
+        deterministic=args.deterministic,
+    )
 
 
 def _budget(args: argparse.Namespace) -> Budget:
@@ -113,7 +168,7 @@ def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
     fixes = [f"--tokens {most}, the most that fit"] * bool(most) + ["more --devices"]
     fixes += ["more --host-memory"] * (needed.total <= USABLE * budget.device)
     fixes += ["--lora-rank"] * (not job.lora_rank) + ["--freeze-vision"] * bool(job.shape.tower and job.trains_tower)
-    host = f", and {report.amount(needed.host * min(job.per_node, job.devices))} on each host" * bool(needed.host)
+    host = f", and {report.amount(needed.host * job.node_ranks)} on each host" * bool(needed.host)
     return (
         f"No layout is predicted to fit {tokens:,} tokens. The leanest, {layout} with {savings}, needs "
         f"{report.amount(needed.total)} of the usable {report.amount(USABLE * budget.device)}{host}. "
@@ -122,7 +177,8 @@ def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
 
 
 def _plain(option: Option) -> dict[str, object]:
-    return asdict(option) | {"size": option.layout.size, "total": option.memory.total}
+    needed = asdict(option.memory) | {"working": option.memory.working}
+    return asdict(option) | {"memory": needed, "size": option.layout.size, "total": option.memory.total}
 
 
 def _quantity(text: str) -> int:

@@ -10,8 +10,10 @@ from sp_train.layout.heads import split_heads
 from sp_train.layout.placement import Layout
 from sp_train.memory.tiles import tile_tokens
 from sp_train.planning.job import Job
+from sp_train.planning.shape import AttentionShape, LayerShape
 
 FP32 = 4
+MIXER_VALUES, MIXER_SUMS = 10, 16
 
 
 @dataclass(frozen=True)
@@ -28,23 +30,38 @@ class Activations:
 def activations(job: Job, layout: Layout, tokens: int, offload: bool = False) -> Activations:
     shape, size = job.shape, job.element_size
     own = -(-tokens // layout.size)
-    states, outputs = own * shape.hidden * size, own * shape.heads * (shape.dim * size + FP32)
-    checkpoints = shape.layers * states + shape.attention_layers * outputs
-    offloaded = checkpoints - states - outputs if offload else 0  # one layer's are back while it is recomputed
-    rotary = 2 * own * shape.dim * size
+    states = own * shape.hidden * size
+    each = [states + _kept(job, layer, own) for layer in shape.layers]
+    offloaded = sum(each[:-1]) if offload else 0  # one layer's are back while it is recomputed
+    rotary = sum(2 * own * attention.dim * size for attention in shape.attentions)
     tower_saved, tower_peak = _tower(job, tokens * job.media_share / (layout.size if shape.adapter.media else 1))
 
-    before_attention = _norm(job, own, shape.hidden) - (size == FP32) * states  # in fp32, its input is the checkpoint
-    before_attention += own * (shape.heads + 2 * shape.kv_heads) * shape.dim * size
-    if shape.head_norms:
-        width = (shape.heads + shape.kv_heads) * shape.dim
-        before_attention += _norm(job, own, width) - own * width * size  # rotation does not save its input
-    in_mlp = before_attention + (shape.norms - 1) * _norm(job, own, shape.hidden) + states + _mlp(job, own)
-    in_attention = before_attention + states + _attention(job, layout, own)
-    in_loss = _loss(job, own, own if shape.adapter.lean else tokens)  # the general way gathers before the last norm
+    in_layers = max(_layer(job, layer, layout, own) for layer in shape.kinds)
+    in_loss = _loss(job, own, own if shape.adapter.lean else tokens)  # or else the last norm runs on all tokens
+    saved = sum(each) - offloaded + rotary + tower_saved
+    return Activations(saved, max(in_loss, in_layers, tower_peak - saved), offloaded)
 
-    saved = checkpoints - offloaded + rotary + tower_saved
-    return Activations(saved, max(in_loss, in_mlp, in_attention, tower_peak - saved), offloaded)
+
+def _kept(job: Job, layer: LayerShape, own: int) -> float:
+    """Attention's output and log-sum-exp."""
+    attention = layer.attention
+    return own * attention.heads * (attention.value_dim * job.element_size + FP32) if attention else 0
+
+
+def _layer(job: Job, layer: LayerShape, layout: Layout, own: int) -> float:
+    size, hidden = job.element_size, job.shape.hidden
+    states = own * hidden * size
+    held = _norm(job, own, hidden) - (size == FP32) * states  # in fp32, its input is the checkpoint
+    held += own * layer.mixer * (MIXER_VALUES * size + MIXER_SUMS * FP32)
+    attending = 0.0
+    if attention := layer.attention:
+        keys = attention.kv_heads * (attention.dim + attention.value_dim)
+        held += own * (attention.heads * attention.dim + keys) * size
+        held += _norm(job, own, attention.normed)
+        if not attention.latent:  # rotation does not save its input, as a projection does
+            held -= own * attention.normed * size
+        attending = _attention(job, attention, layout, own)
+    return held + states + max(attending, (layer.norms - 1) * _norm(job, own, hidden) + _mlp(job, layer, own))
 
 
 def _norm(job: Job, tokens: float, width: int) -> float:
@@ -68,24 +85,24 @@ def _loss(job: Job, own: int, normed: int) -> float:
     return max(in_head, 7 * normed * shape.hidden * FP32)  # or the norm's backward, which follows
 
 
-def _mlp(job: Job, own: int) -> float:
+def _mlp(job: Job, layer: LayerShape, own: int) -> float:
     shape, size = job.shape, job.element_size
-    if shape.experts_per_token:  # not tiled, and each token is copied to its experts and back
-        return own * (6 * shape.mlp + 3 * shape.experts_per_token * shape.hidden) * size
-    tile, weights = _tile(job, own, 6 * shape.mlp), 0 if job.lora_rank else 3 * shape.hidden * shape.mlp
-    in_tiles = (tile * (6 * shape.mlp + shape.hidden) + weights) * size
+    if layer.experts_per_token:  # not tiled, and each token is copied to its experts and back
+        return own * (6 * layer.mlp + 3 * layer.experts_per_token * shape.hidden) * size
+    tile, weights = _tile(job, own, 6 * layer.mlp), 0 if job.lora_rank else 3 * shape.hidden * layer.mlp
+    in_tiles = (tile * (6 * layer.mlp + shape.hidden) + weights) * size
     if tile < own:  # the input's gradient is put together, and the weights' are summed in fp32
         in_tiles += own * shape.hidden * size + weights * FP32
     return max(in_tiles, 3 * own * shape.hidden * FP32)  # or the norm's backward, which follows
 
 
-def _attention(job: Job, layout: Layout, own: int) -> float:
+def _attention(job: Job, shape: AttentionShape, layout: Layout, own: int) -> float:
     """The output's gradient, and what trading, fetching and the kernel need for one chunk of heads."""
-    shape, size = job.shape, job.element_size
+    size, dim = job.element_size, (shape.dim + shape.value_dim) / 2
     degree, shards = layout.head_degree, layout.sequence_degree
     chunks = split_heads(shape.heads, shape.kv_heads, degree, layout.head_chunks)
-    q = max(len(heads.q) for chunk in chunks for heads in chunk) * shape.dim
-    kv = 2 * max(len(heads.kv) for chunk in chunks for heads in chunk) * shape.dim
+    q = max(len(heads.q) for chunk in chunks for heads in chunk) * dim
+    kv = 2 * max(len(heads.kv) for chunk in chunks for heads in chunk) * dim
     rows, leaving = own * degree, (degree - 1) / degree
 
     traded = rows * (3 * q + kv) * size * (degree > 1)  # q, k, v, the output and its gradient
@@ -93,7 +110,7 @@ def _attention(job: Job, layout: Layout, own: int) -> float:
     gradients = rows * (q + kv) * FP32
     # The CPU kernel makes each part's gradients anew. Flash attention makes dk and dv for every query head first.
     kernel = rows * (kv + q) * size if job.cpu else rows * 3 * q * size
-    homecoming = own * shape.dim * (shape.heads * size + 2 * shape.kv_heads * FP32) * (degree > 1 or len(chunks) > 1)
+    homecoming = own * dim * (shape.heads * size + 2 * shape.kv_heads * FP32) * (degree > 1 or len(chunks) > 1)
     returning = 2 * leaving * rows * (q + kv) * size
 
     fetched = rows * (shards - 1 if layout.fetch == "allgather" else min(shards - 1, 1))

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from sp_train.planning.shape import Shape
+import torch
+
+from sp_train.planning.shape import ModelShape
 
 
 @dataclass(frozen=True)
 class Job:
     """Training with AdamW and gradient checkpointing, on one sequence for each group, with every token labelled."""
 
-    shape: Shape
+    shape: ModelShape
     devices: int
     per_node: int = 8
     cpu: bool = False
@@ -17,6 +19,17 @@ class Job:
     lora_rank: int | None = None
     freeze_vision: bool = False
     media_share: float = 1.0  # of the tokens, for a model with a tower
+    reference: bool = False  # whether a frozen copy of the model also runs forward, as in DPO
+    deterministic: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """fp16 takes as much memory and time as bf16."""
+        return torch.bfloat16 if self.element_size == 2 else torch.float32
+
+    @property
+    def node_ranks(self) -> int:
+        return min(self.per_node, self.devices)
 
     @property
     def trains_tower(self) -> bool:

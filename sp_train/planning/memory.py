@@ -6,6 +6,9 @@ from sp_train.layout.placement import Layout
 from sp_train.planning.activations import FP32, activations
 from sp_train.planning.job import Job, Savings
 
+MICRO_BATCHES = 2  # whose pixels are alive: the running one and the next, whatever the accumulation
+READERS, READER_BYTES = 4, 100e6  # threads of a rank that decode, and what one holds of a 1080p video
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -14,13 +17,26 @@ class Memory:
     weights: float
     gradients: float
     optimizer: float
+    update: float  # gradients in fp32, made when the activations are gone
     saved: float
-    working: float
-    host: float  # offloaded, and so no part of the total
+    activations: float  # at their peak, the saved ones included
+    host: float  # what is offloaded, and the media. It is no part of the total
+    media: float
+
+    @property
+    def states(self) -> float:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def working(self) -> float:
+        return self.total - self.states - self.saved
 
     @property
     def total(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.saved + self.working
+        return self.total_with(self.activations)
+
+    def total_with(self, activations: float) -> float:
+        return self.states + max(activations, self.update)
 
 
 def memory(job: Job, layout: Layout, savings: Savings, tokens: int) -> Memory:
@@ -29,10 +45,11 @@ def memory(job: Job, layout: Layout, savings: Savings, tokens: int) -> Memory:
     def share(stage: int) -> float:
         return 1 / job.devices if savings.zero >= stage else 1
 
-    weights = (shape.parameters + job.adapter_parameters) * size * share(3)
+    copies = 2 if job.reference and not job.lora_rank else 1  # LoRA's reference is the model without its adapters
+    weights = (copies * shape.parameters + job.adapter_parameters) * size * share(3)
     gradients = trained * size * share(2)
     optimizer = trained * 3 * FP32 * share(1)  # a master copy and two moments
-    update = trained * FP32 * share(1)  # gradients in fp32, made when the activations are gone
+    update = trained * FP32 * share(1)
     host = 0.0
     if savings.offload_states:
         host, gradients, optimizer, update = optimizer + update, 0, 0, 0
@@ -47,6 +64,14 @@ def memory(job: Job, layout: Layout, savings: Savings, tokens: int) -> Memory:
         gradients += largest * size
 
     held = activations(job, layout, tokens, savings.offload_activations)
-    return Memory(
-        weights, gradients, optimizer, held.saved, max(held.working, update - held.saved), host + held.offloaded
-    )
+    media = _media(job, layout, tokens)
+    return Memory(weights, gradients, optimizer, update, held.saved, held.peak, host + held.offloaded + media, media)
+
+
+def _media(job: Job, layout: Layout, tokens: int) -> float:
+    """What a rank of `finetune` holds on the host: its own pixels in fp32, and its decoders' frames."""
+    tower = job.shape.tower
+    if tower is None or not job.media_share:
+        return 0.0
+    own = tokens * job.media_share / (layout.size if job.shape.adapter.media else 1)
+    return MICRO_BATCHES * own * tower.patches * tower.pixels * FP32 + READERS * READER_BYTES

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from sp_train.integrations.deepspeed import ACCUMULATION, MICRO, TOTAL
+from sp_train.integrations.zero_config import zero_config
 from sp_train.layout.cost import TIE
 from sp_train.planning.job import Job
 from sp_train.planning.memory import memory
@@ -23,9 +23,9 @@ def describe(job: Job, budget: Budget) -> str:
     trained = f"{job.trained_parameters / 1e6:,.0f}M trained"
     trained += f" by LoRA of rank {job.lora_rank}" if job.lora_rank else ""
     lines = [
-        f"Model    {shape.parameters / 1e6:,.0f}M parameters, {trained}; {shape.layers} layers of width "
+        f"Model    {shape.parameters / 1e6:,.0f}M parameters, {trained}; {len(shape.layers)} layers of width "
         f"{shape.hidden}; {shape.heads} query and {shape.kv_heads} key heads",
-        f"Cluster  {job.devices} x {amount(budget.device)}, {min(job.per_node, job.devices)} to a node; "
+        f"Cluster  {job.devices} x {amount(budget.device)}, {job.node_ranks} to a node; "
         f"{amount(USABLE * budget.device)} of each counts as usable",
     ]
     if shape.tower:
@@ -74,9 +74,11 @@ def reasons(job: Job, budget: Budget, found: list[Option], tokens: int) -> list[
         *_, needed = leanest(job, replace(budget, sizes=smaller, savings=[savings]), tokens)
         said.append(f"A smaller group would need at least {amount(needed.total)} with {savings}.")
     if layout.size > job.per_node >= layout.head_degree > 1 and job.per_node % layout.head_degree == 0:
-        said.append("Heads are traded inside a node, and only keys and values cross the network.")
-    if best.offloads:
-        said.append(f"Each node must have {amount(best.memory.host * min(job.per_node, job.devices))} of free memory.")
+        said.append("The all-to-all stays inside a node, and only keys and values cross the network.")
+    if best.memory.host:
+        host, media = (amount(size * job.node_ranks) for size in (best.memory.host, best.memory.media))
+        purpose = (f", {media} of it for media" if best.offloads else " for media") if best.memory.media else ""
+        said.append(f"Each node must have {host} of free memory{purpose}.")
     groups = job.devices // layout.size
     return [*said, f"A step takes {groups} sequence{'s' * (groups > 1)}, or {groups * tokens:,} tokens."]
 
@@ -85,23 +87,19 @@ def attention_name(option: Option) -> str:
     return "sp_ulysses" if option.layout.sequence_degree == 1 else f"sp_{option.layout.fetch}"
 
 
-def deepspeed_config(option: Option) -> dict[str, Any]:
-    layout, savings = option.layout, option.savings
+def settings_section(job: Job, option: Option) -> dict[str, Any]:
+    layout = option.layout
     section: dict[str, Any] = {
         "size": layout.size,
         "head_degree": layout.head_degree,
         "head_chunks": layout.head_chunks,
     }
-    if savings.offload_activations:
+    if option.savings.offload_activations:
         section["offload_activations"] = True
-    zero: dict[str, Any] = {"stage": savings.zero, "reduce_bucket_size": "auto"}
-    if savings.zero == 3:
-        zero |= dict.fromkeys(("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"), "auto")
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
-    config: dict[str, Any] = {SECTION: section, "zero_optimization": zero}
-    if savings.offload_states:
-        offloaded = ["offload_optimizer"] + ["offload_param"] * (savings.zero == 3)
-        zero |= {key: {"device": "cpu", "pin_memory": True} for key in offloaded}
-        config["zero_force_ds_cpu_optimizer"] = False
-    config |= dict.fromkeys((TOTAL, MICRO, ACCUMULATION, "gradient_clipping"), "auto")
-    return config | {dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")}
+    if job.deterministic:
+        section["deterministic"] = True
+    return section
+
+
+def deepspeed_config(job: Job, option: Option) -> dict[str, Any]:
+    return {SECTION: settings_section(job, option), **zero_config(option.savings.zero, option.savings.offload_states)}

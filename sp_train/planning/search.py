@@ -1,22 +1,24 @@
 """Tries every group size, layout and way to save memory, and ranks those that fit."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 
 import torch
 
-from sp_train.batch.partition import expected_masks
-from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.layout.cost import ACCELERATOR, CPU, MOST_CHUNKS, SAMPLED_TOKENS, TIE, Estimate, Workload, rank_layouts
 from sp_train.layout.placement import Layout
+from sp_train.layout.ranges import banded
+from sp_train.planning.flops import tower_flops
 from sp_train.planning.job import Job, Savings
 from sp_train.planning.memory import Memory, memory
+from sp_train.planning.shape import AttentionShape
 
 USABLE = 0.9  # of a device's memory; the rest is for its runtime, the collectives' buffers and fragmentation
 HOST_BANDWIDTH = 2.5e10  # bytes a second between a device and its host
 HOST_UPDATES = 5e8  # parameters a second and rank, of AdamW on the host
+FORWARD = 2 / 7  # of attention's time: two of its seven products
 STEP = 1024  # the longest context is a multiple of this
 MOST_STEPS = 2**22
 
@@ -29,7 +31,7 @@ class Budget:
     savings: Sequence[Savings]  # the mildest first
 
     def admits(self, job: Job, needed: Memory) -> bool:
-        on_host = self.host is None or needed.host * min(job.per_node, job.devices) <= self.host
+        on_host = self.host is None or needed.host * job.node_ranks <= self.host
         return on_host and needed.total <= USABLE * self.device
 
 
@@ -81,6 +83,15 @@ def longest(job: Job, budget: Budget) -> int:
     return bisect_left(range(MOST_STEPS), True, key=overflows) * STEP
 
 
+def micro_batch_tokens(job: Job, budget: Budget, option: Option, tokens: int) -> int:
+    """The most tokens that a group can take at once under an option that fits `tokens`."""
+
+    def overflows(steps: int) -> bool:
+        return not budget.admits(job, memory(job, option.layout, option.savings, (steps + 1) * STEP))
+
+    return max(bisect_left(range(MOST_STEPS), True, key=overflows) * STEP, tokens)
+
+
 def _choices(job: Job, budget: Budget, tokens: int) -> Iterator[tuple[Layout, Savings, Memory]]:
     for size in reversed(budget.sizes):
         for layout in (layout for variants in _layouts(job, size) for layout in variants):
@@ -100,38 +111,39 @@ def _layouts(job: Job, size: int) -> Iterator[list[Layout]]:
 
 def _option(job: Job, layout: Layout, savings: Savings, needed: Memory, tokens: int) -> Option:
     shape, hardware, own = job.shape, CPU if job.cpu else ACCELERATOR, tokens / layout.size
-    attention = _attention(job, layout, tokens)
     # Forward, recomputation, and backward for the inputs and for the weights.
-    flops = 2 * shape.active_parameters * own * (3 if job.lora_rank else 4)
-    if shape.tower:
-        patches = (own if shape.adapter.media else tokens) * job.media_share * shape.tower.patches
-        flops += 2 * shape.tower.parameters * patches * (4 if job.trains_tower else 1)
+    flops = 2 * shape.active_parameters * own * ((3 if job.lora_rank else 4) + job.reference)
+    encoded = (own if shape.adapter.media else tokens) * job.media_share
+    flops += tower_flops(shape, encoded) * ((4 if job.trains_tower else 1) + job.reference)
 
-    gathered = 2 * shape.parameters if savings.zero == 3 else job.trained_parameters
+    estimates = [(_attention(job, kind, layout, tokens), layers) for kind, layers in shape.attentions.items()]
+    attending = sum(estimate.seconds * layers for estimate, layers in estimates) * (1 + FORWARD * job.reference)
+    wire = sum(estimate.bytes * layers for estimate, layers in estimates) * (1 + job.reference / 3)
+    slowest, _ = max(estimates, key=lambda pair: pair[0].seconds * pair[1])
+
+    gathered = (2 + job.reference) * shape.parameters if savings.zero == 3 else job.trained_parameters
     zero_bytes = (job.trained_parameters + gathered) * job.element_size * (1 - 1 / job.devices)
     across_nodes = hardware.network_bandwidth * job.per_node  # a ring over all ranks uses every link of a node
     bandwidth = min(hardware.node_bandwidth, across_nodes) if job.devices > job.per_node else hardware.node_bandwidth
 
-    seconds = flops / hardware.flops + shape.attention_layers * attention.seconds + zero_bytes / bandwidth
-    seconds += 2 * needed.host / HOST_BANDWIDTH
+    seconds = flops / hardware.flops + attending + zero_bytes / bandwidth
+    seconds += 2 * (needed.host - needed.media) / HOST_BANDWIDTH
     if savings.offload_states:
         seconds += job.trained_parameters / job.devices / HOST_UPDATES
-    wire = shape.attention_layers * attention.bytes
-    return Option(layout, savings, needed, wire, zero_bytes, attention.imbalance, own / seconds)
+    return Option(layout, savings, needed, wire, zero_bytes, slowest.imbalance, own / seconds)
 
 
-def _attention(job: Job, layout: Layout, tokens: int) -> Estimate:
+def _attention(job: Job, attention: AttentionShape, layout: Layout, tokens: int) -> Estimate:
     """The cost model that `sp_auto` uses, on a shorter document in which each token stands for `scale` tokens."""
-    shape, hardware = job.shape, CPU if job.cpu else ACCELERATOR
+    hardware = CPU if job.cpu else ACCELERATOR
     scale = max(tokens // (SAMPLED_TOKENS * layout.size), 1)
-    length, window = tokens // scale, getattr(shape.config, "sliding_window", None)
-    kinds = getattr(shape.config, "layer_types", None)
-    config = SimpleNamespace(sliding_window=window and -(-window // scale), layer_types=kinds)
+    document = torch.tensor([0, tokens // scale])
+    left = math.ceil(attention.window / scale) - 1 if attention.window else None
     workload = Workload(
-        masks=expected_masks(UnpaddedBatch((1, length), torch.arange(length), torch.tensor([0, length])), config),
-        heads=shape.heads,
-        kv_heads=shape.kv_heads,
-        dim=shape.dim * scale,
+        masks=[(banded(document, document, left, 0), 1.0)],
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        dim=(attention.dim + attention.value_dim) * scale // 2,
         element_size=job.element_size,
         nodes=[rank // job.per_node for rank in range(layout.size)],
         hardware=replace(hardware, flops=hardware.flops / scale),

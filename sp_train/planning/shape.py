@@ -1,6 +1,8 @@
 """The dimensions and parameter counts of a model, read from a copy of it that has no weights."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
 )
 
 from sp_train.errors import SequenceParallelError
@@ -20,39 +24,71 @@ from sp_train.models.parts import find_parts
 
 
 @dataclass(frozen=True)
-class Tower:
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    dim: int  # of a query's and a key's head
+    value_dim: int
+    window: int | None
+    normed: int  # values of a token that pass a norm inside the module: q, k and v, or latent attention's latents
+    latent: bool
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    attention: AttentionShape | None
+    mixer: int  # the inner width of a recurrence or convolution, or 0
+    mlp: int  # for a mixture of experts, the summed width of those that a token is sent to
+    experts_per_token: int  # 0 for a dense layer
+    norms: int  # on the residual stream
+
+
+@dataclass(frozen=True)
+class TowerShape:
     parameters: int
     layers: int
     hidden: int
     mlp: int
     patches: float  # for each token that the language model sees
+    patch_side: int  # in pixels
     pixels: int  # values in a patch
     outputs: int  # sets of features that it hands to the language model
 
 
 @dataclass(frozen=True)
-class Shape:
-    config: Any  # the language model's
+class ModelShape:
+    config: PreTrainedConfig  # the whole model's
+    trust_remote_code: bool
     adapter: Adapter
     parameters: int
     layer_parameters: int  # of the largest layer
     active_parameters: int  # that one token meets in the layers and the output layer
     linears: tuple[tuple[int, int], ...]  # (inputs, outputs) of every linear layer that LoRA adapts
-    layers: int
-    attention_layers: int
+    layers: tuple[LayerShape, ...]
     hidden: int
-    heads: int
-    kv_heads: int
-    dim: int
-    mlp: int  # for a mixture of experts, the summed width of those that a token is sent to
-    experts_per_token: int  # 0 for a dense model
     vocabulary: int
-    norms: int  # on the residual stream, in each layer
-    head_norms: bool  # on q and k
-    tower: Tower | None
+    tied: bool  # whether the output layer is the embedding
+    tower: TowerShape | None
+
+    @property
+    def heads(self) -> int:
+        return max(attention.heads for attention in self.attentions)
+
+    @property
+    def kv_heads(self) -> int:
+        return max(attention.kv_heads for attention in self.attentions)
+
+    @cached_property
+    def kinds(self) -> Counter[LayerShape]:
+        return Counter(self.layers)
+
+    @cached_property
+    def attentions(self) -> Counter[AttentionShape]:
+        """Each kind of attention, and how many layers have it."""
+        return Counter(layer.attention for layer in self.layers if layer.attention)
 
 
-def read_config(model: str, trust_remote_code: bool = False) -> Any:
+def read_model_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig:
     """From a folder, a config.json or a hub name."""
     path = Path(model).expanduser()
     if not path.exists() and (path.suffix == ".json" or model.startswith(("/", ".", "~"))):
@@ -63,50 +99,81 @@ def read_config(model: str, trust_remote_code: bool = False) -> Any:
         raise SequenceParallelError(f"Cannot read a model's config from {model}: {error}") from error
 
 
-def shape_of(config: Any, trust_remote_code: bool = False) -> Shape:
+def model_from(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """The model with its language-model head. `options` are those of `from_config`."""
     sees_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
     try:
-        with torch.device("meta"):
-            model = auto.from_config(config, trust_remote_code=trust_remote_code)
+        return (AutoModelForImageTextToText if sees_images else AutoModelForCausalLM).from_config(config, **options)
     except ValueError as error:
         reason = str(error).splitlines()[0]
         raise SequenceParallelError(f"Cannot build a language model from this config: {reason}") from error
+
+
+def shape_of(config: PreTrainedConfig, trust_remote_code: bool = False) -> ModelShape:
+    with torch.device("meta"):
+        model = model_from(config, trust_remote_code=trust_remote_code)
     parts = find_parts(model)
-    text, layers = parts.decoder.config, parts.layers
-    if not (heads := getattr(text, "num_attention_heads", None)):
+    text, stack = parts.decoder.config, nn.ModuleList(parts.layers)
+    configs = [text.per_layer_config[index] if text.is_heterogeneous else text for index in range(len(stack))]
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(stack)
+    layers = tuple(map(_layer, parts.layers, configs, kinds))
+    if not any(layer.attention for layer in layers):
         raise SequenceParallelError(f"{type(model).__name__} has no attention heads, so there is nothing to shard.")
 
-    chosen = _first(text, "num_experts_per_tok", default=0)
-    experts = _first(text, "num_local_experts", "num_experts", "n_routed_experts", default=0)
-    mlp = _first(text, "intermediate_size", "ffn_dim", "n_inner", default=4 * text.hidden_size)
-    stack = nn.ModuleList(layers)
-    routed = sum(parameter.numel() for name, parameter in stack.named_parameters() if ".experts." in name)
-    idle = routed - routed * chosen // experts if experts else 0
-    kinds = getattr(text, "layer_types", None) or ()
-    return Shape(
-        config=text,
+    experts = _first(text, "num_local_experts", "num_experts", "n_routed_experts", default=1)
+    idle = _routed(stack) * (experts - max(layer.experts_per_token for layer in layers)) // experts
+    return ModelShape(
+        config=config,
+        trust_remote_code=trust_remote_code,
         adapter=registered_adapter(config.model_type) or tested_adapter(config) or Adapter(),
         parameters=_count(model),
-        layer_parameters=max(map(_count, layers)),
+        layer_parameters=max(map(_count, stack)),
         active_parameters=_count(stack) - idle + text.vocab_size * text.hidden_size,
         linears=tuple((m.in_features, m.out_features) for m in stack.modules() if isinstance(m, nn.Linear)),
-        layers=len(layers),
-        attention_layers=len(layers) - sum(kind == "linear_attention" for kind in kinds),
+        layers=layers,
         hidden=text.hidden_size,
-        heads=heads,
-        kv_heads=_first(text, "num_key_value_heads", default=heads),
-        dim=_first(text, "head_dim", default=text.hidden_size // heads),
-        mlp=chosen * _first(text, "moe_intermediate_size", default=mlp) if routed else mlp,
-        experts_per_token=chosen if routed else 0,
         vocabulary=text.vocab_size,
-        norms=sum("norm" in type(child).__name__.lower() for child in layers[-1].children()),
-        head_norms=any(name.endswith("q_norm") for name, _ in layers[-1].named_modules()),
+        tied=getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight,
         tower=_tower(model) if getattr(config, "vision_config", None) else None,
     )
 
 
-def _tower(model: Any) -> Tower | None:
+def _layer(layer: nn.Module, config: PreTrainedConfig, kind: str) -> LayerShape:
+    mixers = [child for child in layer.children() if any(isinstance(part, nn.Conv1d) for part in child.children())]
+    others = [part for child in layer.children() if child not in mixers for part in child.modules()]
+    attention = next((part for part in others if "Attention" in type(part).__name__), None)
+    # A mixer ends in a projection from its inner width.
+    ends = [part for mixer in mixers for name, part in mixer.named_children() if name in ("out_proj", "o_proj")]
+
+    mlp = _first(config, "intermediate_size", "ffn_dim", "n_inner", default=4 * config.hidden_size)
+    chosen = _first(config, "num_experts_per_tok", "top_k_experts", default=1) if _routed(layer) else 0
+    if chosen:
+        width = _first(config, "moe_intermediate_size", default=mlp)
+        shared = width * _first(config, "n_shared_experts", default=0)
+        mlp = chosen * width + _first(config, "shared_expert_intermediate_size", default=shared)
+    return LayerShape(
+        attention=None if attention is None else _attention(attention, config, kind),
+        mixer=sum(end.weight.shape[1] for end in ends),
+        mlp=mlp,
+        experts_per_token=chosen,
+        norms=sum("norm" in type(child).__name__.lower() for child in layer.children()),
+    )
+
+
+def _attention(module: nn.Module, config: PreTrainedConfig, kind: str) -> AttentionShape:
+    heads = config.num_attention_heads
+    window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
+    if rank := getattr(config, "kv_lora_rank", None):  # keys and values are expanded for every head
+        dim, latents = config.qk_nope_head_dim + config.qk_rope_head_dim, rank + (config.q_lora_rank or 0)
+        return AttentionShape(heads, heads, dim, config.v_head_dim, window, latents, latent=True)
+    kv_heads = _first(config, "num_key_value_heads", default=heads)
+    dim = _first(config, "head_dim", default=config.hidden_size // heads)
+    norms = {"q_norm": heads, "k_norm": kv_heads, "v_norm": kv_heads}
+    normed = sum(count * dim for name, count in norms.items() if getattr(module, name, None) is not None)
+    return AttentionShape(heads, kv_heads, dim, _first(config, "v_head_dim", default=dim), window, normed, latent=False)
+
+
+def _tower(model: PreTrainedModel) -> TowerShape | None:
     config, vision, module = model.config, model.config.vision_config, model.get_encoder(modality="image")
     if module is model:
         return None
@@ -116,13 +183,15 @@ def _tower(model: Any) -> Tower | None:
     elif ratio := getattr(config, "downsample_ratio", None):
         patches = ratio**-2
     else:
-        patches = _first(vision, "spatial_merge_size", default=_first(config, "scale_factor", default=1)) ** 2
-    return Tower(
+        merged = _first(config, "scale_factor", default=1)
+        patches = _first(vision, "spatial_merge_size", "pooling_kernel_size", default=merged) ** 2
+    return TowerShape(
         parameters=_count(module),
         layers=_first(vision, "depth", "num_hidden_layers", default=1),
         hidden=hidden,
         mlp=_first(vision, "intermediate_size", default=4 * hidden),
         patches=patches,
+        patch_side=patch,
         pixels=3 * patch**2 * _first(vision, "temporal_patch_size", default=1),
         outputs=1 + len(getattr(vision, "deepstack_visual_indexes", ())),
     )
@@ -132,6 +201,11 @@ def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _first(config: Any, *names: str, default: int) -> int:
+def _routed(module: nn.Module) -> int:
+    """The parameters of its routed experts."""
+    return sum(parameter.numel() for name, parameter in module.named_parameters() if "experts" in name.split("."))
+
+
+def _first(config: PreTrainedConfig, *names: str, default: int) -> int:
     values = (getattr(config, name, None) for name in names)
     return next((value for value in values if isinstance(value, int) and value), default)

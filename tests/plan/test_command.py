@@ -10,7 +10,7 @@ import sp_train
 from scripts.bench.meters import Traffic
 from sp_train.cli import main
 from sp_train.models.context import active_context
-from sp_train.planning.shape import read_config, shape_of
+from sp_train.planning.shape import read_model_config, shape_of
 from tests.support.parity import build, text_config
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ def plan(capsys):
     [("llama-3.1-8b", 8.03, None), ("qwen3-vl-8b", 8.77, 4), ("qwen2.5-vl-7b", 8.29, 4), ("gemma-3-12b", 12.19, 16)],
 )
 def test_the_shipped_dimensions_give_the_published_sizes(name, billions, patches):
-    shape = shape_of(read_config(str(MODELS / f"{name}.json")))
+    shape = shape_of(read_model_config(str(MODELS / f"{name}.json")))
     assert round(shape.parameters / 1e9, 2) == billions
     assert (shape.tower and shape.tower.patches) == patches
 
@@ -85,7 +85,7 @@ def test_lora_a_frozen_tower_and_offload_each_save_what_they_should(plan):
     assert lora["optimizer"] * 8 / 12 == 43_646_976  # as peft counts them
     assert needed("--media-share 0")["saved"] == lora["saved"] == frozen["saved"] < full["saved"]
     offloaded = needed("--offload activations")
-    assert offloaded["saved"] + offloaded["host"] == full["saved"] and offloaded["host"] > 16 * GIB
+    assert offloaded["saved"] + offloaded["host"] == full["saved"] + full["media"] and offloaded["host"] > 16 * GIB
     assert needed("--offload states")["optimizer"] == 0
 
 

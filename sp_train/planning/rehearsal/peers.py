@@ -1,0 +1,70 @@
+"""The other ranks of a rehearsed group. Nothing is sent: they answer at once, and their bytes are counted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from sp_train.comm.groups import Group
+
+
+class Peers:
+    """As much of a process group as sp_train uses. Peers repeat this rank's integers, and send noise for floats."""
+
+    def __init__(self, rank: int, nodes: Sequence[int]) -> None:
+        self._rank, self._nodes = rank, tuple(nodes)
+        self.inside_node = self.between_nodes = 0.0  # bytes received
+
+    @property
+    def group(self) -> Group:
+        handle: Any = self
+        return Group(handle, self._rank, self._nodes)
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return len(self._nodes)
+
+    def all_to_all_single(self, result: Tensor, rows: Tensor, receive: list[int], send: list[int], _: Any) -> "Peers":
+        for peer, count in enumerate(receive):
+            self._count(peer, result[:count].nbytes)
+        return self._answer(result, rows)
+
+    def all_gather_single(self, result: Tensor, own: Tensor, _: Any) -> "Peers":
+        self._count_ring(own.nbytes)
+        return self._answer(result.view(self.size(), *own.shape), own)
+
+    def reduce_scatter_single(self, result: Tensor, terms: Tensor, _: Any) -> "Peers":
+        self._count_ring(result.nbytes)
+        return self._answer(result, terms[: len(result)])
+
+    def allreduce(self, tensors: list[Tensor], _: Any) -> "Peers":
+        self._count_ring(2 * tensors[0].nbytes / self.size())
+        return self
+
+    def wait(self) -> None:
+        pass
+
+    # Their names in older releases of torch.
+    alltoall_base, _allgather_base, _reduce_scatter_base = all_to_all_single, all_gather_single, reduce_scatter_single
+
+    def _answer(self, result: Tensor, own: Tensor) -> "Peers":
+        if result.is_floating_point():
+            result.normal_()  # a GPU multiplies zeros faster, and a router would send them all to one expert
+        else:
+            result.copy_(own)
+        return self
+
+    def _count(self, peer: int, size: float) -> None:
+        if self._nodes[peer] != self._nodes[self._rank]:
+            self.between_nodes += size
+        elif peer != self._rank:
+            self.inside_node += size
+
+    def _count_ring(self, share: float) -> None:
+        """Every other rank's `share` arrives. It enters a node once, and the node's ranks take equal parts of that."""
+        neighbours = self._nodes.count(self._nodes[self._rank])
+        entering = share * (self.size() - neighbours) / neighbours
+        self.between_nodes += entering
+        self.inside_node += share * (self.size() - 1) - entering

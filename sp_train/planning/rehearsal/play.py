@@ -1,0 +1,111 @@
+"""The two rehearsals: one that counts on `meta` tensors, and one that measures on a device."""
+
+import gc
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from sp_train.errors import SequenceParallelError
+from sp_train.integrations.meta import meta_accelerator
+from sp_train.integrations.meters import LiveTensors
+from sp_train.kernels.meta import META, CallSize
+from sp_train.planning.flops import model_flops
+from sp_train.planning.job import Job
+from sp_train.planning.rehearsal.rank import peers_of, prepare_step, weightless_model
+from sp_train.planning.search import Option
+from sp_train.planning.sharding import attention_names
+
+
+class CannotRehearseError(SequenceParallelError):
+    """The model's step does not run on this device."""
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Of one step on `meta` tensors. Sizes are in bytes."""
+
+    activations: int  # at their peak
+    host: int  # tensors that the step makes there, at their peak
+    calls: Counter[CallSize]  # of the language model's attention kernel
+    inside_node: float  # received
+    between_nodes: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Of one step on a device, without communication and the optimizer."""
+
+    peak: float  # bytes, with room held for ZeRO's states
+    seconds: float
+    tokens_per_second: float  # for each device
+    flops_per_second: float  # without recomputation
+    peak_flops_per_second: float  # of a large matrix product on this device
+
+
+def count(job: Job, option: Option, tokens: int) -> Counts:
+    peers = peers_of(job, option.layout)
+    META.calls.clear()
+    with attention_names():
+        model = weightless_model(job, option)
+        try:
+            with meta_accelerator() as meter:
+                step = prepare_step(job, option, tokens, model, peers, torch.device("meta"))
+                before = meter.restart()
+                step()
+        except Exception as error:  # a model's own code and its kernels fail in any way
+            reason = str(error).strip().partition("\n")[0]
+            raise CannotRehearseError(f"{type(model).__name__} cannot run on meta tensors: {reason}") from error
+    peak = meter.peak - before
+    return Counts(peak["meta"], peak["cpu"], META.calls.copy(), peers.inside_node, peers.between_nodes)
+
+
+def measure(job: Job, option: Option, tokens: int, device: torch.device) -> Measurement:
+    """It takes two steps, and times the second: kernels are chosen and checked in the first."""
+    fastest = _peak_flops(job.dtype, device)
+    with attention_names():
+        model = weightless_model(job, option)
+        try:
+            step = prepare_step(job, option, tokens, model, peers_of(job, option.layout), device)
+            weights = sum({weight.data_ptr(): weight.nbytes for weight in model.parameters()}.values())
+            _states = torch.empty(max(int(option.memory.states) - weights, 0), dtype=torch.uint8, device=device)
+            activations, seconds = _peak_and_seconds(step, device)
+        except torch.OutOfMemoryError as error:
+            reason = ". ".join(str(error).split(". ")[:3])
+            raise CannotRehearseError(f"The rank does not fit this machine's device: {reason}.") from error
+    media = tokens * job.media_share
+    flops = model_flops(job.shape, [tokens], media, not job.lora_rank, job.trains_tower) / option.layout.size
+    own = tokens / option.layout.size
+    return Measurement(option.memory.total_with(activations), seconds, own / seconds, flops / seconds, fastest)
+
+
+def _peak_and_seconds(step: Callable[[], None], device: torch.device) -> tuple[int, float]:
+    if device.type == "cpu":  # its allocator keeps no figures, and the meter takes time
+        with LiveTensors() as meter:
+            step()
+        return meter.peak["cpu"], _seconds(step, device)
+    allocator = torch.get_device_module(device)
+    gc.collect()  # or garbage could be freed meanwhile, and hide as much
+    before = allocator.memory_allocated()
+    step()
+    allocator.reset_peak_memory_stats()
+    seconds = _seconds(step, device)
+    return allocator.max_memory_allocated() - before, seconds
+
+
+def _peak_flops(dtype: torch.dtype, device: torch.device) -> float:
+    """Measured, since no library reports a device's data sheet, and a power limit lowers it."""
+    side = 512 if device.type == "cpu" else 8192
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    return 2 * side**3 / min(_seconds(lambda: matrix @ matrix, device) for _ in range(10))
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    started = time.perf_counter()
+    work()
+    synchronize()
+    return time.perf_counter() - started
