@@ -1,6 +1,6 @@
 """The public functions for Hugging Face models. They import transformers when called, so `import sp_train` doesn't."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ def parallelize(model: Model) -> Model:
 
     Call it on every rank, before wrapping the model in DeepSpeed, DDP or FSDP. Parameter names do not change.
     """
-    from sp_train.models.parallelize import find_and_shard
+    from sp_train.verify.admission import find_and_shard
 
     find_and_shard(model)
     deepspeed.install()
@@ -52,8 +52,10 @@ def token_entropy(model: nn.Module, batch: Mapping[str, Any], *, temperature: fl
     return _per_token(model, batch, temperature, entropy)
 
 
-def _per_token(model: nn.Module, batch: Mapping[str, Any], temperature: float, measure: Any) -> Tensor:
-    from sp_train.models.loss import measure_tokens
+def _per_token(
+    model: nn.Module, batch: Mapping[str, Any], temperature: float, measure: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    from sp_train.models.loss import MEASURE
     from sp_train.models.masks import NOT_PARALLELIZED
     from sp_train.models.sharding import sharding_of
 
@@ -70,4 +72,4 @@ def _per_token(model: nn.Module, batch: Mapping[str, Any], temperature: float, m
     def tempered(logits: Tensor, targets: Tensor) -> Tensor:
         return measure(logits if temperature == 1 else logits / temperature, targets)
 
-    return measure_tokens(model, batch, tempered)[:, :-1]
+    return model(**{**batch, "return_dict": True, MEASURE: tempered}).logits[:, :-1]

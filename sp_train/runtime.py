@@ -11,6 +11,7 @@ from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import build_group, set_current_group
 from sp_train.comm.launch import join
 from sp_train.errors import SequenceParallelError
+from sp_train.hangs.watchdog import watch_for_hangs
 from sp_train.integrations import deepspeed
 from sp_train.integrations.patching import undo_patches
 from sp_train.settings import SECTION, Config, Settings, parse_settings, read_config, set_current_settings
@@ -45,6 +46,7 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
     disable()
     set_current_group(group)
     set_current_settings(settings)
+    watch_for_hangs(settings.timeout)
     if importlib.util.find_spec("transformers"):
         _patch_transformers()
         deepspeed.install(expected=bool(engine_config.keys() - {SECTION}))

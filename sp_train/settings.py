@@ -28,6 +28,7 @@ class Settings:
     kernel: str = "auto"
     deterministic: bool = False
     keep_logits: bool = False
+    share_prefixes: bool = True
     keep_attention: bool = True
     tiled_mlp: bool | None = None
     tile_tokens: PositiveInt | None = None

@@ -1,4 +1,8 @@
+import atexit
 import os
+import shutil
+import sys
+import tempfile
 
 import pytest
 
@@ -9,6 +13,12 @@ os.environ.update(DS_ACCELERATOR="cpu", PYTORCH_NVML_BASED_CUDA_CHECK="1")
 # With more ranks than cores, gloo's thread preempts the one that holds its lock and then spins. This policy stops that.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+# What sp_train keeps on disk, such as the check of a data set, stays out of the home folder.
+if "SP_TRAIN_TEST_CACHE" not in os.environ:
+    os.environ["SP_TRAIN_TEST_CACHE"] = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="sp-train-tests-")
+    atexit.register(shutil.rmtree, os.environ["SP_TRAIN_TEST_CACHE"], ignore_errors=True)
+if datasets := sys.modules.get("datasets"):  # a plugin has imported it already
+    datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]
 
 from tests.support.ranks import Ranks
 

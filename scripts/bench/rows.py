@@ -10,17 +10,19 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, masking_utils
 
-from sp_train.batch.partition import make_partition
+from sp_train.batch.partition import expected_masks, work_of
 from sp_train.batch.unpadded import unpad
 from sp_train.comm.groups import Group
 from sp_train.kernels import torch_cpu
+from sp_train.layout.cost import rank_layouts
+from sp_train.layout.placement import place
 from sp_train.layout.plan import make_plan
 from sp_train.models.context import active_context
 from sp_train.models.masks import read_ranges
+from sp_train.models.placing import workload_of
 from sp_train.planning.activations import activations
 from sp_train.planning.job import Job
 from sp_train.planning.shape import shape_of
-from sp_train.settings import Settings
 
 from . import meters, workloads
 from .contenders import DEEPSPEED, OURS, STOCK, TILED, UNKEPT, Contender, absence, ours, peer, peers
@@ -213,10 +215,12 @@ def planning(setup):
 def _plan_for_a_cluster(setup, batch):
     """A rank plans without the others, so they need not exist."""
     group = Group(nodes=tuple(rank // 8 for rank in range(PLANNED_RANKS)))
-    like, unpadded = torch.empty(0, dtype=setup.dtype, device=setup.device), unpad(batch)
-    partition, _ = make_partition(unpadded, llama(setup.scale), "auto", Settings(), group, like)
+    unpadded, config = unpad(batch), llama(setup.scale)
+    masks = expected_masks(unpadded, config)
+    layout = rank_layouts(workload_of(config, masks, setup.dtype, setup.device, group, False), "auto")[0].layout
+    placement = place(work_of(masks), layout)
     ranges = read_ranges(masking_utils.causal_mask_function, unpadded, setup.device)
-    make_plan(ranges, partition.placement, partition.placement, partition.layout, group.rank)
+    make_plan(ranges, placement, placement, layout, group.rank)
 
 
 def _contenders(setup, config, batch):

@@ -1,40 +1,90 @@
-"""How one batch's stream is spread over the group, and the ways in and out of this rank's part."""
+"""Which rank runs which of a batch's tokens, and the ways into and out of this rank's part."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from sp_train.batch.prefixes import PrefixTree
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.collectives import all_gather
 from sp_train.comm.groups import Group
-from sp_train.layout.cost import ACCELERATOR, CPU, Estimate, Workload, rank_layouts
-from sp_train.layout.placement import Layout, Placement, place
+from sp_train.layout.mask import Mask
+from sp_train.layout.placement import Layout, Placement
 from sp_train.layout.ranges import Ranges, banded
 from sp_train.layout.rows import Rows
-from sp_train.settings import Settings
+
+Masks = list[tuple[Mask | Ranges, float]]  # each with its share of the layers
+
+
+class Assembly:
+    """Gathers numbered rows from all ranks into their places in a `[batch, tokens]` of zeros."""
+
+    def __init__(self, held: Sequence[Tensor], wanted: Tensor, places: Tensor, shape: tuple[int, int]) -> None:
+        """Rank `r` has the rows numbered `held[r]`. The row numbered `wanted[i]` goes to the flat index `places[i]`."""
+        numbers, arrival = torch.cat(list(held)).sort()
+        # In the order of arrival, so that no row is copied on the way unless it is wanted twice.
+        sources, order = arrival[torch.searchsorted(numbers, wanted)].sort(stable=True)
+        self._counts, self._shape = [len(own) for own in held], shape
+        self._sources, self._places = Rows(sources), Rows(places[order])
+
+    def __call__(self, local: Tensor, group: Group) -> Tensor:
+        rows = self._sources.take(all_gather(local[: self._counts[group.rank]], self._counts, group))
+        return self._places.spread(rows, self._shape[0] * self._shape[1]).unflatten(0, self._shape)
 
 
 @dataclass(frozen=True)
 class Partition:
-    """A rank with no tokens is given one *filler*, since models cannot run on none. No result depends on it."""
+    """A *position* numbers the tokens that are run: all real ones, or with a `tree`, each shared one once.
+
+    A rank with no tokens runs one dummy token, since models cannot run on none. No result depends on it.
+    """
 
     unpadded: UnpaddedBatch
     layout: Layout
     placement: Placement
     group: Group
+    tree: PrefixTree | None = None
+
+    @classmethod
+    def undivided(cls, batch: int, tokens: int) -> "Partition":
+        """Every rank runs all of these few tokens."""
+        every = torch.arange(batch * tokens)
+        unpadded = UnpaddedBatch((batch, tokens), every, torch.arange(batch + 1) * tokens)
+        return cls(unpadded, Layout(1, 1), Placement((every,)), Group())
 
     @property
     def own(self) -> Tensor:
-        """The stream positions of this rank's tokens."""
+        """The positions of this rank's tokens."""
         return self.placement.owned[self.group.rank]
 
     @cached_property
+    def flat_index(self) -> Tensor:
+        """Of each position's token, in the flattened `[batch, tokens]`."""
+        return self.unpadded.flat_index[self.tree.token] if self.tree else self.unpadded.flat_index
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Of each real token."""
+        return self.tree.position if self.tree else torch.arange(len(self.unpadded))
+
+    @cached_property
     def rows(self) -> Rows:
-        """The slots of this rank's tokens, or of its filler."""
-        return Rows(self.unpadded.flat_index[self.own] if len(self.own) else torch.zeros(1, dtype=torch.int64))
+        """The flat indices of this rank's tokens, or of its dummy token."""
+        return Rows(self.flat_index[self.own] if len(self.own) else torch.zeros(1, dtype=torch.int64))
+
+    def copies(self) -> Tensor:
+        """For each of this rank's rows, how many of the batch's tokens it stands for. The dummy token has 0."""
+        return self.positions.bincount()[self.own] if len(self.own) else torch.zeros(1, dtype=torch.int64)
+
+    def mask(self, ranges: Ranges) -> Mask | Ranges:
+        """From a mask over the real tokens to the same over the positions."""
+        if self.tree is None:
+            return ranges
+        self.tree.check(ranges)
+        return self.tree.mask(ranges)
 
     def take(self, whole: Tensor, dim: int = 0) -> Tensor:
         """This rank's `[1, tokens]` of the `[batch or 1, tokens]` that stand at `dim`."""
@@ -45,65 +95,51 @@ class Partition:
 
     def gather(self, local: Tensor) -> Tensor:
         """From every rank's `[tokens, ...]` to `[batch, tokens, ...]`, with zeros for padding."""
-        return self.collect(local, self.placement)
+        return self._whole(local, self.group)
 
     def gather_last(self, local: Tensor, columns: int) -> Tensor:
         """`gather(local)[:, -columns:]`, for which only those rows travel."""
-        unpadded, (batch, tokens) = self.unpadded, self.unpadded.shape
+        batch, tokens = self.unpadded.shape
         columns = min(columns, tokens)
-        flat_index = [unpadded.flat_index[own] for own in self.placement.owned]
-        wanted = [(own % tokens >= tokens - columns).nonzero().flatten() for own in flat_index]
-        rows = all_gather(Rows(wanted[self.group.rank]).take(local), list(map(len, wanted)), self.group)
-        sent = torch.cat([own[index] for own, index in zip(flat_index, wanted, strict=True)])
-        places = (sent - (sent // tokens + 1) * (tokens - columns)).to(rows.device, non_blocking=True)
-        last = rows.new_zeros(batch * columns, *rows.shape[1:]).index_copy_(0, places, rows)
-        return last.unflatten(0, (batch, columns))
+        row, column = self.unpadded.flat_index // tokens, self.unpadded.flat_index % tokens - (tokens - columns)
+        wanted, places = self.positions[column >= 0], (row * columns + column)[column >= 0]
+        sent = [torch.isin(own, wanted).nonzero().flatten() for own in self.placement.owned]
+        held = [own[index] for own, index in zip(self.placement.owned, sent, strict=True)]
+        return Assembly(held, wanted, places, (batch, columns))(Rows(sent[self.group.rank]).take(local), self.group)
 
-    def collect(self, local: Tensor, held: Placement) -> Tensor:
-        """As `gather`, for rows at other stream positions than the tokens'. All other slots get zeros."""
-        rows = all_gather(local[: held.counts[self.group.rank]], held.counts, self.group)
-        whole = rows.new_zeros(self.unpadded.shape[0] * self.unpadded.shape[1], *rows.shape[1:])
-        flat_index = self.unpadded.flat_index[torch.cat(held.owned)].to(rows.device, non_blocking=True)
-        return whole.index_copy_(0, flat_index, rows).unflatten(0, self.unpadded.shape)
+    @cached_property
+    def _whole(self) -> Assembly:
+        return Assembly(self.placement.owned, self.positions, self.unpadded.flat_index, self.unpadded.shape)
 
 
-def make_partition(
-    unpadded: UnpaddedBatch,
-    config: Any,
-    strategy: str,
-    settings: Settings,
-    group: Group,
-    like: Tensor,
-    checkpointed: bool = False,
-) -> tuple[Partition, list[Estimate]]:
-    """Picks the layout and places the tokens, for a text `config` and weights `like` this. Also says why."""
-    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-    heads = config.num_attention_heads
-    workload = Workload(
-        masks=expected_masks(unpadded, config),
-        heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        element_size=like.element_size(),
-        nodes=group.nodes,
-        hardware=CPU if like.device.type == "cpu" else ACCELERATOR,
-        checkpointed=checkpointed,
-    )
-    estimates = rank_layouts(workload, strategy, settings.head_degree_for(group.size), settings.head_chunks)
-    layout = estimates[0].layout
-    work = torch.stack([mask.work.double() * share for mask, share in workload.masks]).sum(0)
-    return Partition(unpadded, layout, place(work, layout), group), estimates
-
-
-def expected_masks(unpadded: UnpaddedBatch, config: Any) -> list[tuple[Ranges, float]]:
-    """The masks that a configuration suggests, with their shares of the layers.
+def expected_masks(unpadded: UnpaddedBatch, config: object, tree: PrefixTree | None = None) -> Masks:
+    """The masks that a text model's configuration suggests.
 
     They only steer the balance: tokens are placed before the model describes its masks, and those are what is computed.
     """
     window = getattr(config, "sliding_window", None)
     kinds = [kind for kind in getattr(config, "layer_types", None) or () if kind != "linear_attention"]
-    sliding = 0.0 if not window else kinds.count("sliding_attention") / len(kinds) if kinds else 1.0
-    shares = {None: 1 - sliding, (window or 1) - 1: sliding}
-    return [
-        (banded(unpadded.cu_seqlens, unpadded.cu_seqlens, left, 0), share) for left, share in shares.items() if share
-    ]
+    sliding = 0.0
+    if window:
+        sliding = kinds.count("sliding_attention") / len(kinds) if kinds else 1.0
+    cu_seqlens, masks = unpadded.attention_cu_seqlens, Masks()
+    for left, share in ((None, 1 - sliding), ((window or 1) - 1, sliding)):
+        if share:
+            ranges = banded(cu_seqlens, cu_seqlens, left, 0)
+            masks.append((tree.mask(ranges) if tree else ranges, share))
+    return masks
+
+
+def work_of(masks: Masks) -> Tensor:
+    """How many keys each token attends to, in the mean over the layers."""
+    return torch.stack([mask.work.double() * share for mask, share in masks]).sum(0)
+
+
+def without_dummy_token(states: Tensor, tokens: int) -> Tensor:
+    """`states[0, :tokens]`. Indexing would copy the whole gradient in backward, even where it takes everything."""
+    return states.squeeze(0) if states.shape[1] == tokens else states[0, :tokens]
+
+
+def with_dummy_token(rows: Tensor) -> Tensor:
+    """At least one row. The result still depends on `rows`, so that this rank takes part in their backward."""
+    return rows if len(rows) else torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if args.adapters and not os.path.isfile(args.adapters):
         raise SequenceParallelError(f"--adapters {args.adapters} is no file.")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sp_train.models.parallelize", "transformers.trainer"])  # for all ranks
+    context.set_forkserver_preload(["sp_train.verify.admission", "transformers.trainer"])  # for all ranks
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_serve, args=(rank, f"{folder}/store", args)) for rank in range(args.size)]
         try:

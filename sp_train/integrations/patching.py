@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 _undo = ExitStack()
@@ -54,3 +54,9 @@ def shadowed(target: object, name: str, value: object) -> Iterator[None]:
     finally:
         del own[name]
         own.update(before)
+
+
+def surrounded(target: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Inside, this one object's method calls `around(its own, ...)`, and keeps its signature."""
+    own = getattr(target, name)
+    return shadowed(target, name, functools.wraps(own)(functools.partial(around, own)))

@@ -1,13 +1,15 @@
 """What sp_train changes in transformers' models, and the private names of theirs that it relies on."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
-from sp_train.integrations.patching import on_undo, patch
+from sp_train.integrations.patching import on_undo, patch, shadowed, surrounded
 from sp_train.layout.cost import STRATEGIES
 
 ATTENTION_NAMES = {f"sp_{strategy}": strategy for strategy in STRATEGIES}
@@ -20,6 +22,33 @@ def register_attention(attention: Callable[..., Any], mask: Callable[..., Any]) 
             interface.register(name, function)
             on_undo(partial(interface._global_mapping.pop, name, None))
     patch(PreTrainedModel, "get_correct_attn_implementation", _attention_name)
+
+
+def attention_name(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def use_local_attention(module: nn.Module) -> None:
+    """Gives a part of a model the attention that it would have by default."""
+    config: PreTrainedConfig = module.config
+    config._attn_implementation = "sdpa" if getattr(module, "_supports_sdpa", True) else "eager"
+
+
+def using_loss_function(model: PreTrainedModel, function: Callable[..., Tensor]) -> AbstractContextManager[None]:
+    return shadowed(model, "_loss_function", function)
+
+
+@contextmanager
+def steering_generation(
+    model: PreTrainedModel, configure: Callable[..., Any], encode: Callable[..., Any], stop: Callable[..., Any]
+) -> Iterator[None]:
+    """Inside, `generate` calls these in place of three of its own steps. Each is handed the step's own method first."""
+    with (
+        surrounded(model, "_prepare_generation_config", configure),
+        surrounded(model, "_maybe_prepare_encoder_kwargs_for_generation", encode),
+        surrounded(model, "_get_stopping_criteria", stop),
+    ):
+        yield
 
 
 def _attention_name(original: Callable[..., str], model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:

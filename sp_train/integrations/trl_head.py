@@ -5,11 +5,14 @@ of the labelled tokens, as if they were the batch, and its per-token results are
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from sp_train.batch.unpadded import IGNORED
+from sp_train.models.context import LabelledTokens, activate
+from sp_train.models.forward import context_for
 from sp_train.models.loss import label_count, share_labels
 from sp_train.models.sharding import Sharding
 
@@ -19,18 +22,17 @@ WHOLE_LENGTH_OPTIONS = ("support_ids", "score_ids")
 def run_fused_head(sharding: Sharding, model: nn.Module, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     if not inputs.get("fused_lm_head") or any(inputs.get(name) is not None for name in WHOLE_LENGTH_OPTIONS):
         return forward(**inputs)
-    with sharding.context(inputs) as context:
-        targets = context.partition.unpadded.targets(inputs)
-        mine, count = share_labels(sharding, context, targets), label_count(inputs, targets)
-        filled = mine if len(mine) else mine.new_zeros(1)
-        outputs = forward(**inputs | {"shift_labels": filled[None], "num_items_in_batch": count})
-
-    assert context.wanted is not None
-    share, columns = context.wanted, slice(None if inputs.get("shift_labels") is not None else -1)
+    context = context_for(sharding, model, inputs)
+    targets = context.partition.unpadded.targets(inputs)
+    shares, count = share_labels(context, targets), label_count(inputs, targets)
+    own = shares.targets if len(shares.targets) else shares.targets.new_zeros(1)  # for the dummy token
+    with activate(replace(context, output=LabelledTokens(shares))):
+        outputs = forward(**inputs | {"shift_labels": own[None], "num_items_in_batch": count})
+    columns = slice(None if inputs.get("shift_labels") is not None else -1)
 
     def in_place(values: Tensor) -> Tensor:
         movable = values[0] if values.is_floating_point() else values[0].int()
-        return context.partition.collect(movable, share)[:, columns].to(values.dtype)
+        return shares.collect(movable)[:, columns].to(values.dtype)
 
     per_token = {name: values for name, values in outputs.items() if values.ndim > 1 and name != "label_mask"}
     whole = {name: in_place(values) for name, values in per_token.items()}

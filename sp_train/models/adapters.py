@@ -20,10 +20,13 @@ class Media(Protocol):
     def localize(self, backbone: nn.Module, inputs: Mapping[str, Any], partition: Partition) -> dict[str, Any]:
         """The backbone's arguments to replace, so that its own code merges just this rank's features."""
 
+    def identities(self, backbone: nn.Module, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> Tensor:
+        """`[real tokens]`, int64, alike on all ranks. Placeholders have equal ones only if they get equal features."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """The defaults describe the general way: cut at the first layer, gathered after the last."""
+    """By default the model embeds the whole batch, which is sharded at the first layer and gathered after the last."""
 
     # The backbone treats each token alone outside attention, given its position. So it can be handed a rank's own.
     lean: bool = False
@@ -33,9 +36,11 @@ class Adapter:
     packing: bool = True
     # The model's arguments that would not be sharded exactly, such as "pixel_values". Passing one is an error.
     refused_inputs: tuple[str, ...] = ()
-    # `(backbone, its arguments, stream) -> position_ids` for the whole batch, or None for the usual ones.
+    # `(backbone, its arguments, the unpadded batch) -> position_ids` for the whole batch, or None for the usual ones.
     positions: Callable[[nn.Module, Mapping[str, Any], UnpaddedBatch], Tensor | None] | None = None
     media: Media | None = None
+    # Shown to give a token the same states whatever follows it, so that rows which begin alike can share them.
+    shares_prefixes: bool = False
     # By class name, the layers that mix tokens outside attention, and the function that shards one in place.
     mixers: Mapping[str, Callable[[nn.Module], None]] = field(default_factory=dict)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sp_train.batch.partition import with_dummy_token, without_dummy_token
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.kernels import Scores
 from sp_train.models.context import CachedMask, ShardedMask, active_context
@@ -45,19 +46,9 @@ def sharded_attention(
         raise _unsupported(module, "attends to other keys than its layer's tokens")
 
     q, k, v = (without_dummy_token(x.transpose(1, 2), len(partition.own)) for x in (query, key, value))
-    options = {"sinks": s_aux, "kernel": context.settings.kernel, "kept": attention_mask.next_kept()}
+    options = {"sinks": s_aux, "kernel": context.settings.kernel, "kept": attention_mask.next_saved()}
     out = attend(q, k, v, attention_mask.plan, partition.group, scores, **options)
     return with_dummy_token(out)[None], None
-
-
-def without_dummy_token(states: Tensor, tokens: int) -> Tensor:
-    """`states[0, :tokens]`. Indexing would copy the whole gradient in backward, even where it takes everything."""
-    return states.squeeze(0) if states.shape[1] == tokens else states[0, :tokens]
-
-
-def with_dummy_token(rows: Tensor) -> Tensor:
-    """At least one row. The result still depends on `rows`, so that this rank takes part in their backward."""
-    return rows if len(rows) else torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
 
 
 def _unsupported(module: nn.Module, reason: str) -> UnsupportedModelError:

@@ -1,42 +1,98 @@
-"""One forward call of a parallelized model, and the object that carries it through the layers."""
+"""What one forward of a parallelized model knows, and the object that carries it through the layers.
+
+A context never changes. forward.py makes a narrower one at each stage, and activates it for that stage alone.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from sp_train.batch.labels import LabelShares
 from sp_train.batch.partition import Partition
 from sp_train.kernels import Scores
-from sp_train.layout.placement import Placement
 from sp_train.layout.plan import Plan
+from sp_train.models.sharding import Sharding
 from sp_train.settings import Settings
 from sp_train.strategies.function import SavedAttention
 
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (row, head, query, key) -> whether it is seen
+MaskMaker = Callable[["ForwardContext", MaskFunction, int, torch.device], "CachedMask"]  # int: the first cached column
 
-@dataclass
+
+@dataclass(frozen=True)
+class AllTokens:
+    """The backbone returns `[batch, tokens, hidden]`, on every rank."""
+
+
+@dataclass(frozen=True)
+class LastColumns:
+    """The caller reads only each row's last `count` states, so no more are gathered."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class LabelledTokens:
+    """The backbone returns the states of this rank's share of the labels, as one row."""
+
+    shares: LabelShares
+    local_routing: bool = False  # whether each rank also keeps its own router logits
+
+
+@dataclass(frozen=True)
+class Training:
+    """Any forward without a cache, evaluation included."""
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """A chunk of a prompt, which attends to the cache so far."""
+
+    make_mask: MaskMaker
+    carried: dict[nn.Module, object]  # what a mixer or a tower hands from one chunk of the prompt to the next
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Every rank runs the same few tokens, so that only attention is sharded."""
+
+    make_mask: MaskMaker
+
+
+@dataclass(frozen=True)
+class LocalEmbedding:
+    """Sharded before the embedding: the backbone was handed only this rank's tokens."""
+
+    last_position: Tensor  # the whole batch's highest, for length-dependent rotary scaling
+
+
+@dataclass(frozen=True)
+class WholeEmbedding:
+    """Sharded after the embedding: the backbone was handed the whole batch, and the layers take their part of it."""
+
+    # This rank's part of each whole tensor that all layers are handed, such as a rotary table, by that tensor's id.
+    taken: dict[int, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class ForwardContext:
-    owner: object  # the model's Sharding
+    sharding: Sharding
     partition: Partition
-    settings: Settings
-    # Set by the output head: the backbone then returns only these tokens' states, instead of all tokens' on all ranks.
-    wanted: Placement | None = None
-    last_columns: int = 0  # if not 0, the caller reads only so many of each row's last states, and no more are gathered
-    # Set by generation: `(mask function, first cached column, device)` -> the mask of a call that has a cache.
-    cached_mask: Callable[..., "CachedMask"] | None = None
-    decoding: bool = False  # whether every rank runs the same few tokens, so that only attention is sharded
-    entered: bool = False  # whether the backbone is running
-    lean: bool = False  # whether it was handed this rank's tokens only
-    # To carry recurrent layers' states from call to call, as generation does: the same dict each time, at first empty.
-    states: dict[Any, Any] | None = None
-    scratch: dict[Any, Any] = field(default_factory=dict)  # for hooks; emptied when the forward ends
+    mode: Training | Prefill | Decoding = Training()
+    output: AllTokens | LastColumns | LabelledTokens = AllTokens()
+    embedding: LocalEmbedding | WholeEmbedding | None = None  # None outside the backbone
+
+    @property
+    def settings(self) -> Settings:
+        return self.sharding.settings
 
 
-# Hooks find the call here, during the forward only. What recomputation needs travels in a ShardedMask.
-_active: ContextVar[ForwardContext | None] = ContextVar("sp_train_call", default=None)
+# Hooks find the context here, during the forward only. For recomputation it travels in a ShardedMask.
+_active: ContextVar[ForwardContext | None] = ContextVar("sp_train_context", default=None)
 
 
 def active_context() -> ForwardContext | None:
@@ -44,13 +100,12 @@ def active_context() -> ForwardContext | None:
 
 
 @contextmanager
-def activate(context: ForwardContext) -> Iterator[ForwardContext]:
+def activate(context: ForwardContext) -> Iterator[None]:
     token = _active.set(context)
     try:
-        yield context
+        yield
     finally:
         _active.reset(token)
-        context.scratch.clear()
 
 
 class ShardedMask:
@@ -64,8 +119,9 @@ class ShardedMask:
     def __init__(
         self, context: ForwardContext, plan: Plan | None, keep: bool = False, refusal: str | None = None
     ) -> None:
-        self.context, self.plan, self.refusal = context, plan, refusal  # why it has no plan, for a layer that needs one
-        self._kept: list[SavedAttention] | None = [] if keep else None
+        self.context, self.plan = context, plan
+        self.refusal = refusal  # why it has no plan, for a layer that needs one
+        self._saved: list[SavedAttention] | None = [] if keep else None
         self._replayed = 0
 
     @property
@@ -74,22 +130,27 @@ class ShardedMask:
         return torch.Size((batch, 1, tokens, tokens))
 
     def keeping(self) -> "ShardedMask":
-        """A copy for one checkpointed run of one layer, which keeps that run's attention results."""
+        """A copy for one checkpointed run of one layer, which saves that run's attention outputs."""
         return ShardedMask(self.context, self.plan, keep=True, refusal=self.refusal)
 
-    def next_kept(self) -> SavedAttention | None:
+    def next_saved(self) -> SavedAttention | None:
         """A fresh store for each attention call of the forward, and the same ones again, in order, in recomputation."""
-        if self._kept is None:
+        if self._saved is None:
             return None
         if active_context() is self.context:
-            self._kept.append(SavedAttention(offload=self.context.settings.offload_activations))
-            return self._kept[-1]
+            self._saved.append(SavedAttention(offload=self.context.settings.offload_activations))
+            return self._saved[-1]
         self._replayed += 1
-        return self._kept[(self._replayed - 1) % len(self._kept)]
+        return self._saved[(self._replayed - 1) % len(self._saved)]
 
 
 class CachedMask(ShardedMask):
-    """The mask of a call whose keys come from a sharded cache. It runs the attention itself."""
+    """The mask of a forward whose keys come from a sharded cache. It runs the attention itself."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sinks: Tensor | None) -> Tensor:
         raise NotImplementedError
+
+
+def context_among(arguments: tuple[object, ...]) -> ForwardContext | None:
+    """The context of a layer that was handed these arguments, in the forward or in its recomputation."""
+    return next((value.context for value in arguments if isinstance(value, ShardedMask)), active_context())

@@ -1,7 +1,8 @@
 """The router's auxiliary loss, by the model's own function, while each rank keeps only its own router logits.
 
 That function weighs the tokens by the padding mask, sums over them, and divides by the sum of the weights. So it is
-handed a mask of this rank's tokens under which both sides of such a division are first summed over the group.
+handed weights for this rank's tokens, under which both sides of such a division are first summed over the group. A
+token that several rows share weighs once for each.
 """
 
 import inspect
@@ -10,13 +11,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
+from sp_train.batch.partition import Partition
 from sp_train.comm.collectives import all_reduce
 from sp_train.comm.groups import Group
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.context import ForwardContext, active_context
-
-WHOLE_MASK = "whole attention_mask"  # in `Call.scratch`, while the model holds the local one
+from sp_train.models.context import active_context
 
 
 class _PartialSum(Tensor):
@@ -37,18 +39,16 @@ def _total(part: Tensor, group: Group) -> Tensor:
     return all_reduce(part.as_subclass(Tensor), group)
 
 
-def balances_experts(model: Any, inputs: dict[str, Any]) -> bool:
+def balances_experts(model: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     wanted = inputs.get("output_router_logits")
     if wanted is None:
         wanted = getattr(model.config.get_text_config(), "output_router_logits", False)
     return bool(wanted) and "load_balancing_loss_func" in inspect.unwrap(type(model).forward).__code__.co_names
 
 
-def with_local_routing(context: ForwardContext, forward: Callable[..., Any], **inputs: Any) -> Any:
+def with_local_routing(partition: Partition, forward: Callable[..., ModelOutput], **inputs: Any) -> ModelOutput:
     """Runs a language model's forward. Its result has no router logits, since no rank holds them all."""
-    partition = context.partition
-    context.scratch[WHOLE_MASK] = inputs.get("attention_mask")
-    weights = torch.full((1, len(partition.rows)), bool(len(partition.own)), device=inputs["labels"].device)
+    weights = partition.copies()[None].to(inputs["labels"].device, non_blocking=True)
     outputs = forward(**inputs | {"attention_mask": weights.as_subclass(_PartialSum)})
     if isinstance(outputs.loss, _PartialSum):
         raise UnsupportedModelError(

@@ -9,8 +9,8 @@ from sp_train.models.adapters import Adapter
 from sp_train.models.media.adapters import VISION_FAMILIES
 from sp_train.models.mixers import DELTA_NETS
 
-LEAN = Adapter(lean=True)
-HYBRID = Adapter(lean=True, mixers=DELTA_NETS)
+LEAN = Adapter(lean=True, shares_prefixes=True)
+HYBRID = replace(LEAN, mixers=DELTA_NETS)
 
 FAMILIES: dict[str, Adapter] = {
     "deepseek_v3": LEAN,
@@ -29,7 +29,7 @@ FAMILIES: dict[str, Adapter] = {
     "qwen3_5_moe_text": HYBRID,
     "qwen3_5_text": HYBRID,
     "qwen3_next": HYBRID,
-    **VISION_FAMILIES,
+    **{name: replace(adapter, shares_prefixes=True) for name, adapter in VISION_FAMILIES.items()},
 }
 
 

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from sp_train.errors import UnsupportedModelError
+from sp_train.integrations.torch import module_hooks
+from sp_train.integrations.zero import whole_shape
 
 _ENGINES = ("deepspeed.", "torch.distributed.", "peft.")
 
@@ -67,13 +69,12 @@ class _Deferring(nn.Module):
 def vocabulary_of(head: Any) -> int:
     if not hasattr(head, "weight"):  # a wrapper, such as a Sequential
         head = [part for part in head.modules() if hasattr(part, "weight")][-1]
-    return getattr(head.weight, "ds_shape", head.weight.shape)[0]  # ZeRO-3 keeps the true shape aside
+    return whole_shape(head.weight)[0]
 
 
 def is_hooked(head: nn.Module | None) -> bool:
     """Whether a hook that is not an engine's waits for the output layer's whole input, result or gradient."""
-    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    hooks = (getattr(hook, "func", hook) for kind in kinds for hook in getattr(head, kind, {}).values())
+    hooks = [getattr(hook, "func", hook) for hook in module_hooks(head)] if head is not None else []
     return any(not str(getattr(hook, "__module__", "")).startswith(_ENGINES) for hook in hooks)
 
 

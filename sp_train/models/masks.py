@@ -1,6 +1,5 @@
 """Turns a model's own mask function into key ranges, and those into a plan."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +9,9 @@ from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.layout.plan import make_plan
 from sp_train.layout.ranges import Ranges, search
-from sp_train.models.context import ShardedMask, active_context
+from sp_train.models.context import Decoding, LocalEmbedding, MaskFunction, Prefill, ShardedMask, active_context
+from sp_train.profiling import stage
 
-MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (row, head, query, key) -> whether it is seen
 SPOT_CHECKS = 2**14  # pairs of a query and a key, and one more for every 16 tokens
 
 NOT_PARALLELIZED = (
@@ -39,31 +38,33 @@ def sharded_mask(
     context = active_context()
     if context is None:
         raise SequenceParallelError(NOT_PARALLELIZED)
-    if context.decoding and context.cached_mask:
-        return context.cached_mask(mask_function, kv_offset, torch.device(device))
-    partition = context.partition
-    expected = (1, len(partition.rows)) if context.lean else partition.unpadded.shape
-    if not context.decoding and ((batch_size, q_length) != expected or kv_length != q_length):
+    mode, partition = context.mode, context.partition
+    if isinstance(mode, Decoding):
+        return mode.make_mask(context, mask_function, kv_offset, torch.device(device))
+    expected = (1, len(partition.rows)) if isinstance(context.embedding, LocalEmbedding) else partition.unpadded.shape
+    if (batch_size, q_length) != expected or kv_length != q_length:
         raise UnsupportedModelError(
             f"The model asks for a mask of {q_length} queries and {kv_length} keys, for {expected[1]} tokens. "
             "Cross-attention and tokens that the model inserts cannot be sharded. Load it with another attention name."
         )
-    if context.cached_mask:
-        return context.cached_mask(mask_function, kv_offset, torch.device(device))
-    try:
-        ranges = read_ranges(mask_function, partition.unpadded, torch.device(device))
-    except UnsupportedModelError as error:  # models also make masks that no layer uses, such as a window of 0
-        return ShardedMask(context, None, refusal=str(error))
-    return ShardedMask(
-        context, make_plan(ranges, partition.placement, partition.placement, partition.layout, partition.group.rank)
-    )
+    with stage("plan"):
+        if isinstance(mode, Prefill):
+            return mode.make_mask(context, mask_function, kv_offset, torch.device(device))
+        try:
+            mask = partition.mask(read_ranges(mask_function, partition.unpadded, torch.device(device)))
+        except UnsupportedModelError as error:  # models also make masks that no layer uses, such as a window of 0
+            return ShardedMask(context, None, refusal=str(error))
+        placement, group = partition.placement, partition.group
+        return ShardedMask(context, make_plan(mask, placement, placement, partition.layout, group.rank))
 
 
 def read_ranges(mask_function: MaskFunction, unpadded: UnpaddedBatch, device: torch.device) -> Ranges:
-    """The mask over the stream. It is evaluated on the whole batch's indices, and no document sees another."""
+    """The mask over the real tokens. It is evaluated on the whole batch's indices, and no document sees another."""
     flat_index = unpadded.flat_index.to(device)
     row, column, head = flat_index // unpadded.shape[1], flat_index % unpadded.shape[1], flat_index.new_zeros(())
-    start, end = (unpadded.per_token(edge).to(device) for edge in (unpadded.cu_seqlens[:-1], unpadded.cu_seqlens[1:]))
+    cu_seqlens = unpadded.attention_cu_seqlens
+    lengths = cu_seqlens.diff()
+    start, end = (edge.repeat_interleave(lengths).to(device) for edge in (cu_seqlens[:-1], cu_seqlens[1:]))
 
     def sees(keys: Tensor, queries: Tensor | slice = slice(None)) -> Tensor:
         return mask_function(row[queries], head, column[queries], column[keys]).expand(keys.shape)
@@ -73,7 +74,7 @@ def read_ranges(mask_function: MaskFunction, unpadded: UnpaddedBatch, device: to
 
     if len(unpadded):
         # Keys at every scale of distance, the query's own included. Seeded, so that all ranks reach the same verdict.
-        count = min(SPOT_CHECKS + len(unpadded) // 16, 8 * len(unpadded) * int(unpadded.cu_seqlens.diff().max()))
+        count = min(SPOT_CHECKS + len(unpadded) // 16, 8 * len(unpadded) * int(lengths.max()))
         where, scale, side = torch.rand(3, count, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
         queries = (where * len(unpadded)).long().clamp_(max=len(unpadded) - 1)
         room = torch.where(side < 0.5, start[queries] - queries, end[queries] - 1 - queries)

@@ -1,59 +1,21 @@
 """Hooks one model instance."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from sp_train.comm.groups import Group, current_group
-from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.integrations.transformers import ATTENTION_NAMES
-from sp_train.models.adapters import Adapter, registered_adapter
-from sp_train.models.backbone import hook_rotary, run_backbone
-from sp_train.models.families import tested_adapter
+from sp_train.comm.groups import Group
+from sp_train.errors import UnsupportedModelError
+from sp_train.integrations.transformers import ATTENTION_NAMES, attention_name, use_local_attention
+from sp_train.models.adapters import Adapter
+from sp_train.models.forward import run_backbone, run_language_model
 from sp_train.models.generation.generate import hook_generate
 from sp_train.models.layers import hook_layers
-from sp_train.models.loss import run_language_model
-from sp_train.models.parts import ModelParts, find_parts, find_sharded
-from sp_train.models.sharding import Sharding, predicts_tokens, sharding_of
-from sp_train.settings import Settings, current_settings
-from sp_train.verify.verdict import UNTRIED, checked_adapter
+from sp_train.models.parts import ModelParts, find_parts
+from sp_train.models.rotary import hook_rotary
+from sp_train.models.sharding import Sharding, predicts_tokens
+from sp_train.settings import Settings
 
 MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lightningattention", "shortconv", "lstm")
-
-
-def find_and_shard(model: nn.Module) -> None:
-    group = current_group()
-    if sharding_of(model):
-        return
-    found = find_sharded(model)
-    if found is None:
-        raise SequenceParallelError(
-            f"{type(model).__name__} holds no transformers model with an sp_ attention name. Load it with "
-            f'attn_implementation="sp_auto" (or {", ".join(list(ATTENTION_NAMES)[1:])}) after sp_train.enable().'
-        )
-    shard(found, _adapter_for(find_parts(found)), current_settings(), group)
-
-
-def _adapter_for(parts: ModelParts) -> Adapter:
-    model_type = parts.model.config.model_type
-    if adapter := registered_adapter(model_type):
-        return adapter
-    if (adapter := tested_adapter(parts.model.config)) and not _has_foreign_code(parts):
-        return adapter
-    refuse_unsharded_parts(parts, UNTRIED)
-    return checked_adapter(parts, shard)
-
-
-def _has_foreign_code(parts: ModelParts) -> bool:
-    """Remote code and subclasses often keep the model_type of a family that they differ from."""
-
-    def packages(modules: Iterable[nn.Module]) -> set[str]:
-        return {type(module).__module__.partition(".")[0] for module in modules}
-
-    authors = packages([parts.model, parts.backbone, parts.decoder, *parts.layers]) - {"transformers", "torch"}
-    return bool(authors & packages(parts.backbone.modules()))
 
 
 def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: Group) -> None:
@@ -70,9 +32,8 @@ def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: G
         hook_generate(model)
     hook_layers(sharding)
     hook_rotary(parts.decoder)
-    for module in parts.decoder.modules():
-        if shard_mixer := adapter.mixers.get(type(module).__name__):
-            shard_mixer(module)
+    for module in sharding.mixers:
+        adapter.mixers[type(module).__name__](module)
 
 
 def refuse_unsharded_parts(parts: ModelParts, adapter: Adapter) -> None:
@@ -100,6 +61,10 @@ def _keep_towers_local(parts: ModelParts) -> None:
     text = {id(module.config) for module in parts.decoder.modules() if hasattr(module, "config")}
     text |= {id(parts.model.config), id(parts.backbone.config), id(parts.model.config.get_text_config())}
     for module in parts.model.modules():
-        config: Any = getattr(module, "config", None)
-        if id(config) not in text and getattr(config, "_attn_implementation", None) in ATTENTION_NAMES:
-            config._attn_implementation = "sdpa" if getattr(module, "_supports_sdpa", True) else "eager"
+        config = getattr(module, "config", None)
+        if (
+            isinstance(config, PreTrainedConfig)
+            and id(config) not in text
+            and attention_name(config) in ATTENTION_NAMES
+        ):
+            use_local_attention(module)

@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sp_train.errors import UnsupportedModelError
-from sp_train.integrations.transformers import ATTENTION_NAMES
+from sp_train.integrations.transformers import ATTENTION_NAMES, attention_name
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def find_sharded(model: nn.Module) -> PreTrainedModel | None:
 
 
 def strategy_of(model: PreTrainedModel) -> str | None:
-    return ATTENTION_NAMES.get(model.config.get_text_config()._attn_implementation)
+    return ATTENTION_NAMES.get(attention_name(model.config.get_text_config()) or "")
 
 
 def is_checkpointed(layer: nn.Module) -> bool:

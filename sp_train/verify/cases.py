@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from sp_train.batch.prefixes import SHORTEST_BRANCH
 from sp_train.batch.unpadded import IGNORED
 
 Batch = dict[str, Any]
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+BRANCHING = "rows that begin alike"
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,13 @@ class Sampler:
         padded = self.rows([self.text(length) for length in (3 * unit + 2, unit + 3, 2 * unit + 5)], left=[1])
         padded["attention_mask"][0, unit : unit + 2] = 0
         padded["labels"][0, unit : unit + 3] = IGNORED
+        prefix = self.text(max(2 * unit, SHORTEST_BRANCH) + 1)
+        branching = self.rows([torch.cat([prefix, self.text(length)]) for length in (unit + 2, 3)])
         return [
             Case("one row", row, row),
             Case("padded, checkpointed", padded, padded, checkpointed=True),
             self.packed("packed", [self.text(length) for length in (unit + 3, 2, 3 * unit + 1)]),
+            Case(BRANCHING, branching, branching),
         ]
 
     def image_cases(self) -> list[Case]:

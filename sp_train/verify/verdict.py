@@ -5,7 +5,6 @@ import inspect
 import logging
 import re
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,17 +15,17 @@ from sp_train.comm.groups import Group
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.models.adapters import Adapter
 from sp_train.models.mixers import DELTA_NETS
+from sp_train.models.parallelize import shard
 from sp_train.models.parts import ModelParts
 from sp_train.models.sharding import predicts_tokens
 from sp_train.settings import Settings
 from sp_train.verify.blame import first_to_differ, tracing, where_raised
-from sp_train.verify.cases import TOKEN_TYPES, Case
+from sp_train.verify.cases import BRANCHING, TOKEN_TYPES, Case
 from sp_train.verify.step import Small, Step, compare, shrink, take_step
 from sp_train.verify.threads import apart_from_the_job, simulate
 
 logger = logging.getLogger("sp_train")
 
-Shard = Callable[[PreTrainedModel, Adapter, Settings, Group], None]
 
 UNTRIED = Adapter(mixers=DELTA_NETS)
 SETTINGS = Settings(kernel="reference", tile_tokens=16)
@@ -40,11 +39,11 @@ TEXT_INPUTS = re.compile(
 _verdicts: dict[tuple[type, str], Adapter | str] = {}
 
 
-def checked_adapter(parts: ModelParts, shard: Shard) -> Adapter:
+def checked_adapter(parts: ModelParts) -> Adapter:
     """The leanest adapter that is exact, on every rank of the world. The first rank finds it, and tells the others."""
     # A classification head is handed the backbone's whole outputs, so only the backbone is in question.
     subject = parts.model if predicts_tokens(parts.model) else parts.backbone
-    verdict: list[Adapter | str | None] = [_verdict(subject, shard) if dist.get_rank() == 0 else None]
+    verdict: list[Adapter | str | None] = [_verdict(subject) if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(verdict, src=0)
     if isinstance(verdict[0], Adapter):
         return verdict[0]
@@ -54,28 +53,29 @@ def checked_adapter(parts: ModelParts, shard: Shard) -> Adapter:
     )
 
 
-def _verdict(model: PreTrainedModel, shard: Shard) -> Adapter | str:
+def _verdict(model: PreTrainedModel) -> Adapter | str:
     """It never raises, since the other ranks are waiting."""
     try:
         key = type(model), repr(model.config.to_dict())
         if key not in _verdicts:
             started = time.monotonic()
             with apart_from_the_job():
-                (_verdicts[key],) = simulate(1, lambda _: _examine(model, shard))
+                (_verdicts[key],) = simulate(1, lambda _: _examine(model))
             logger.info("checked a shrunken %s in %.1f s", type(model).__name__, time.monotonic() - started)
         return _verdicts[key]
     except Exception as error:
         return f"it is not among the tested types, and a shrunken copy could not be run to check it ({_brief(error)})"
 
 
-def _examine(model: PreTrainedModel, shard: Shard) -> Adapter | str:
+def _examine(model: PreTrainedModel) -> Adapter | str:
     small = shrink(type(model), model.config)
-    trial = _Trial(small, small.twin("sp_allgather"), shard)
+    trial = _Trial(small, small.twin("sp_allgather"))
     text = [(case, step) for case, step in small.steps if "pixel_values" not in case.batch]
     images = [(case, step) for case, step in small.steps if "pixel_values" in case.batch]
-    unpacked = [pair for pair in text if not pair[0].packed]
+    unpacked = [pair for pair in text if not pair[0].packed and pair[0].name != BRANCHING]
+    branching = [pair for pair in text if pair[0].name == BRANCHING]
 
-    # The lean way would hand the model all the pixels and only some of the placeholders.
+    # A lean adapter would hand the model all the pixels and only some of the placeholders.
     ways = (False,) if images else (True, False)
     losses = (True, False) if predicts_tokens(model) else (True,)
     adapters = [replace(UNTRIED, lean=lean, tiled_loss=tiled) for tiled in losses for lean in ways]
@@ -91,7 +91,8 @@ def _examine(model: PreTrainedModel, shard: Shard) -> Adapter | str:
     untested = [name for name in inspect.signature(type(model).forward).parameters if not TEXT_INPUTS.fullmatch(name)]
     tested = [*TOKEN_TYPES, *(name for name in untested if sees_images and _describes_images(name))]
     refused = tuple(name for name in untested if name not in tested)
-    return replace(adapter, packing=not trial.failure(adapter, packed), refused_inputs=refused)
+    shares = not trial.failure(replace(adapter, shares_prefixes=True), branching)
+    return replace(adapter, packing=not trial.failure(adapter, packed), refused_inputs=refused, shares_prefixes=shares)
 
 
 def _describes_images(argument: str) -> bool:
@@ -102,7 +103,6 @@ def _describes_images(argument: str) -> bool:
 class _Trial:
     small: Small
     twin: PreTrainedModel  # with an sp_ attention name
-    shard: Shard
 
     def failure(self, adapter: Adapter, steps: list[tuple[Case, Step]]) -> "Case | str | None":
         """The first case in which two ranks differ from the plain model, or else where and how they crash."""
@@ -131,7 +131,7 @@ class _Trial:
         return [copy.deepcopy(self.twin) for _ in range(2)]
 
     def _step(self, models: list[PreTrainedModel], adapter: Adapter, case: Case, group: Group) -> Step:
-        self.shard(models[group.rank], adapter, SETTINGS, group)
+        shard(models[group.rank], adapter, SETTINGS, group)
         return take_step(models[group.rank], case.batch, case.checkpointed)
 
 

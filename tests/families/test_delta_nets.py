@@ -1,6 +1,7 @@
 """Gated delta-net hybrids, against the unpatched model in one process."""
 
 import copy
+import dataclasses
 import sys
 from itertools import pairwise
 from types import MethodType
@@ -12,6 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import sp_train
+from sp_train.models.context import Prefill, ShardedMask, activate
+from sp_train.models.forward import begin
 from sp_train.models.sharding import sharding_of
 from tests.families.configs import HYBRIDS, family_config, with_long_memory
 from tests.support.parity import STRATEGIES, assert_same_step, build, check_cases, model_pair, text_batch, text_cases
@@ -111,13 +114,14 @@ def test_the_models_own_kernel_gets_all_documents_at_once_and_a_share_of_the_hea
 
 def carried_state():
     model, plain = pair("sp_ring", layer_types=["linear_attention"] * 3)
-    batch, states, outputs = text_batch([23, 12], side="left"), {}, []
+    batch, outputs = text_batch([23, 12], side="left"), []
     del batch["labels"]
+    mode = Prefill(lambda context, *_: ShardedMask(context, None), carried={})
     with torch.no_grad():
         for start, end in pairwise([0, 9, 20, 21, 23]):
             chunk = {name: value[:, start:end] for name, value in batch.items()}
-            with sharding_of(model).call(chunk) as call:
-                call.states = states
+            context = dataclasses.replace(begin(sharding_of(model), model, chunk), mode=mode)
+            with activate(context):
                 outputs.append(model(**chunk).logits)
         real = batch["attention_mask"].bool()
         torch.testing.assert_close(torch.cat(outputs, 1)[real], plain(**batch, use_cache=False).logits[real])

@@ -11,6 +11,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 PRELOAD = ["torch", "transformers.modeling_utils", "transformers.trainer", "deepspeed", "peft"]
 PRELOAD += ["deepspeed.runtime.zero.muon.muon_optimizer"]  # every engine imports it, and it imports Inductor
@@ -38,6 +39,8 @@ def _serve(rank, world, port, pipe):
     import sp_train
 
     torch.set_num_threads(1)
+    if datasets := sys.modules.get("datasets"):
+        datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]
     dist.init_process_group("gloo", rank=rank, world_size=world, timeout=timedelta(seconds=DEADLINE))
     with contextlib.suppress(EOFError):
         while True:
@@ -45,7 +48,8 @@ def _serve(rank, world, port, pipe):
             try:
                 function, args, kwargs = pickle.loads(job)
                 torch.manual_seed(0)
-                reply = pickle.dumps((True, function(*args, **kwargs)))
+                with mock.patch.dict("sp_train.models.adapters._registered"):  # no adapter outlives its test
+                    reply = pickle.dumps((True, function(*args, **kwargs)))
             except BaseException:
                 reply = pickle.dumps((False, traceback.format_exc()))
             sp_train.disable()

@@ -19,11 +19,11 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
+from sp_train.batch.partition import with_dummy_token
 from sp_train.comm.groups import Group
 from sp_train.comm.routing import route
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
-from sp_train.models.attention import with_dummy_token
 from sp_train.models.generation.index import CacheIndex, Move
 
 SPARE = 32  # a buffer grows by this fraction of itself, so that few steps copy it and little of it is idle
@@ -35,6 +35,8 @@ class CacheState:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.length = 0  # as the model is told. Each prefill chunk is a part of the whole prompt, so 0 until the last.
+        self.prompt_length = 0
+        self.prompt_rows = torch.empty(0, dtype=torch.int64)  # for each row, the first that has the same prompt
         self.arriving = Rows(torch.empty(0, dtype=torch.int64))  # those of this forward's tokens that this rank keeps
         self.latest: CacheIndex | None = None  # of the layer that was updated last
 
@@ -66,37 +68,37 @@ class KVBuffer:
 class ShardedLayer(CacheLayerMixin):
     supports_early_init = False
 
-    def __init__(self, index: CacheIndex, progress: CacheState) -> None:
+    def __init__(self, index: CacheIndex, state: CacheState) -> None:
         super().__init__()
-        self.index, self.progress, self.is_sliding = index, progress, index.window is not None
+        self.index, self.state, self.is_sliding = index, state, index.window is not None
         self.buffers: list[KVBuffer] = []
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.buffers, self.is_initialized = [KVBuffer(_as_rows(states)) for states in (key_states, value_states)], True
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """From `[batch, heads, tokens, dim]` to `[1, heads, this rank's keys or a filler, dim]`."""
+        """From `[batch, heads, tokens, dim]` to `[1, heads, this rank's keys or a dummy, dim]`."""
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        progress, change, visible = self.progress, self.index.change, []
-        progress.latest = self.index
+        state, change, visible = self.state, self.index.change, []
+        state.latest = self.index
         for buffer, states in zip(self.buffers, (key_states, value_states), strict=True):
-            rows = buffer.append(progress.arriving.take(_as_rows(states)))
+            rows = buffer.append(state.arriving.take(_as_rows(states)))
             visible.append(_as_states(with_dummy_token(rows)))
             if isinstance(change, Move):
-                buffer.replace(route(rows, change.held, change.wanted, progress.group))
+                buffer.replace(route(rows, change.held, change.wanted, state.group))
             elif change is not None:
                 buffer.replace(change.take(rows))
         self.keys, self.values = (_as_states(buffer.rows) for buffer in self.buffers)
         return visible[0], visible[1]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        length, window = self.progress.length, self.index.window
+        length, window = self.state.length, self.index.window
         offset = 0 if window is None else max(length - window + 1, 0)
         return length - offset + query_length, offset
 
     def get_seq_length(self) -> int:
-        return self.progress.length
+        return self.state.length
 
     def get_max_length(self) -> int:
         return self.index.window or -1
@@ -106,7 +108,7 @@ class ShardedCache(Cache):
     """Recurrent layers keep transformers' own states, whole on every rank: they do not grow with the length."""
 
     def __init__(self, config: Any, group: Group) -> None:
-        self.progress = CacheState(group)
+        self.state = CacheState(group)
         self.indices: dict[int | None, CacheIndex] = {}
         super().__init__(layers=[self._shard(layer) for layer in DynamicCache(config=config).layers])
 
@@ -118,22 +120,22 @@ class ShardedCache(Cache):
                 f"The model's cache has a {type(layer).__name__}, which cannot be sharded. Generate with "
                 "use_cache=False, or load the model with another attention name."
             )
-        window, group = getattr(layer, "sliding_window", None), self.progress.group
-        return ShardedLayer(self.indices.setdefault(window, CacheIndex(window, group.rank, group.size)), self.progress)
+        window, group = getattr(layer, "sliding_window", None), self.state.group
+        return ShardedLayer(self.indices.setdefault(window, CacheIndex(window, group.rank, group.size)), self.state)
 
-    def expect(self, arriving: Sequence[Tensor], own: Rows, next_columns: Tensor, deal_anew: bool = False) -> None:
+    def expect(self, arriving: Sequence[Tensor], own: Rows, next_columns: Tensor, spread: bool = False) -> None:
         """Before a forward: the keys that each rank will add, and which of this rank's tokens make its `own`."""
-        self.progress.arriving, self.progress.latest = own, None
+        self.state.arriving, self.state.latest = own, None
         for index in self.indices.values():
-            index.advance(arriving, next_columns, deal_anew)
+            index.advance(arriving, next_columns, spread)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.progress.length
+        return self.state.length
 
     @property
     def nbytes(self) -> int:
         """The memory that keys and values take on this rank, room to grow included."""
-        return sum(buffer.buffer.nbytes for layer in self.layers for buffer in getattr(layer, "shelves", ()))
+        return sum(kv.buffer.nbytes for layer in self.layers for kv in getattr(layer, "buffers", ()))
 
 
 def _as_rows(states: Tensor) -> Tensor:

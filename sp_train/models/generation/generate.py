@@ -9,17 +9,18 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.distributed.fsdp import is_fsdp_managed_module
 
 from sp_train.comm.agreement import disagreement
-from sp_train.comm.device import current_device
 from sp_train.errors import BatchMismatchError, SequenceParallelError
-from sp_train.integrations.patching import shadowed
+from sp_train.integrations.patching import shadowed, surrounded
+from sp_train.integrations.transformers import steering_generation
+from sp_train.integrations.zero import is_partitioned
 from sp_train.models.generation.cache import ShardedCache
 from sp_train.models.generation.lockstep import AgreedStop, first_ranks_randomness
+from sp_train.models.generation.mixers import run_mixer
 from sp_train.models.generation.prefill import prefill
-from sp_train.models.generation.recurrent import mixers_of, run_mixer
 from sp_train.models.generation.step import step
 from sp_train.models.sharding import Sharding, sharding_of
 
@@ -36,12 +37,12 @@ MODES = {
 }
 
 
-def hook_generate(model: Any) -> None:
+def hook_generate(model: PreTrainedModel) -> None:
     """A bound method, so that a deep copy is a model of its own. peft and the Trainer call it by name."""
     vars(model).update(_sp_train_generate=model.generate, generate=MethodType(generate, model))
 
 
-def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+def generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     """transformers' `generate`, with a sharded cache. Call it with the same arguments on all ranks of a group."""
     sharding = sharding_of(model)
     assert sharding is not None
@@ -53,20 +54,14 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     generation = Generation(sharding, arguments.get("assistant_model"), in_step)
 
     with ExitStack() as stack:
-        for name, around in {
-            "forward": generation.forward,
-            "_prepare_generation_config": generation.configure,
-            "_maybe_prepare_encoder_kwargs_for_generation": generation.encode,
-            "_get_stopping_criteria": generation.stopping_criteria,
-        }.items():
-            own = getattr(model, name)  # `generate` reads the signature of `forward`
-            stack.enter_context(shadowed(model, name, functools.wraps(own)(functools.partial(around, own))))
-        for module in mixers_of(sharding):
-            stack.enter_context(shadowed(module, "forward", functools.partial(run_mixer, module, module.forward)))
+        stack.enter_context(surrounded(model, "forward", generation.forward))
+        stack.enter_context(steering_generation(model, generation.configure, generation.encode, generation.stop))
+        for module in sharding.mixers:
+            stack.enter_context(surrounded(module, "forward", functools.partial(run_mixer, module)))
         for module in model.modules():
             if getattr(module, "gradient_checkpointing", False):  # in training mode, such a layer drops its cache
                 stack.enter_context(shadowed(module, "gradient_checkpointing", False))
-        stack.enter_context(first_ranks_randomness(sharding.group))
+        stack.enter_context(first_ranks_randomness(sharding.group, sharding.device))
         return vars(model)["_sp_train_generate"](*args, **kwargs)
 
 
@@ -78,6 +73,7 @@ class Generation:
     assistant: nn.Module | None
     in_step: bool  # whether all groups must run equally many forwards
     chunk: int | None = None
+    copies: int = 1  # of each prompt, for num_return_sequences
 
     def configure(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         config, model_kwargs = own(*args, **kwargs)
@@ -93,6 +89,7 @@ class Generation:
                 "With num_return_sequences above 1, transformers runs the vision tower in some groups only, and under "
                 "ZeRO-3 or FSDP the others would wait. Repeat the prompt in the batch instead."
             )
+        self.copies = config.num_return_sequences
         self.chunk = config.prefill_chunk_size or self.sharding.settings.prefill_chunk
         if self.chunk is not None and (type(self.chunk) is not int or self.chunk < 1):
             raise SequenceParallelError(f"prefill_chunk_size={self.chunk!r} must be a whole number above 0.")
@@ -107,9 +104,11 @@ class Generation:
         if any(model_kwargs.get(key) is not None for key in adapter.refused_inputs):  # for the forward to refuse
             return model_kwargs
         pixels = {key: model_kwargs[key] for key in self.sharding.host_keys if model_kwargs.get(key) is not None}
-        return own(ids, model_kwargs | {key: value.to(current_device()) for key, value in pixels.items()}, name, config)
+        return own(
+            ids, model_kwargs | {key: value.to(self.sharding.device) for key, value in pixels.items()}, name, config
+        )
 
-    def stopping_criteria(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> AgreedStop:
+    def stop(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> AgreedStop:
         return AgreedStop(own(*args, **kwargs), self.sharding.group)
 
     def forward(self, own: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
@@ -117,7 +116,7 @@ class Generation:
         if isinstance(cache := inputs.get("cache"), ShardedCache):
             return step(self.sharding, own, inputs, cache)
         if inputs.get("use_cache"):  # transformers' own cache is still empty, and is dropped
-            return prefill(self.sharding, own, inputs, self.chunk, self.in_step)
+            return prefill(self.sharding, own, inputs, self.chunk, self.copies, self.in_step)
         return own(**inputs)
 
 
@@ -148,4 +147,4 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
 
 def _gathers_weights(model: nn.Module) -> bool:
     """Whether a forward is a collective of the whole world. transformers knows of ZeRO-3 only under a Trainer."""
-    return any(hasattr(p, "ds_id") for p in model.parameters()) or any(map(is_fsdp_managed_module, model.modules()))
+    return any(map(is_partitioned, model.parameters())) or any(map(is_fsdp_managed_module, model.modules()))

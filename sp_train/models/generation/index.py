@@ -16,7 +16,7 @@ def number(rows: Tensor, columns: Tensor | int) -> Tensor:
 
 
 def in_turn(keys: Tensor, size: int) -> tuple[Tensor, ...]:
-    """Deals each row's keys to the ranks in turn. Rows start at different ranks, so one step's keys are spread too."""
+    """Each row's keys go to the ranks in turn. Rows start at different ranks, so one step's keys are spread too."""
     turn = (keys // ROW + keys % ROW) % size
     return tuple(keys[turn == rank] for rank in range(size))
 
@@ -41,10 +41,10 @@ class CacheIndex:
     def own(self) -> Tensor:
         return self.held[self.rank]
 
-    def advance(self, arriving: Sequence[Tensor], next_columns: Tensor, deal_anew: bool = False) -> None:
-        """Enters a forward's new keys, and strikes those that no token from each row's `next_columns` on can see.
+    def advance(self, arriving: Sequence[Tensor], next_columns: Tensor, spread: bool = False) -> None:
+        """Adds a forward's new keys, and drops those that no token from each row's `next_columns` on can see.
 
-        A prompt's last window lies on the few ranks that ran its end. `deal_anew` spreads it over them all.
+        A prompt's last window lies on the few ranks that ran its end. `spread` spreads it over them all.
         """
         pairs = zip(self.kept, arriving, strict=True)
         self.held = self.kept = tuple(torch.cat([old, new]) if len(new) else old for old, new in pairs)
@@ -53,7 +53,7 @@ class CacheIndex:
         stays = [keys % ROW > next_columns[keys // ROW] - self.window for keys in self.held]
         self.kept = tuple(keys[stay] for keys, stay in zip(self.held, stays, strict=True))
         self.change = None if stays[self.rank].all() else Rows(stays[self.rank].nonzero().flatten())
-        if deal_anew:
+        if spread:
             self.kept = in_turn(torch.cat(self.kept).sort().values, len(self.kept))
             known = torch.cat(self.held).sort().values  # `route` wants small numbers
             held, wanted = ([torch.searchsorted(known, keys) for keys in side] for side in (self.held, self.kept))

@@ -9,20 +9,19 @@ from torch import Tensor
 from transformers import StoppingCriteriaList
 
 from sp_train.comm.collectives import all_gather
-from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
 from sp_train.memory.randomness import RandomState
 
 
 @contextmanager
-def first_ranks_randomness(group: Group) -> Iterator[None]:
+def first_ranks_randomness(group: Group, device: torch.device) -> Iterator[None]:
     """Inside, all ranks draw what the first would. Those that were seeded otherwise then get their own state back."""
-    device, before = current_device(), RandomState(current_device())
+    before = RandomState(device)
     generators: list[Any] = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
     alike = True
     for generator in generators:
         own = generator.get_rng_state()
-        first = _from_first_rank(own, group)
+        first = _from_first_rank(own.to(device), group).cpu()
         alike &= torch.equal(own, first)
         generator.set_rng_state(first)
     try:
@@ -46,6 +45,6 @@ class AgreedStop(StoppingCriteriaList):
 
 
 def _from_first_rank(integers: Tensor, group: Group) -> Tensor:
-    rows = integers.to(current_device(), torch.int32)  # which every back end moves
+    rows = integers.to(torch.int32)  # which every back end moves
     counts = [len(rows)] + [0] * (group.size - 1)
     return all_gather(rows[: counts[group.rank]], counts, group).to(integers)

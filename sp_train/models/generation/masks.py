@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sp_train.errors import UnsupportedModelError
 from sp_train.kernels import Scores
+from sp_train.layout.mask import Mask
 from sp_train.layout.ranges import Ranges
 from sp_train.models.context import CachedMask, ForwardContext
 from sp_train.models.generation.cache import ShardedCache
@@ -15,11 +16,11 @@ P = TypeVar("P")
 
 
 class CacheMask(CachedMask, Generic[P]):
-    """`ranges` are in key numbers. A mask serves one kind of layer, and the first that uses it shows which."""
+    """`mask` is in key numbers. It serves one kind of layer, and the first that uses it shows which."""
 
-    def __init__(self, context: ForwardContext, cache: ShardedCache, ranges: Ranges) -> None:
+    def __init__(self, context: ForwardContext, cache: ShardedCache, mask: Mask | Ranges) -> None:
         super().__init__(context, None)
-        self.cache, self.ranges = cache, ranges
+        self.cache, self.mask = cache, mask
         self._bound: tuple[CacheIndex, P] | None = None
 
     def plan_for(self, index: CacheIndex) -> P:
@@ -29,7 +30,7 @@ class CacheMask(CachedMask, Generic[P]):
         raise NotImplementedError
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sinks: Tensor | None) -> Tensor:
-        if self._bound is None and (latest := self.cache.progress.latest):
+        if self._bound is None and (latest := self.cache.state.latest):
             self._bound = latest, self.plan_for(latest)
         if self._bound is None or (key.shape[0], key.shape[2]) != (1, max(len(self._bound[0].own), 1)):
             raise UnsupportedModelError(

@@ -1,4 +1,4 @@
-"""The vision-language model types that the test suite shows to be exact. All go the lean way."""
+"""The vision-language model types that the test suite shows to be exact. All are sharded before the embedding."""
 
 from dataclasses import replace
 

@@ -8,20 +8,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from sp_train.batch.partition import Partition
+from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.collectives import gather_integers
 from sp_train.comm.groups import Group
 from sp_train.comm.routing import route
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.layout.assignment import assign
-from sp_train.models.context import active_context
+from sp_train.models.context import Prefill, active_context
 from sp_train.models.media.lockstep import needed_anywhere, tower_modules
 from sp_train.models.media.towers import PIXELS, Inputs, Piece, Tower, levels_of
+from sp_train.profiling import stage
 
 VIDEO_TYPE = 2  # in mm_token_type_ids
 
@@ -51,11 +53,12 @@ class DividedMedia:
         )
         if not encoded and not supplied:
             return {}
-        context = active_context()  # the chunks of a prompt share their states, so the tower runs for the first only
-        states = {} if context is None or context.states is None else context.states
-        if encoded and backbone not in states:
-            states[backbone] = self._encode(backbone, inputs, partition.group, encoded)
-        share: Share | None = states.get(backbone)
+        context = active_context()  # the tower runs for a prompt's first chunk only
+        carried = context.mode.carried if context and isinstance(context.mode, Prefill) else {}
+        if encoded and backbone not in carried:
+            with stage("tower"):
+                carried[backbone] = self._encode(backbone, inputs, partition.group, encoded)
+        share = cast(Share | None, carried.get(backbone))
 
         # All ranks hand the model the same modalities, empty or not, so that they call the same modules.
         present = [*own, *supplied]
@@ -72,7 +75,7 @@ class DividedMedia:
         marked = torch.stack(list(marks.values())).any(0)
         wanted = [
             flat_index[marked[flat_index]]
-            for flat_index in (partition.unpadded.flat_index[owned] for owned in partition.placement.owned)
+            for flat_index in (partition.flat_index[owned] for owned in partition.placement.owned)
         ]
         mine = wanted[partition.group.rank]
         if share is None or supplied:
@@ -89,6 +92,11 @@ class DividedMedia:
             for modality, mark in marks.items()
         }
         return {key: None for key in self.host_keys if key in inputs} | {"mm_encoder_outputs": outputs}
+
+    def identities(self, backbone: Any, inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor:
+        known = [modality for tower in self.towers for modality in tower.modalities]
+        marked = torch.stack(list(self._placeholders(backbone, inputs, known, known).values())).any(0)
+        return (unpadded.flat_index + 1) * marked[unpadded.flat_index]
 
     def _encode(self, backbone: Any, inputs: Inputs, group: Group, modalities: Sequence[str]) -> Share:
         _refuse_batch_statistics(backbone)

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
+from sp_train.integrations.zero import is_partitioned
 
 
 def needed_anywhere(needed: Sequence[bool], backbone: Any, group: Group) -> list[bool]:
@@ -37,6 +38,6 @@ def tower_modules(backbone: Any) -> Iterator[nn.Module]:
 
 def _involves_all_ranks(module: nn.Module) -> bool:
     return isinstance(module, FSDPModule | FullyShardedDataParallel) or any(
-        hasattr(parameter, "ds_id") or (parameter.requires_grad and torch.is_grad_enabled())
+        is_partitioned(parameter) or (parameter.requires_grad and torch.is_grad_enabled())
         for parameter in module.parameters(recurse=False)
     )

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
+from sp_train.batch.partition import with_dummy_token
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.attention import with_dummy_token
-from sp_train.models.context import ForwardContext
+from sp_train.integrations.hub_kernels import kernel_function
+from sp_train.models.context import ForwardContext, Prefill
 from sp_train.models.mixers.convolution import convolve
 from sp_train.models.mixers.order import TokenOrder, wrap_mixer
 from sp_train.models.mixers.recurrence import recur
@@ -21,7 +22,7 @@ CONVOLUTION, RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
 
 @dataclass
 class State:
-    """What one layer carries from a call to the next, in `Call.states`. A row with no tokens keeps its own."""
+    """What one layer carries from a call to the next, in `Prefill.carried`. A row with no tokens keeps its own."""
 
     convolution: Tensor | None = None  # [batch, kernel size - 1, channels], the last inputs, alike on every rank
     recurrence: Tensor | None = None  # [batch, this rank's heads, key dim, value dim]
@@ -42,9 +43,10 @@ def _own_forward(module: nn.Module) -> FunctionType:
 
 def _mix(module: nn.Module, context: ForwardContext, order: TokenOrder, *args: Any, **kwargs: Any) -> Tensor:
     forward = _own_forward(module)
-    names, state = forward.__globals__, None if context.states is None else context.states.setdefault(module, State())
-    # Each layer has a copy of the rule, which may have become a kernel from the hub.
-    rule = getattr(module, "_kernel_funcs", {}).get(getattr(names[RULE], "kernel_layer_name", None), names[RULE])
+    names, state = forward.__globals__, None
+    if isinstance(context.mode, Prefill):
+        state = cast(State, context.mode.carried.setdefault(module, State()))
+    rule = kernel_function(module, names[RULE])
     ours = {
         CONVOLUTION: partial(_convolution, names[CONVOLUTION], order, state),
         RULE: partial(_rule, rule, order, state),

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sp_train.batch.partition import Partition
+from sp_train.batch.partition import Partition, with_dummy_token
 from sp_train.comm.groups import Group
 from sp_train.errors import UnsupportedModelError
+from sp_train.integrations.hub_kernels import exempt_from_hub_kernels
 from sp_train.layout.placement import Placement
 from sp_train.layout.rows import Rows
-from sp_train.models.attention import with_dummy_token
-from sp_train.models.context import ForwardContext, ShardedMask, active_context
+from sp_train.models.context import ForwardContext, ShardedMask, context_among
 
 
 @dataclass(frozen=True)
@@ -80,27 +80,11 @@ def wrap_mixer(module: nn.Module, mix: Mix) -> None:
         ]
 
     module.forward = MethodType(forward, module)
-    _exempt_from_hub_kernels(module)
-
-
-def _exempt_from_hub_kernels(module: nn.Module) -> None:
-    """Each `train()` and `eval()` sets the forward of a layer that has a hub kernel anew, unless its class objects."""
-    kind: Any = type(module)
-    if (condition := getattr(kind, "kernel_condition", None)) and not isinstance(condition, _Unsharded):
-        kind.kernel_condition = _Unsharded(condition)
-    vars(module)["_sp_train_mixer"] = True
-
-
-@dataclass(frozen=True)
-class _Unsharded:
-    condition: Callable[[nn.Module], bool]
-
-    def __call__(self, module: nn.Module) -> bool:
-        return "_sp_train_mixer" not in vars(module) and self.condition(module)
+    exempt_from_hub_kernels(module)
 
 
 def _context_of(module: nn.Module, arguments: tuple) -> ForwardContext:
-    context = next((value.context for value in arguments if isinstance(value, ShardedMask)), active_context())
+    context = context_among(arguments)
     if context is None:
         raise UnsupportedModelError(
             f"{type(module).__name__} is not handed its layer's attention_mask, so it can neither be called alone nor "

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sp_train.comm.collectives import all_gather
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
-from sp_train.models.context import ForwardContext
+from sp_train.models.context import ForwardContext, Training
 from sp_train.models.mixers.order import TokenOrder, wrap_mixer
 
 
@@ -36,7 +36,7 @@ def _positional(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple
 def _mix(
     module: nn.Module, context: ForwardContext, order: TokenOrder, states: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if context.cached_mask is not None or context.decoding:
+    if not isinstance(context.mode, Training):
         raise UnsupportedModelError(
             f"{type(module).__name__} is replicated, and keeps no state for generation. Generate with the plain model."
         )

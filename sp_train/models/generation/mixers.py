@@ -8,18 +8,14 @@ from torch import Tensor, nn
 from sp_train.comm.collectives import all_gather, gather_integers
 from sp_train.comm.groups import Group
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.context import active_context
+from sp_train.models.context import Decoding, active_context
 from sp_train.models.generation.cache import ShardedCache
 from sp_train.models.mixers.delta_net import State
 from sp_train.models.sharding import Sharding
 
 
-def mixers_of(sharding: Sharding) -> list[Any]:
-    return [module for module in sharding.parts.decoder.modules() if type(module).__name__ in sharding.adapter.mixers]
-
-
 def run_mixer(module: nn.Module, sharded: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (context := active_context()) and context.decoding:
+    if (context := active_context()) and isinstance(context.mode, Decoding):
         return type(module).forward(module, *args, **kwargs)
 
     def uncached(value: Any) -> Any:
@@ -28,8 +24,8 @@ def run_mixer(module: nn.Module, sharded: Callable[..., Any], *args: Any, **kwar
     return sharded(*map(uncached, args), **{name: uncached(value) for name, value in kwargs.items()})
 
 
-def hand_over_states(sharding: Sharding, states: dict[Any, Any], cache: ShardedCache) -> None:
-    mixers = mixers_of(sharding)
+def hand_over_states(sharding: Sharding, states: dict[nn.Module, object], cache: ShardedCache) -> None:
+    mixers, rows = sharding.mixers, cache.state.prompt_rows
     if sum(cache.is_linear) > len(mixers):
         raise UnsupportedModelError(
             "The model caches states that no sharded layer accounts for. Generate with use_cache=False, or load the "
@@ -43,9 +39,11 @@ def hand_over_states(sharding: Sharding, states: dict[Any, Any], cache: ShardedC
                 "use_cache=False, or load the model with another attention name."
             )
         # The model keeps one more input than the next token reads.
-        inputs = nn.functional.pad(state.convolution.transpose(1, 2), (1, 0))
+        inputs = nn.functional.pad(state.convolution[rows].transpose(1, 2), (1, 0))
         cache.update_conv_state(inputs, module.layer_idx, conv_kernel_size=inputs.shape[2])
-        cache.update_recurrent_state(_all_heads(state.recurrence, module.head_v_dim, sharding.group), module.layer_idx)
+        cache.update_recurrent_state(
+            _all_heads(state.recurrence[rows], module.head_v_dim, sharding.group), module.layer_idx
+        )
 
 
 def _all_heads(own: Tensor, value_dim: int, group: Group) -> Tensor:

@@ -1,0 +1,49 @@
+"""Lets a model in: by a registered adapter, by the table of tested families, or by the check on a shrunken copy."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from sp_train.comm.groups import current_group
+from sp_train.errors import SequenceParallelError
+from sp_train.integrations.transformers import ATTENTION_NAMES
+from sp_train.models.adapters import Adapter, registered_adapter
+from sp_train.models.families import tested_adapter
+from sp_train.models.parallelize import refuse_unsharded_parts, shard
+from sp_train.models.parts import ModelParts, find_parts, find_sharded
+from sp_train.models.sharding import sharding_of
+from sp_train.settings import current_settings
+from sp_train.verify.verdict import UNTRIED, checked_adapter
+
+
+def find_and_shard(model: nn.Module) -> None:
+    group = current_group()
+    if sharding_of(model):
+        return
+    found = find_sharded(model)
+    if found is None:
+        raise SequenceParallelError(
+            f"{type(model).__name__} holds no transformers model with an sp_ attention name. Load it with "
+            f'attn_implementation="sp_auto" (or {", ".join(list(ATTENTION_NAMES)[1:])}) after sp_train.enable().'
+        )
+    shard(found, adapter_for(find_parts(found)), current_settings(), group)
+
+
+def adapter_for(parts: ModelParts) -> Adapter:
+    model_type = parts.model.config.model_type
+    if adapter := registered_adapter(model_type):
+        return adapter
+    if (adapter := tested_adapter(parts.model.config)) and not _has_foreign_code(parts):
+        return adapter
+    refuse_unsharded_parts(parts, UNTRIED)
+    return checked_adapter(parts)
+
+
+def _has_foreign_code(parts: ModelParts) -> bool:
+    """Remote code and subclasses often keep the model_type of a family that they differ from."""
+
+    def packages(modules: Iterable[nn.Module]) -> set[str]:
+        return {type(module).__module__.partition(".")[0] for module in modules}
+
+    authors = packages([parts.model, parts.backbone, parts.decoder, *parts.layers]) - {"transformers", "torch"}
+    return bool(authors & packages(parts.backbone.modules()))
