@@ -12,9 +12,9 @@ from sp_train.integrations.patching import undo_patches
 from sp_train.integrations.transformers import register_attention
 from sp_train.models.attention import sharded_attention
 from sp_train.models.masks import sharded_mask
-from sp_train.models.parallelize import _adapter_for
 from sp_train.models.parts import find_parts
 from sp_train.planning.shape import ModelShape, model_from
+from sp_train.verify.admission import adapter_for
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def verified(shape: ModelShape) -> ModelShape:
         model = model_from(shape.config, trust_remote_code=shape.trust_remote_code)
     try:
         with attention_names():
-            return replace(shape, adapter=_adapter_for(find_parts(model)))
+            return replace(shape, adapter=adapter_for(find_parts(model)))
     except UnsupportedModelError as error:
         raise UnsupportedModelError(
             f"Nothing is recommended, since `sp-train verify` would refuse this model. {error}"
