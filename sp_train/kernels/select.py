@@ -10,6 +10,7 @@ from sp_train.kernels.ascend import Ascend
 from sp_train.kernels.check import Shape, check_once
 from sp_train.kernels.contract import Kernel, Scores
 from sp_train.kernels.flash_attn import Flash2, Flash4
+from sp_train.kernels.meta import META
 from sp_train.kernels.reference import Reference
 from sp_train.kernels.torch_cpu import TorchCpu
 from sp_train.kernels.torch_cuda import TorchCuda
@@ -28,6 +29,8 @@ def select_kernel(q: Tensor, v: Tensor, scores: Scores, name: str = "auto") -> K
 
     An accelerator's kernel is compared with the reference the first time that it is chosen for such a call.
     """
+    if q.is_meta:
+        return META
     kernel = choose(q, v, scores, name)
     if kernel.name not in UNCHECKED:
         check_once(kernel, Shape(q.device, q.dtype, q.shape[-1], v.shape[-1], bool(scores.softcap), scores.dropout > 0))

@@ -1,20 +1,26 @@
 """Predicts the time of one attention layer, forward and backward, under each layout, and picks the fastest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
 
 import torch
+from torch import Tensor
 
 from sp_train.layout.heads import split_heads
 from sp_train.layout.mask import Mask
 from sp_train.layout.placement import Layout, Placement, place
 from sp_train.layout.plan import traffic
-from sp_train.layout.ranges import Ranges
+from sp_train.layout.ranges import Ranges, sort
+from sp_train.layout.routes import Load, Route, choose_route, link_load
+from sp_train.profiling import stage
 
 STRATEGIES = ("auto", "ulysses", "allgather", "ring")
 SAMPLED_TOKENS = 256  # per rank: a long mask is judged by a sample of its rows
-MOST_CHUNKS = 4
-TIE = 1.01  # times this close are within the model's error, and fewer bytes then mean smaller buffers
+MOST_CHUNKS = 8
+TIE = 1.01  # times this close are within the model's error, and smaller buffers then decide
+FP32 = 4
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,23 @@ class Hardware:
 
     flops: float  # of the attention kernel
     node_bandwidth: float  # bytes a second and rank, inside a node
-    network_bandwidth: float
+    network_bandwidth: float  # bytes a second that one rank can send to other nodes
+    uplink_bandwidth: float  # and that all ranks of a node can send together, since they share its links
     memory_bandwidth: float
     latency: float  # seconds for a collective and the kernel launches around it
     overlaps: bool  # on a CPU, transfers take the cores that would compute
 
+    def seconds(self, load: Load, row_bytes: float) -> float:
+        """The time of a transfer, which is that of its slowest link."""
+        return row_bytes * max(
+            load.received / self.node_bandwidth,
+            load.leaving_rank / self.network_bandwidth,
+            load.leaving_node / self.uplink_bandwidth,
+        )
 
-ACCELERATOR = Hardware(3e14, 2e11, 2.5e10, 2e12, 1e-4, overlaps=True)
-CPU = Hardware(1e11, 2e9, 1e9, 1e10, 5e-4, overlaps=False)
+
+ACCELERATOR = Hardware(3e14, 2e11, 2.5e10, 1e11, 2e12, 1e-4, overlaps=True)
+CPU = Hardware(1e11, 2e9, 1e9, 1e9, 1e10, 5e-4, overlaps=False)
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,17 @@ class Workload:
     nodes: Sequence[int]  # of each rank
     hardware: Hardware
     fixed: tuple[Placement, Placement] | None = None  # queries and keys, when the caller has placed them already
-    checkpointed: bool = False  # with kept outputs: Ulysses then trades q, k, v and the output once more, in backward
+    checkpointed: bool = False  # with kept outputs: Ulysses then sends q, k, v and the output once more, in backward
+    lean: bool = False  # memory comes first: the finest chunks of heads, one at a time
+
+    @property
+    def tokens(self) -> int:
+        return len(self.masks[0][0])
+
+    @cached_property
+    def scores(self) -> float:
+        """Of one head, in the mean layer."""
+        return sum(share * float(mask.work.sum()) for mask, share in self.masks)
 
 
 @dataclass(frozen=True)
@@ -52,6 +77,7 @@ class Estimate:
     seconds: float
     imbalance: float  # attention work of the busiest rank over the mean
     bytes: float  # received by the busiest rank
+    memory: float  # bytes of its buffers and sums in backward, beside q, k, v, the output and their gradients
 
     def __str__(self) -> str:
         return f"{self.layout} ({self.seconds * 1e3:.3g} ms, imbalance {self.imbalance:.2f}, {self.bytes / 1e6:.3g} MB)"
@@ -70,18 +96,20 @@ def rank_layouts(
         degrees = [size if strategy == "ulysses" else 1]
 
     estimates = []
-    for degree in degrees:
-        busiest, fetched = _shard_load(workload, Layout(degree, size // degree))
-        # A chunk with less than a whole KV head would send that head again.
-        chunks = [head_chunks] if head_chunks else range(1, min(max(workload.kv_heads // degree, 1), MOST_CHUNKS) + 1)
-        # All-gather holds all the keys that it fetches. Past a shard's worth, memory would grow with the whole length.
-        flat = size // degree <= 2 or fetched * (size // degree) <= len(workload.masks[0][0])
-        for fetch in ("allgather", "ring") if flat or strategy == "allgather" else ("ring",):
-            if fetch == strategy or (strategy in ("auto", "ulysses") and (fetch == "allgather" or degree < size)):
-                layouts = [Layout(degree, size // degree, fetch, count) for count in chunks]
-                estimates.append(min((_estimate(workload, layout, busiest, fetched) for layout in layouts), key=_time))
-    tie = TIE * min(map(_time, estimates))
-    return sorted(estimates, key=lambda e: (0, round(e.bytes), e.seconds) if e.seconds <= tie else (1, 0, e.seconds))
+    with stage("plan"):
+        for degree in degrees:
+            shards = _Shards.of(workload, Layout(degree, size // degree))
+            for fetch in _fetches(strategy, size // degree, shards.fetched / max(workload.tokens, 1)):
+                layout = Layout(degree, size // degree, fetch, overlap=not workload.lean)
+                estimates.append(_with_best_chunks(workload, layout, shards, head_chunks))
+    tie = TIE * min(estimate.seconds for estimate in estimates)
+
+    def order(estimate: Estimate) -> tuple[bool, int, float]:
+        if estimate.seconds > tie:
+            return True, 0, estimate.seconds
+        return False, round(estimate.memory if workload.lean else estimate.bytes), estimate.seconds
+
+    return sorted(estimates, key=order)
 
 
 def explain(estimates: list[Estimate]) -> str:
@@ -89,72 +117,111 @@ def explain(estimates: list[Estimate]) -> str:
     return f"{best} per layer" + (f"; the next best prediction is {others[0]}" if others else "")
 
 
-def _time(estimate: Estimate) -> float:
-    return estimate.seconds
+def _fetches(strategy: str, shards: int, fetched_share: float) -> list[Literal["allgather", "ring"]]:
+    if strategy in ("allgather", "ring"):
+        return ["ring" if strategy == "ring" else "allgather"]
+    if shards == 1:
+        return ["allgather"]
+    # All-gather holds all the keys that it fetches. Past a shard's worth, memory would grow with the whole length.
+    return ["allgather", "ring"] if shards == 2 or fetched_share * shards <= 1 else ["ring"]
 
 
-def _shard_load(workload: Workload, layout: Layout) -> tuple[float, float]:
-    """Scores per head on the busiest shard, and the most keys that a shard fetches."""
-    if layout.sequence_degree == 1:
-        return sum(share * float(mask.work.sum()) for mask, share in workload.masks), 0.0
-    stride = max(len(workload.masks[0][0]) // (SAMPLED_TOKENS * layout.size), 1)
-    masks = [(_sampled(Mask.of(mask), stride), share) for mask, share in workload.masks]
+@dataclass(frozen=True)
+class _Shards:
+    """What the shards of the sequence compute and see of each other, judged by every `stride`th token."""
 
-    def sampled(positions: torch.Tensor) -> torch.Tensor:
-        return positions[positions % stride == 0] // stride
+    busiest: float  # scores of one head on the busiest shard
+    held: Sequence[int] = ()  # keys of each shard
+    wanted: Sequence[tuple[Tensor, float]] = ()  # each mask's `traffic`, with its share of the layers
 
-    if workload.fixed:
-        queries, keys = (Placement(tuple(map(sampled, side.owned)), sampled(side.shared)) for side in workload.fixed)
+    @property
+    def fetched(self) -> float:
+        """The most keys that a shard sees of the others'."""
+        return sum(share * float(counts.sum(0).max()) for counts, share in self.wanted)
+
+    @staticmethod
+    def of(workload: Workload, layout: Layout) -> "_Shards":
+        if layout.sequence_degree == 1:
+            return _Shards(workload.scores)
+        stride = max(workload.tokens // (SAMPLED_TOKENS * layout.size), 1)
+        masks = [(Mask.of(mask)[::stride], share) for mask, share in workload.masks]
+
+        def sampled(positions: Tensor) -> Tensor:
+            return positions[positions % stride == 0] // stride
+
+        if workload.fixed:
+            queries, keys = (Placement(tuple(map(sampled, x.owned)), sampled(x.shared)) for x in workload.fixed)
+        else:
+            queries = keys = place(torch.stack([share * mask.work.double() for mask, share in masks]).sum(0), layout)
+        q_shards = [torch.cat([shard, queries.shared]) for shard in queries.shards(layout)]
+        k_shards = [sort(shard * stride)[0] for shard in keys.shards(layout)]
+        busiest, wanted = 0.0, []
+        for mask, share in masks:
+            of_shards = [mask[shard] for shard in q_shards]
+            busiest += share * stride * max(float(part.work.sum()) for part in of_shards)
+            wanted.append((stride * traffic([_rounded(part.union(), stride) for part in of_shards], k_shards), share))
+        return _Shards(busiest, [stride * len(shard) for shard in k_shards], wanted)
+
+
+def _rounded(ranges: Ranges, stride: int) -> Ranges:
+    """A sampled key stands for the `stride` keys from it on, so a range that starts among those includes it."""
+    return Ranges(ranges.lo - ranges.lo % stride, ranges.hi).union() if stride > 1 else ranges
+
+
+def _with_best_chunks(workload: Workload, layout: Layout, shards: _Shards, head_chunks: int | None) -> Estimate:
+    routes = [(*choose_route(counts, shards.held, layout, workload.nodes), share) for counts, share in shards.wanted]
+    degree = layout.head_degree
+    if head_chunks:
+        counts = [head_chunks]
+    elif workload.lean:
+        # A chunk with part of a KV head sends that head again. Only Ulysses has so few, and such large chunks.
+        counts = [min(max((workload.heads if degree > 1 else workload.kv_heads) // degree, 1), MOST_CHUNKS)]
     else:
-        queries = keys = place(torch.stack([share * mask.work.double() for mask, share in masks]).sum(0), layout)
-    q_shards = [torch.cat([shard, queries.shared]) for shard in queries.shards(layout)]
-    k_shards = [shard.sort().values for shard in keys.shards(layout)]
-    busiest = fetched = 0.0
-    for (mask, share), (whole, _) in zip(masks, workload.masks, strict=True):
-        work = whole[::stride].work
-        busiest += share * stride * max(float(work[shard].sum()) for shard in q_shards)
-        fetched += share * stride * float(traffic([mask[shard].union() for shard in q_shards], k_shards).sum(0).max())
-    return busiest, fetched
+        counts = list(range(1, min(max(workload.kv_heads // degree, 1), MOST_CHUNKS) + 1))
+    estimates = [_estimate(workload, replace(layout, head_chunks=count), shards.busiest, routes) for count in counts]
+    tie = TIE * min(estimate.seconds for estimate in estimates)
+    return min((estimate for estimate in estimates if estimate.seconds <= tie), key=lambda estimate: estimate.memory)
 
 
-def _sampled(mask: Mask, stride: int) -> Mask:
-    """Every `stride`th query, over keys that each stand for `stride` of them. An empty range stays empty."""
-    terms = []
-    for term in mask[::stride].terms:
-        lo = term.lo // stride
-        terms.append(Ranges(lo, torch.where(term.hi > term.lo, (term.hi + stride - 1) // stride, lo)))
-    return Mask(tuple(terms))
-
-
-def _estimate(workload: Workload, layout: Layout, busiest: float, fetched: float) -> Estimate:
-    hardware, nodes = workload.hardware, workload.nodes
+def _estimate(workload: Workload, layout: Layout, busiest: float, routes: list[tuple[Route, Load, float]]) -> Estimate:
+    hardware, nodes, size = workload.hardware, workload.nodes, workload.element_size
     degree, shards = layout.head_degree, layout.sequence_degree
     chunks = split_heads(workload.heads, workload.kv_heads, degree, layout.head_chunks)
-    q_heads = max(sum(len(chunk[rank].q) for chunk in chunks) for rank in range(degree))
-    kv_heads = max(sum(len(chunk[rank].kv) for chunk in chunks) for rank in range(degree))
-    tokens, row = len(workload.masks[0][0]) / shards, workload.dim * workload.element_size
+    # The numbers in one token's q, and in its k and v together, on the busiest rank.
+    q = workload.dim * max(sum(len(chunk[rank].q) for chunk in chunks) for rank in range(degree))
+    kv = 2 * workload.dim * max(sum(len(chunk[rank].kv) for chunk in chunks) for rank in range(degree))
+    tokens = workload.tokens / shards
+    compute = busiest * q * 14 / hardware.flops  # 2 products forward, 5 backward
 
-    def bandwidth(peers: list[Sequence[int]]) -> float:
-        return hardware.node_bandwidth if all(len(set(p)) == 1 for p in peers) else hardware.network_bandwidth
+    ulysses_bytes = ulysses = 0.0
+    if degree > 1:
+        sets = [nodes[start : start + degree] for start in range(0, layout.size, degree)]
+        load = link_load((1 - torch.eye(degree, dtype=torch.float64)) * tokens / degree, sets)
+        row = (2 + workload.checkpointed) * (2 * q + kv) * size  # q, k, v and the output, or their gradients
+        ulysses_bytes, ulysses = load.received * row, hardware.seconds(load, row)
 
-    compute = busiest * q_heads * workload.dim * 14 / hardware.flops  # 2 products forward, 5 backward
-    trades = 2 + workload.checkpointed  # of q, k, v and the output, or of their gradients
-    traded = trades * tokens * (degree - 1) / degree * 2 * (q_heads + kv_heads) * row
-    gathered = 3 * fetched * kv_heads * 2 * row  # k and v go out twice, their gradients come back
-    trading = traded / bandwidth([nodes[start : start + degree] for start in range(0, layout.size, degree)])
-    gathering = gathered / bandwidth([nodes[start::degree] for start in range(degree)])
+    fetch_bytes = fetching = steps = held = 0.0
+    for route, load, share in routes:
+        # K and V go out twice. Their gradients come back, in fp32 if they are summed on the way.
+        row = kv * (2 * size + (max(size, FP32) if route in (Route.ALL_GATHER, Route.NEIGHBOURS) else size))
+        count = 0 if not load.received else shards - 1 if route in (Route.DIRECT, Route.NEIGHBOURS) else 1
+        fetch_bytes += share * load.received * row
+        fetching += share * hardware.seconds(load, row)
+        steps += share * count
+        held = max(held, load.received if count <= 1 else min(load.received, tokens))
 
-    steps = 0 if not fetched else shards - 1 if layout.fetch == "ring" else 1
-    merging = steps * 6 * tokens * q_heads * workload.dim * 4 / hardware.memory_bandwidth  # passes over fp32 sums
-    packing = (4 * traded + 2 * gathered) / hardware.memory_bandwidth  # a copy into a buffer, and for trades out of one
-    collectives = len(chunks) * (4 * (degree > 1) + 3 * steps)
+    merging = steps * 6 * tokens * q * FP32 / hardware.memory_bandwidth  # passes over fp32 sums
+    packing = (4 * ulysses_bytes + 2 * fetch_bytes) / hardware.memory_bandwidth  # copies into buffers and out of them
+    latency = len(chunks) * (4 * (degree > 1) + 3 * steps) * hardware.latency
     hidden = 0.0
     if hardware.overlaps:
-        # Chunks hide all transfers but the first. A fetch also hides behind the block before it.
-        pipelined = 1 - 1 / len(chunks)
-        behind_blocks = compute * steps / shards
-        hidden = min(compute, pipelined * trading + max(pipelined * gathering, min(gathering, behind_blocks)))
+        # Chunks hide all their all-to-alls but the first. A fetch hides behind the block before it.
+        hidden = min(
+            compute, layout.overlap * (1 - 1 / len(chunks)) * ulysses + min(fetching, compute * steps / shards)
+        )
+    seconds = compute + ulysses + fetching - hidden + merging + packing + latency
 
-    mean = sum(share * float(mask.work.sum()) for mask, share in workload.masks) * workload.heads / layout.size
-    seconds = compute + trading + gathering - hidden + merging + packing + collectives * hardware.latency
-    return Estimate(layout, seconds, busiest * q_heads / mean if mean else 1.0, traded + gathered)
+    exchanged = tokens * (3 * q + kv) * size * (degree > 1) * (2 if layout.overlap and len(chunks) > 1 else 1)
+    memory = (exchanged + tokens * (q + kv) * FP32 + held * kv * (3 * size + FP32)) / len(chunks)
+    mean = workload.scores * workload.heads * workload.dim / layout.size
+    return Estimate(layout, seconds, busiest * q / mean if mean else 1.0, ulysses_bytes + fetch_bytes, memory)

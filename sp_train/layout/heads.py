@@ -1,6 +1,7 @@
 """Which rank computes which heads."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import pairwise
 from math import gcd
 
@@ -21,7 +22,7 @@ class Heads:
     def kv(self) -> range:
         return range(self.q_start // self.group, -(-self.q_end // self.group)) if self.q else range(0)
 
-    @property
+    @cached_property
     def expansion(self) -> list[int] | None:
         """Kernels want equally many query heads per KV head. Where a cut spoils that: the KV heads to hand them."""
         shares = [min(self.q_end, (h + 1) * self.group) - max(self.q_start, h * self.group) for h in self.kv]
@@ -35,6 +36,7 @@ class Heads:
         return [Heads(start, end, self.group) for start, end in pairwise(cuts)]
 
 
+@cache
 def split_heads(heads: int, kv_heads: int, ranks: int, chunks: int = 1) -> tuple[tuple[Heads, ...], ...]:
     """`[chunk][rank]`: each rank's heads, in chunks that travel one after the other. No chunk is empty on all ranks."""
     shares = Heads(0, heads, heads // kv_heads).split(ranks)

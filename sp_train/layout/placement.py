@@ -1,6 +1,7 @@
 """Which rank holds which tokens."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -18,13 +19,14 @@ SMALLEST_PIECE = 16  # tokens
 class Layout:
     """A group as a grid. Rank `s * head_degree + u` computes part `u` of the heads for shard `s` of the sequence.
 
-    The ranks of a shard trade tokens for heads (Ulysses). The shards fetch each other's keys, in one step or in a ring.
+    The ranks of a shard run Ulysses among themselves. The shards exchange their keys, in one step or in a ring.
     """
 
     head_degree: int
     sequence_degree: int
     fetch: Literal["allgather", "ring"] = "allgather"
     head_chunks: int = 1
+    overlap: bool = True  # whether a chunk of heads travels while the one before is computed, which takes more memory
 
     @property
     def size(self) -> int:
@@ -43,12 +45,12 @@ class Placement:
     owned: tuple[Tensor, ...]
     shared: Tensor = torch.empty(0, dtype=torch.int64)  # noqa: RUF009
 
-    @property
+    @cached_property
     def counts(self) -> list[int]:
         return [len(positions) for positions in self.owned]
 
     def shards(self, layout: Layout) -> list[Tensor]:
-        """Each shard's own rows, in the order in which its ranks hold them after trading tokens for heads."""
+        """Each shard's own rows, in the order in which its ranks hold them after the all-to-all of Ulysses."""
         degree = layout.head_degree
         return [torch.cat(self.owned[start : start + degree]) for start in range(0, layout.size, degree)]
 
@@ -60,7 +62,7 @@ def place(work: Tensor, layout: Layout) -> Placement:
 
 
 def balance(work: Tensor, shards: int) -> list[Tensor]:
-    """Cuts the sequence into equal pieces and deals them out, in as few pieces as balance the work.
+    """Cuts the sequence into equal pieces and assigns them to the shards, in as few pieces as balance it.
 
     One piece a shard is contiguous placement, which suits windows and short documents. Two, on one causal document,
     is head-and-tail (zigzag) placement. Long-tailed packed documents take more.

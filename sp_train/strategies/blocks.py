@@ -11,6 +11,7 @@ from sp_train.layout.calls import KernelCall
 from sp_train.layout.heads import Heads
 from sp_train.layout.plan import Block
 from sp_train.layout.rows import Rows
+from sp_train.profiling import stage
 
 # (query positions, key positions, query heads) -> what to add to those scores. The positions are host tensors.
 PositionBias = Callable[[Tensor, Tensor, range], Tensor]
@@ -65,9 +66,11 @@ class BlockAttention:
         result = so_far
         for call in block.calls if self.heads.q else ():
             rows = call.queries
-            part = self.kernel.forward(*self._inputs(q, k, v, call), call.segments, self._scores(block, call))
+            with stage("kernel"):
+                part = self.kernel.forward(*self._inputs(q, k, v, call), call.segments, self._scores(block, call))
             if result is not None and (so_far is not None or call.merges):
-                part = self.kernel.merge(*map(rows.take, result), *part)
+                with stage("merge"):
+                    part = self.kernel.merge(rows.take(result[0]), rows.take(result[1]), *part)
                 if not rows.is_all(len(q)):
                     result = result[0].to(part[0].dtype), result[1]
             if rows.is_all(len(q)):
@@ -86,11 +89,12 @@ class BlockAttention:
         for call in block.calls if self.heads.q else ():
             rows = call.queries
             arguments = rows.take(dout), *self._inputs(q, k, v, call), rows.take(out), rows.take(lse), call.segments
-            if (total := dq.view(rows)) is not None:
-                part_dk, part_dv = self.kernel.add_backward(total, *arguments, self._scores(block, call))
-            else:
-                part_dq, part_dk, part_dv = self.kernel.backward(*arguments, self._scores(block, call))
-                dq.add(rows, part_dq)
+            with stage("kernel"):
+                if (total := dq.view(rows)) is not None:
+                    part_dk, part_dv = self.kernel.add_backward(total, *arguments, self._scores(block, call))
+                else:
+                    part_dq, part_dk, part_dv = self.kernel.backward(*arguments, self._scores(block, call))
+                    dq.add(rows, part_dq)
             dk.add(call.keys, self._contract(part_dk))
             dv.add(call.keys, self._contract(part_dv))
         return dk, dv

@@ -1,8 +1,7 @@
-"""Sharded attention as one autograd function: trade tokens for heads, attend across the shards, trade back."""
+"""Sharded attention as one autograd function: Ulysses over the heads, and inside it a ring over the sequence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +10,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sp_train.comm.groups import Group
-from sp_train.comm.transfers import OneAhead, Pending
 from sp_train.kernels import Kernel, Scores, select_kernel
-from sp_train.layout.heads import split_heads
+from sp_train.layout.heads import Heads
 from sp_train.layout.plan import Plan
 from sp_train.strategies.blocks import BlockAttention, PositionBias, precise
-from sp_train.strategies.shard import ShardAttention
-from sp_train.strategies.ulysses import HeadTrade, Side
+from sp_train.strategies.ring import ring_backward, ring_forward
+from sp_train.strategies.ulysses import Ulysses
 
 
 @dataclass
@@ -56,132 +54,93 @@ def attend(
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     if scores.dropout:
-        # Drawn on the host, which checkpointing rewinds. `who` parts ranks that were seeded alike.
-        who = group.index if group.handle is None else dist.get_rank()
-        scores = replace(scores, seed=hash((int(torch.randint(2**62, (), device="cpu")), who)))
+        # Drawn on the host, which checkpointing rewinds. The rank is mixed in, so that ranks with the same seed get
+        # different dropout masks.
+        rank = dist.get_rank() if isinstance(group.handle, dist.ProcessGroup) else group.index * group.size + group.rank
+        scores = replace(scores, seed=hash((int(torch.randint(2**62, (), device="cpu")), rank)))
     needs = scores if bias is None else replace(scores, bias=lambda q_rows, k_rows: torch.zeros(()))
-    job = _Job(plan, group, select_kernel(q, v, needs, kernel), scores, bias, q.shape[1], k.shape[1])
+    ulysses = Ulysses(plan, group, q.shape[1], k.shape[1])
+    setup = _Setup(plan, group, ulysses, select_kernel(q, v, needs, kernel), scores, bias)
     with torch.autocast(q.device.type, enabled=False):
-        return _Attention.apply(q, k, v, sinks, job, kept)
+        return _Attention.apply(q, k, v, sinks, setup, kept)
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Setup:
+    """What forward and backward of one call share."""
+
     plan: Plan
     group: Group
+    ulysses: Ulysses
     kernel: Kernel
     scores: Scores
     bias: PositionBias | None
-    heads: int
-    kv_heads: int
 
-    def trades(self) -> list[HeadTrade]:
-        layout = self.plan.layout
-        chunks = split_heads(self.heads, self.kv_heads, layout.head_degree, layout.head_chunks)
-        return [HeadTrade(self.plan, chunk, self.group) for chunk in chunks]
-
-    def begin(self, trade: HeadTrade, tensors: Sequence[Tensor]) -> tuple[ShardAttention, Sequence[Tensor]]:
-        """Starts on the chunk whose q, k and v lead `tensors`, and hands back the others."""
-        attention = BlockAttention(self.kernel, self.scores, trade.heads, self.plan.shard_queries, self.bias)
-        return ShardAttention(attention, self.plan, self.group, *tensors[:3]), tensors[3:]
+    def blocks(self, heads: Heads) -> BlockAttention:
+        return BlockAttention(self.kernel, self.scores, heads, self.plan.shard_queries, self.bias)
 
 
 class _Attention(torch.autograd.Function):
-    """Ulysses makes two collectives each way. Without `kept`, backward reuses the traded q, k, v and out.
+    """Ulysses makes two all-to-alls each way. Without `kept`, backward reuses the exchanged q, k, v and output.
 
     With `kept`, recomputation has only made this rank's q, k and v again, so they travel with the output's gradient.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, job: _Job, kept: SavedAttention | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, setup: _Setup, kept: SavedAttention | None
     ) -> Tensor:
-        ctx.job, ctx.shapes = job, (q.shape, k.shape, v.shape)
-        ctx.traded = kept is None and job.plan.layout.head_degree > 1
-        traded: list[Tensor] = []
+        ctx.setup, ctx.shapes = setup, (q.shape, k.shape, v.shape)
+        ctx.saves_exchanged = kept is None and setup.plan.layout.head_degree > 1
+        lses: list[Tensor] = []
+        exchanged: list[Tensor] = []
+
+        def compute(chunk: int, heads: Heads, inputs: Sequence[Tensor]) -> list[Tensor]:
+            out, lse = ring_forward(setup.blocks(heads), setup.plan, setup.group, *inputs)
+            if sinks is not None:
+                out, lse = _with_sinks(out, lse, sinks[heads.q_start : heads.q_end])
+            out = out.to(q.dtype)
+            lses.append(lse.nan_to_num(nan=torch.nan, neginf=0.0))  # a row with no keys has no gradient anyway
+            if ctx.saves_exchanged and any(ctx.needs_input_grad):
+                exchanged.extend([*inputs, out])
+            return [out]
+
         if kept is not None and kept.tensors:
             out, *lses = kept.pop(q.device)
         else:
-            out, lses = _forward(job, q, k, v, sinks, traded if ctx.traded and any(ctx.needs_input_grad) else None)
+            shape = *q.shape[:2], v.shape[2]
+            (out,) = setup.ulysses.run([(q, "q"), (k, "kv"), (v, "kv")], compute, [(shape, "out")])
             if kept is not None:
                 kept.put([out, *lses])
-        ctx.save_for_backward(sinks, *lses, *(traded if ctx.traded else (q, k, v, out)))
+        ctx.save_for_backward(sinks, *lses, *(exchanged if ctx.saves_exchanged else (q, k, v, out)))
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        job, trades = ctx.job, ctx.job.trades()
+        setup, chunks = ctx.setup, len(ctx.setup.ulysses.chunks)
         sinks, *saved = ctx.saved_tensors
-        lses, saved = saved[: len(trades)], saved[len(trades) :]
-
-        def arrive(chunk: int, trade: HeadTrade) -> Pending[tuple[ShardAttention, Sequence[Tensor]]]:
-            if ctx.traded:
-                held, parts = saved[4 * chunk : 4 * chunk + 4], []
-            else:
-                held, parts = [], list(zip(saved, (trade.q, trade.kv, trade.kv, trade.q), strict=True))
-            return trade.to_heads(*parts, (dout, trade.out)).then(lambda got: job.begin(trade, [*held, *got]))
-
-        grads = _Homecoming(trades, ctx.shapes, dout)
+        lses, saved = saved[:chunks], saved[chunks:]
         dsinks = None if sinks is None else torch.zeros_like(sinks, dtype=precise(sinks.dtype))
-        arrivals = OneAhead(arrive(chunk, trade) for chunk, trade in enumerate(trades))
-        latest: Pending[None] = Pending.ready(None)
+
+        def compute(chunk: int, heads: Heads, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            dout, lse = inputs[0], lses[chunk]
+            q, k, v, out = saved[4 * chunk : 4 * chunk + 4] if ctx.saves_exchanged else inputs[1:]
+            if dsinks is not None:
+                own = slice(heads.q_start, heads.q_end)
+                pull = torch.linalg.vecdot(out.to(lse.dtype), dout.to(lse.dtype))
+                dsinks[own] = -((sinks[own] - lse).exp() * pull).sum(0)
+            return ring_backward(setup.blocks(heads), setup.plan, setup.group, dout, q, k, v, out, lse)
+
+        # All that backward reads of a shared output is its own heads, so that is sliced as q is.
+        again = [] if ctx.saves_exchanged else zip(saved, ("q", "kv", "kv", "q"), strict=True)
+        outputs = list(zip(ctx.shapes, ("q", "kv", "kv"), strict=True))
         with torch.autocast(dout.device.type, enabled=False):
-            for trade, lse, (shard, (out, chunk_dout)) in zip(trades, lses, arrivals, strict=True):
-                if sinks is not None and dsinks is not None:
-                    heads = slice(trade.heads.q_start, trade.heads.q_end)
-                    pull = torch.linalg.vecdot(out.to(lse.dtype), chunk_dout.to(lse.dtype))
-                    dsinks[heads] = -((sinks[heads] - lse).exp() * pull).sum(0)
-                send = partial(grads.send, trade, (trade.q, trade.kv, trade.kv))
-                latest, earlier = shard.backward(chunk_dout, out, lse).then(send), latest
-                earlier.wait()
-        latest.wait()
-        return *grads.wait(), dsinks, None, None
+            grads = setup.ulysses.run([(dout, "out"), *again], compute, outputs)
+        return *grads, dsinks, None, None
 
 
-def _forward(
-    job: _Job, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, traded: list[Tensor] | None
-) -> tuple[Tensor, list[Tensor]]:
-    """Returns the output and each chunk's `lse`, and appends each chunk's q, k, v and output to `traded`."""
-    trades = job.trades()
-
-    def arrive(trade: HeadTrade) -> Pending[ShardAttention]:
-        return trade.to_heads((q, trade.q), (k, trade.kv), (v, trade.kv)).then(lambda got: job.begin(trade, got)[0])
-
-    output, lses = _Homecoming(trades, [(*q.shape[:2], v.shape[2])], q), []
-    for trade, shard in zip(trades, OneAhead(map(arrive, trades)), strict=True):
-        out, lse = shard.forward()
-        if sinks is not None:  # a sink is one more key, whose value is zero
-            sink = sinks[trade.heads.q_start : trade.heads.q_end].to(lse.dtype).expand_as(lse)
-            with_sink = torch.logaddexp(lse, sink)
-            out, lse = out * (lse - with_sink.nan_to_num(neginf=0.0)).exp().unsqueeze(-1), with_sink
-        out = out.to(q.dtype)
-        lses.append(lse.nan_to_num(nan=torch.nan, neginf=0.0))  # a row with no keys has no gradient, whatever its lse
-        if traded is not None:
-            traded += [shard.q, shard.k, shard.v, out]
-        output.send(trade, [trade.out], [out])
-    return next(output.wait()), lses
-
-
-class _Homecoming:
-    """Collects each chunk's results on the ranks that own the tokens, while the next chunk is computed."""
-
-    def __init__(self, trades: list[HeadTrade], shapes: Sequence[Sequence[int]], like: Tensor) -> None:
-        self.whole = len(trades) == 1 and len(trades[0].peers) == 1  # nothing to trade and nothing to join
-        self.shapes, self.like = shapes, like
-        self.totals: list[Tensor] = []
-        self.pending: Pending[None] = Pending.ready(None)
-
-    def send(self, trade: HeadTrade, sides: Sequence[Side], results: Sequence[Tensor]) -> None:
-        if self.whole:
-            self.totals = list(results)
-            return
-        if not self.totals:  # only the gradients of K and V have several terms
-            dtypes = [precise(self.like.dtype) if side is trade.kv else self.like.dtype for side in sides]
-            self.totals = [self.like.new_zeros(s, dtype=dtype) for s, dtype in zip(self.shapes, dtypes, strict=True)]
-        self.pending.wait()
-        self.pending = trade.to_tokens(self.totals, *zip(results, sides, strict=True))
-
-    def wait(self) -> Iterator[Tensor]:
-        self.pending.wait()
-        return (total.to(self.like.dtype) for total in self.totals)
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A head's sink is one more key, whose value is zero."""
+    with_sink = torch.logaddexp(lse, sinks.to(lse.dtype).expand_as(lse))
+    return out * (lse - with_sink.nan_to_num(neginf=0.0)).exp().unsqueeze(-1), with_sink

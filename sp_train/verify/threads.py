@@ -47,7 +47,16 @@ class _Wire:
         result.copy_(torch.cat(self._exchange(rows.split(send))))
         return self
 
-    alltoall_base = all_to_all_single  # its name in older releases of torch
+    def all_gather_single(self, result: Tensor, rows: Tensor, _: Any) -> "_Wire":
+        result.copy_(torch.cat(self._exchange([rows] * len(self.outgoing))))
+        return self
+
+    def reduce_scatter_single(self, result: Tensor, rows: Tensor, _: Any) -> "_Wire":
+        result.copy_(torch.stack(self._exchange(rows.tensor_split(len(self.outgoing)))).sum(0))
+        return self
+
+    # Their names in older releases of torch.
+    alltoall_base, _allgather_base, _reduce_scatter_base = all_to_all_single, all_gather_single, reduce_scatter_single
 
     def allreduce(self, tensors: list[Tensor], _: Any) -> "_Wire":
         tensors[0].copy_(torch.stack(self._exchange(tensors * len(self.outgoing))).sum(0))
@@ -70,7 +79,7 @@ def simulate(size: int, function: Callable[[Group], T]) -> list[T]:
         wire: Any = _Wire(rank, queues)
         try:
             if device.type != "cpu":  # or this thread would wake device 0
-                getattr(torch, device.type).set_device(device)
+                torch.accelerator.set_device_index(device)
             return function(Group(wire, rank, (0,) * size))
         finally:
             wire.close()

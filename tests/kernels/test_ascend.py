@@ -78,18 +78,20 @@ def test_refusals(npu, dtype, dim, options, reason):
 
 
 def test_device_choice_and_memory_figures_leave_cuda_alone(monkeypatch):
-    npu = SimpleNamespace(is_available=lambda: True, max_memory_allocated=lambda: 123, synchronize=lambda: None)
-    monkeypatch.setattr(torch, "npu", npu, raising=False)
+    npu, waited = SimpleNamespace(type="npu"), []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: npu)
+    monkeypatch.setattr(torch.accelerator, "synchronize", waited.append)
+    monkeypatch.setattr(torch, "npu", SimpleNamespace(max_memory_allocated=lambda device: 123), raising=False)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
     with no_torch_cuda():
-        assert (device.device_type(), device.backend_name(), device.peak_memory()) == ("npu", "hccl", 123)
-        device.synchronize()
+        assert (device.device_type(), device.backend_name(), device.peak_memory(npu)) == ("npu", "hccl", 123)
+        device.synchronize(npu)
+    assert waited == [npu]
 
 
-def test_the_watch_on_cuda_sees_a_use(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
+def test_the_watch_on_cuda_sees_a_use():
     with pytest.raises(AssertionError, match="is_available"), no_torch_cuda():
-        device.device_type()
+        eval("torch.cuda.is_available()", {"__name__": "sp_train.anywhere", "torch": torch})
 
 
 class TestTheEmulatorKeepsTheTraps:

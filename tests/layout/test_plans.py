@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sp_train.layout.heads import split_heads
 from sp_train.layout.placement import Layout, place
-from sp_train.layout.plan import make_plan
+from sp_train.layout.plan import UNUSED, make_plan
 from sp_train.layout.ranges import banded
 from tests.layout.test_masks import dense, masks, scores_computed, seeded
 
@@ -33,7 +33,7 @@ def causal_packing(kind, seed=0, tokens=TOKENS):
 
 def work_of(plan):
     """The scores that a plan's kernel calls compute, for one head."""
-    calls = [call for block in (plan.local, *(fetch.block for fetch in plan.fetches)) for call in block.calls]
+    calls = [call for block in plan.blocks for call in block.calls]
     return sum(int(banded(s.cu_q, s.cu_k, s.left, s.right).work.sum()) for s in (call.segments for call in calls))
 
 
@@ -74,20 +74,26 @@ def test_plans_compute_each_score_once_and_move_only_keys_that_are_seen(mask_and
     plans = [make_plan(mask, q_places, k_places, layout, shard * degree) for shard in range(shards)]
     total = torch.zeros(len(mask), keys, dtype=torch.int64)
     for plan in plans:
-        for block in (plan.local, *(step.block for step in plan.fetches)):
+        for block in plan.blocks:
             counts = scores_computed(block.calls, len(plan.shard_queries), len(block.keys))
-            total[plan.shard_queries[:, None], block.keys] += counts
-            assert block is plan.local or counts.any(0).all()
+            used = block.keys != UNUSED
+            assert not counts[:, ~used].any()
+            total[plan.shard_queries[:, None], block.keys[used]] += counts[:, used]
+            assert block is plan.local or counts[:, used].any(0).all()
     assert torch.equal(total, dense(mask, keys).long())
 
     for steps in zip(*(plan.fetches for plan in plans), strict=True):
-        sent = [
-            plan.local.keys[step.send.index].split(step.send_counts) for plan, step in zip(plans, steps, strict=True)
-        ]
+        sent = [plan.local.keys[step.send.index] for plan, step in zip(plans, steps, strict=True)]
         for reader, step in enumerate(steps):
-            assert torch.equal(torch.cat([pieces[reader] for pieces in sent]), step.block.keys)
-            assert step.receive_counts == [len(pieces[reader]) for pieces in sent]
-            assert fetch != "ring" or sum(map(bool, step.receive_counts)) <= 1  # a ring holds one other shard's keys
+            if step.distance:  # a ring holds one other shard's keys
+                pieces = [sent[reader - step.distance]]
+            elif step.split_sizes:
+                pieces = [keys.split(other.split_sizes[0])[reader] for keys, other in zip(sent, steps, strict=True)]
+                assert step.split_sizes[1] == list(map(len, pieces))
+            else:
+                pieces = sent[:reader] + sent[reader + 1 :]
+            assert bool(step.distance) == (fetch == "ring")
+            assert torch.equal(torch.cat(pieces), step.block.keys[step.block.keys != UNUSED])
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (9, 3), (32, 8), (3, 1), (1, 1), (40, 40)])

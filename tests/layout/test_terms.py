@@ -36,7 +36,7 @@ def pages(count, image, text, window=None):
 
 
 def calls_of(plan):
-    return [call for block in (plan.local, *(fetch.block for fetch in plan.fetches)) for call in block.calls]
+    return [call for block in plan.blocks for call in block.calls]
 
 
 @pytest.mark.parametrize("window", [None, 1023])

@@ -14,6 +14,8 @@ COLLECTIVES = {
     "all_to_all": ("input_tensor_list", "output_tensor_list"),
     "all_gather": ("tensor", "tensor_list"),
     "all_gather_into_tensor": ("input_tensor", "output_tensor"),
+    "all_gather_single": ("input_tensor", "output_tensor"),
+    "reduce_scatter_single": ("input", "output"),
     "reduce_scatter": ("input_list", "output"),
     "reduce_scatter_tensor": ("input", "output"),
     "all_reduce": ("tensor", "tensor"),
@@ -21,7 +23,7 @@ COLLECTIVES = {
     "reduce": ("tensor", "tensor"),
     "send": ("tensor", None),
     "recv": (None, "tensor"),
-    "batch_isend_irecv": (None, None),
+    "batch_isend_irecv": ("p2p_op_list", "p2p_op_list"),
     "all_gather_object": (None, None),
     "broadcast_object_list": (None, None),
     "barrier": (None, None),
@@ -76,14 +78,20 @@ def count_traffic():
         def collective(*args, **kwargs):
             arguments = signature.bind(*args, **kwargs).arguments
             sent, received = (_tensors(arguments.get(key)) for key in COLLECTIVES[name])
+            if name == "batch_isend_irecv":
+                sent, received = ([op.tensor for op in sent if op.op is way] for way in (dist.isend, dist.irecv))
             dtype = next((x.dtype for x in sent + received), None)
-            traffic.calls.append(Collective(name, dtype, *(sum(x.nbytes for x in side) for side in (sent, received))))
+            # A ring step with nothing to send sends one number in place of its rows.
+            sizes = [sum(x.nbytes for x in side if x.ndim > 1 or "isend" not in name) for side in (sent, received)]
+            if name.startswith("all_gather"):
+                sizes[1] -= sizes[0]  # its own part
+            traffic.calls.append(Collective(name, dtype, *sizes))
             return original(*args, **kwargs)
 
         return collective
 
     with ExitStack() as stack:
-        for name in COLLECTIVES:
+        for name in COLLECTIVES.keys() & vars(dist).keys():
             stack.enter_context(patch.object(dist, name, counted(name, getattr(dist, name))))
         yield traffic
 
