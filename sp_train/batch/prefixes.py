@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,9 +107,9 @@ def _pays(shares: list[tuple[int, int]], tokens: int) -> bool:
 
 def _share(features: Tensor, cu_seqlens: Tensor, joined: Tensor | None) -> list[tuple[int, int]]:
     """The documents in depth-first order, each with how many tokens it takes from the one before."""
-    values, spans = features.contiguous().numpy(), list(pairwise(cu_seqlens.tolist()))
-    documents = [values[start:end] for start, end in spans]
-    order = sorted(range(len(documents)), key=lambda index: documents[index].tobytes())
+    spans = list(pairwise(cu_seqlens.tolist()))
+    documents = [features[start:end] for start, end in spans]
+    order = sorted(range(len(documents)), key=lambda index: documents[index].numpy().tobytes())
     common = [_common_length(documents[first], documents[second]) for first, second in pairwise(order)]
     if joined is not None:
         block_start = torch.arange(len(joined)).masked_fill(joined, 0).cummax(0).values
@@ -121,9 +120,9 @@ def _share(features: Tensor, cu_seqlens: Tensor, joined: Tensor | None) -> list[
     return [(order[index], shared) for index, shared in _depth_first(common)]
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def _common_length(first: Tensor, second: Tensor) -> int:
     length = min(len(first), len(second))
-    differs = (first[:length] != second[:length]).ravel()
+    differs = (first[:length].numpy() != second[:length].numpy()).ravel()  # NumPy's argmax stops at the first
     return int(differs.argmax()) // first.shape[1] if differs.any() else length
 
 
