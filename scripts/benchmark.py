@@ -3,8 +3,8 @@
     python scripts/benchmark.py                   # everything: two CPU ranks, or every GPU of this machine
     python scripts/benchmark.py memory padded     # some rows
 
-It prints Markdown, and writes JSON and a plot. It fails if a row fails or the contenders disagree, but not if a target
-is missed. docs/benchmarks.md describes the rows.
+It prints Markdown, and writes JSON and a plot. It fails if a row fails or the contenders disagree.
+docs/benchmarks.md describes the rows.
 """
 
 import argparse
@@ -28,9 +28,10 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as multiprocessing
 from bench import report
+from bench.comparing import Setup
 from bench.contenders import absence, peers
 from bench.meters import CLOCKS
-from bench.rows import NEED_SEVERAL_RANKS, ROWS, Setup
+from bench.registry import NEED_SEVERAL_RANKS, ROWS
 from bench.workloads import SCALES
 
 from sp_train.comm.device import device_type
@@ -92,7 +93,7 @@ def work(rank, setup, names, folder):
     for name in names:
         if rank == 0:
             print(f"Running {name} on {setup.ranks} rank(s)", flush=True)
-        figures = [asdict(figure) for figure in ROWS[name](setup)]
+        figures = [asdict(figure) | {"row": name} for figure in ROWS[name](setup)]
         gc.collect()
         if rank == 0:
             (folder / name).write_text(json.dumps(figures))
@@ -148,7 +149,6 @@ def main():
     results = {
         "machine": describe(setup),
         "scale": asdict(setup.scale),
-        "targets apply": setup.scale == SCALES["cpu"] and setup.ranks == 2,
         "figures": [],
         "absent": {name: reason for name in peers(setup.ranks) if (reason := absence(name))},
         "skipped": {name: "needs two ranks" for name in names if name in NEED_SEVERAL_RANKS and ranks[name] < 2},

@@ -13,9 +13,13 @@ os.environ.update(DS_ACCELERATOR="cpu", PYTORCH_NVML_BASED_CUDA_CHECK="1")
 # With more ranks than cores, gloo's thread preempts the one that holds its lock and then spins. This policy stops that.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-# What sp_train keeps on disk, such as the check of a data set, stays out of the home folder.
+# What sp_train keeps on disk, such as the check of a data set, stays out of the home folder. Models stay in it.
 if "SP_TRAIN_TEST_CACHE" not in os.environ:
     os.environ["SP_TRAIN_TEST_CACHE"] = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="sp-train-tests-")
+    os.environ.setdefault(
+        "HF_HOME", os.path.join(os.getenv("XDG_CACHE_HOME", os.path.expanduser("~/.cache")), "huggingface")
+    )
+    os.environ["XDG_CACHE_HOME"] = os.environ["SP_TRAIN_TEST_CACHE"]
     atexit.register(shutil.rmtree, os.environ["SP_TRAIN_TEST_CACHE"], ignore_errors=True)
 if datasets := sys.modules.get("datasets"):  # a plugin has imported it already
     datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]

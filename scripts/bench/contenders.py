@@ -19,7 +19,7 @@ from sp_train.memory.tiles import tile_tokens
 from .workloads import IGNORED, build
 
 OURS, STOCK, DEEPSPEED, TILED, RINGMASTER = "sp_train", "stock sdpa", "DeepSpeed", "DeepSpeed, tiled", "ringmaster"
-UNKEPT = "sp_train, keep_attention off"
+UNKEPT, UNSHARED = "sp_train, keep_attention off", "sp_train, share_prefixes off"
 ULYSSES = "deepspeed.runtime.sequence_parallel.ulysses_sp"
 MODULES = {DEEPSPEED: ULYSSES, TILED: ULYSSES, RINGMASTER: "ringmaster"}
 

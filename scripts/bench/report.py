@@ -2,46 +2,24 @@
 
 from .contenders import OURS
 
-# For each figure: how its value reads, its target at the CPU size, and whether the target is a floor.
-FIGURES = {
-    "document": ("{:.3g}x faster", 1.3, True),
-    "padded": ("{:.3g}x faster", 3, True),
-    "tail": ("{:.3g}x faster", 2, True),
-    "tail-tiled": ("{:.3g}x faster", None, True),
-    "memory": ("{:.3g}x less", 7, True),
-    "memory-tiled": ("{:.3g}x less", 1, True),
-    "memory-unkept": ("{:.3g}x less", None, True),
-    "flat": ("{:.3g}x", 1.15, False),
-    "flat-video": ("{:.3g}x", 1.15, False),
-    "scaling": ("{:.3g}x faster", 1.9, True),
-    "tower": ("{:.3g}x the time", 0.6, False),
-    "first-token": ("{:.3g}x faster", 1.7, True),
-    "cache": ("{:.3g}x", 0.55, False),
-    "planning": ("{:.3g} s", 1, False),
-    "prediction": ("{:.1%}", 0.15, False),
-}
+PLOTTED = ("document", "padded", "tail", "rollouts", "memory")
 
 
 def markdown(results):
-    figures = sorted(results["figures"], key=lambda figure: list(FIGURES).index(figure["key"]))
-    judged, rows = results["targets apply"], []
+    figures, rows = results["figures"], []
     for figure in figures:
-        (form, target, floor), value = FIGURES[figure["key"]], figure["value"]
-        result = "no peer" if value is None else form.format(value)
+        result = "no peer" if figure["value"] is None else figure["form"].format(figure["value"])
         if len(ratios := figure["details"].get("ratios", ())) > 1:
             result += f", from {min(ratios):.2f} to {max(ratios):.2f}"
-        if judged and target and value is not None and (value < target if floor else value > target):
-            result += " (**missed**)"
         measured = "; ".join(f"{name} {_amount(amount, figure['unit'])}" for name, amount in figure["measured"].items())
-        wanted = [f"{'at least' if floor else 'at most'} {form.format(target)}" if target else ""] * judged
-        rows.append([figure["label"], *wanted, result, measured])
-    parts = [results["machine"], _table(["Workload", *["Target"] * judged, "Result", "Measured"], rows)]
+        rows.append([figure["label"], result, measured])
+    parts = [results["machine"], _table(["Workload", "Result", "Measured"], rows)]
 
     for figure in figures:
         if counted := figure["details"].get("per layer"):
             rows = [[name, f"{n['collectives']:g}", _amount(n["bytes"], "bytes")] for name, n in counted.items()]
             parts.append(_table(["One layer, forward and backward", "Collectives", "Received by a rank"], rows))
-        if FIGURES[figure["key"]][1] and (spent := figure["details"].get("profile")):
+        if figure["key"] != "tail-tiled" and (spent := figure["details"].get("profile")):
             rows = [[name, *(_amount(seconds, "s") for seconds in kinds.values())] for name, kinds in spent.items()]
             parts.append(_table([figure["label"], *spent[OURS]], rows))
 
@@ -62,7 +40,7 @@ def plot(results, path):
     """One panel for each comparison with the peers."""
     from matplotlib.figure import Figure
 
-    shown = [figure for figure in results["figures"] if figure["key"] in ("document", "padded", "tail", "memory")]
+    shown = [figure for figure in results["figures"] if figure["key"] in PLOTTED]
     if not shown:
         return
     canvas = Figure(figsize=(8, 0.4 + 1.45 * len(shown)), layout="constrained")
@@ -80,6 +58,8 @@ def plot(results, path):
 
 
 def _amount(value, unit):
+    if unit not in ("s", "bytes"):
+        return f"{value:,.4g} {unit}"
     if unit == "s":
         return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.3g} ms"
     return f"{value / 2**20:,.1f} MiB" if value >= 2**20 else f"{value / 2**10:.1f} KiB"

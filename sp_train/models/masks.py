@@ -55,7 +55,7 @@ def sharded_mask(
         except UnsupportedModelError as error:  # models also make masks that no layer uses, such as a window of 0
             return ShardedMask(context, None, refusal=str(error))
         placement, group = partition.placement, partition.group
-        return ShardedMask(context, make_plan(mask, placement, placement, partition.layout, group.rank))
+        return ShardedMask(context, make_plan(mask, placement, placement, partition.layout, group.rank, group.nodes))
 
 
 def read_ranges(mask_function: MaskFunction, unpadded: UnpaddedBatch, device: torch.device) -> Ranges:

@@ -56,7 +56,7 @@ def traffic_of_a_step():
             generated(model, prompt([9, 30]), new)
         counts.append(traffic)
     step = counts[1].data[len(counts[0].data) :]
-    each = 4 * 2 * config.num_attention_heads * (config.head_dim + 1) * 4  # ranks, rows, heads, out and lse, fp32
+    each = 3 * 2 * config.num_attention_heads * (config.head_dim + 1) * 4  # ranks, rows, heads, out and lse, fp32
     assert [(call.dtype, call.received) for call in step] == [(torch.float32, each)] * config.num_hidden_layers
     assert len(counts[1].metadata) - len(counts[0].metadata) == 1  # the first rank's tokens
 

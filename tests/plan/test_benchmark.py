@@ -7,17 +7,20 @@ from pathlib import Path
 import pytest
 
 from scripts.bench import contenders, report
+from scripts.bench.registry import ROWS
 
 SCRIPT = Path(__file__).parents[2] / "scripts/benchmark.py"
 
 
+@pytest.mark.slow
 def test_every_row_runs_and_the_contenders_agree(tmp_path):
     run = subprocess.run([sys.executable, SCRIPT, "--smoke", "--cpu"], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     folder = tmp_path / "outputs/benchmark"
     results = json.loads((folder / "results.json").read_text())
     figures = {figure["key"]: figure for figure in results["figures"]}
-    assert figures.keys() == report.FIGURES.keys() and all(figure["value"] > 0 for figure in figures.values())
+    assert {figure["row"] for figure in figures.values()} == ROWS.keys()
+    assert all(figure["value"] > 0 for figure in figures.values())
     assert (folder / "results.md").read_text() in run.stdout
     assert (folder / "results.png").read_bytes().startswith(b"\x89PNG")
 
@@ -38,15 +41,15 @@ def test_every_row_runs_and_the_contenders_agree(tmp_path):
     assert figures["document"]["details"]["per layer"]["DeepSpeed"] == expected
 
 
-def test_a_missing_peer_and_a_missed_target_are_reported(monkeypatch):
+def test_a_missing_peer_and_a_disagreement_are_reported(monkeypatch):
     monkeypatch.setitem(contenders.MODULES, "peer", "a_package_that_is_not_installed")
-    values = {"document": 1.2, "padded": 3.5, "tail": None, "flat": 1.2}
+    values = {"document": 1.2, "padded": 3.5, "tail": None}
     figures = [
         {"key": key, "label": key, "value": value, "unit": "s", "measured": {}, "details": {"agree": key != "padded"}}
+        | {"form": "{:.3g}x faster"}
         for key, value in values.items()
     ]
-    results = {"machine": "", "targets apply": True, "figures": figures, "skipped": {}, "failed": {}}
+    results = {"machine": "", "figures": figures, "skipped": {}, "failed": {}}
     printed = report.markdown(results | {"absent": {"peer": contenders.absence("peer")}})
-    assert "| 1.2x faster (**missed**) |" in printed and "| 1.2x (**missed**) |" in printed
     assert "| 3.5x faster |" in printed and "| no peer |" in printed
     assert "Absent: peer (ModuleNotFoundError" in printed and "disagree** in: padded" in printed

@@ -113,8 +113,9 @@ class Prompt:
 
 class ChunkMask(CacheMask[Plan]):
     def plan_for(self, index: CacheIndex) -> Plan:
-        partition = self.context.partition
-        return make_plan(self.mask, partition.placement, Placement(index.held), partition.layout, partition.group.rank)
+        partition, group = self.context.partition, self.context.partition.group
+        keys = Placement(index.held)
+        return make_plan(self.mask, partition.placement, keys, partition.layout, group.rank, group.nodes)
 
     def run(self, query: Tensor, k: Tensor, v: Tensor, plan: Plan, scores: Scores, sinks: Tensor | None) -> Tensor:
         partition, kernel = self.context.partition, self.context.settings.kernel

@@ -1,0 +1,23 @@
+"""The benchmark's rows, by name and in the order in which they run."""
+
+from . import prefixes, rows
+
+ROWS = {
+    row.__name__: row
+    for row in (
+        rows.document,
+        rows.padded,
+        rows.tail,
+        prefixes.shared,
+        prefixes.questions,
+        rows.memory,
+        rows.prediction,
+        rows.scaling,
+        rows.tower,
+        rows.generation,
+        rows.planning,
+        prefixes.tree,
+        rows.flat,
+    )
+}
+NEED_SEVERAL_RANKS = ("scaling", "tower", "flat")
