@@ -1,16 +1,14 @@
-"""Makes one Trainer, and its Accelerator, see each group as one device. Trainers of other models are left alone."""
+"""Makes one Trainer see each group as one device. Trainers of other models are left alone."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
-from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import recursively_apply
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
@@ -19,6 +17,8 @@ from sp_train.batch.unpadded import unpad
 from sp_train.comm.broadcast import HostBroadcast
 from sp_train.comm.groups import Group, current_group
 from sp_train.errors import SequenceParallelError
+from sp_train.integrations import accelerate, training_args
+from sp_train.integrations.accelerate import GroupAccelerator, counting_groups
 from sp_train.integrations.deepspeed import (
     ACCUMULATION,
     MICRO,
@@ -27,16 +27,20 @@ from sp_train.integrations.deepspeed import (
     check_engine_config,
     refuse_other_parallelism,
 )
-from sp_train.integrations.loader import SharedLoader, Sharing
-from sp_train.integrations.patching import patch, shadowed
-from sp_train.integrations.trl_head import run_fused_head
-from sp_train.models.loss import keeping_logits
+from sp_train.integrations.loader import SharedLoader
+from sp_train.integrations.patching import patch
+from sp_train.integrations.training_args import group_size, set_group_size, with_group_size
 from sp_train.models.parts import find_sharded
-from sp_train.models.sharding import Sharding, sharding_of
+from sp_train.models.sharding import Sharding, keeping_logits, sharding_of
 from sp_train.settings import SECTION, read_config
 
 
 def install() -> None:
+    from sp_train.integrations import trl
+
+    trl.install()
+    accelerate.install()
+    training_args.install()
     patch(Trainer, "__init__", _trainer_init)
     patch(HfTrainerDeepSpeedConfig, "trainer_config_process", _trainer_config_process)
 
@@ -45,6 +49,9 @@ def _trainer_init(original: Callable[..., None], trainer: Any, *args: Any, **kwa
     original(trainer, *args, **kwargs)
     if find_sharded(trainer.model):
         make_group_aware(trainer)
+    elif group_size(trainer.args) > 1:  # they are also another Trainer's, which counts groups
+        trainer.args = copy.copy(trainer.args)
+        set_group_size(trainer.args, 1)
 
 
 def _trainer_config_process(
@@ -52,11 +59,13 @@ def _trainer_config_process(
 ) -> None:
     """Runs as TrainingArguments is made: before the weights load, and before ZeRO-3's loader reads the batch size."""
     total = vars(hf_config).setdefault("sp_written", dict(hf_config.config)).get(TOTAL)
-    plain = args.world_size * args.per_device_train_batch_size * args.gradient_accumulation_steps
+    ranks = args.world_size * group_size(args)
+    plain = ranks * args.per_device_train_batch_size * args.gradient_accumulation_steps
     # The model is not known yet. A size that suits a plain run may be meant for one, unless the JSON says otherwise.
     if isinstance(total, int) and (total != plain or SECTION in hf_config.config):
         take_over_batch_size(hf_config, total, args, current_group())
-    original(hf_config, args, *rest, **kwargs)
+    with with_group_size(args, 1):
+        original(hf_config, args, *rest, **kwargs)
 
 
 def make_group_aware(trainer: Any) -> None:
@@ -76,11 +85,12 @@ def make_group_aware(trainer: Any) -> None:
             # would be saved as "language_model.model.model...". With none noted, they get transformers' usual names.
             sharding.parts.model._weight_conversions = None
 
-    _mix_in(trainer, GroupTrainer)
-    _mix_in(trainer.accelerator, GroupAccelerator)
-    trainer.accelerator.sp_trainer = trainer
+    set_group_size(trainer.args, sharding.group.size)
+    mix_in(trainer, GroupTrainer)
+    mix_in(trainer.accelerator, GroupAccelerator)
     trainer.accelerator.sp_broadcast = HostBroadcast(sharding.group, sharding.settings.timeout)
-    trainer.gather_function = _rebound(trainer.gather_function, trainer.accelerator.gather_for_metrics)
+    trainer.accelerator.sp_host_keys = sharding.host_keys
+    trainer.accelerator.sp_before_loading = lambda: trainer.sp_shard_models()
 
 
 def take_over_batch_size(hf_config: Any, total: Any, args: Any, group: Group) -> None:
@@ -94,9 +104,9 @@ def take_over_batch_size(hf_config: Any, total: Any, args: Any, group: Group) ->
 
 def _check_arguments(trainer: Any, group: Group) -> None:
     args, parallelism = trainer.args, trainer.accelerator.parallelism_config
-    if args.world_size != dist.get_world_size():
+    if (seen := trainer.accelerator.num_processes) != dist.get_world_size():
         raise SequenceParallelError(
-            f"The Trainer sees {args.world_size} process(es), but the job has {dist.get_world_size()}. On a machine "
+            f"The Trainer sees {seen} process(es), but the job has {dist.get_world_size()}. On a machine "
             "without an accelerator, pass TrainingArguments(use_cpu=True)."
         )
     if args.n_gpu > 1:
@@ -114,14 +124,10 @@ def _check_arguments(trainer: Any, group: Group) -> None:
         )
 
 
-def _mix_in(instance: Any, mixin: type) -> None:
+def mix_in(instance: Any, mixin: type) -> None:
     """Puts the mixin before the instance's class, and so also before a subclass's own overrides."""
     own = type(instance)
     instance.__class__ = type(own.__name__, (mixin, own), {"__module__": own.__module__})
-
-
-def _rebound(function: Any, method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda data: method(data, **getattr(function, "keywords", {}))
 
 
 class GroupTrainer(Trainer):
@@ -131,22 +137,43 @@ class GroupTrainer(Trainer):
         assert sharding is not None
         return sharding
 
-    def sp_shard_models(self) -> None:
-        """A subclass may hold more models, such as a reference. At its first loader, they exist but are unused."""
-        from_trl = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
-        for module in list(vars(self).values()):
-            if isinstance(module, nn.Module) and find_sharded(module):
-                sharding = sharding_of(parallelize(module))
-                if from_trl and sharding is not None:
-                    sharding.wrap_forward(sharding.parts.model, run_fused_head)
+    def sp_shard_models(self) -> list[nn.Module]:
+        """Parallelizes and returns the models with an `sp_` name that it holds, such as references and teachers.
+
+        It is called when a data loader is prepared, by which time they exist but are unused.
+        """
+        held: list[Any] = []
+        for value in vars(self).values():
+            if isinstance(value, dict):
+                held += value.values()
+            elif isinstance(value, list | tuple):
+                held += value
+            else:
+                held.append(value)
+        return [parallelize(model) for model in held if isinstance(model, nn.Module) and find_sharded(model)]
+
+    @contextmanager
+    def sp_counting_groups(self) -> Iterator[None]:
+        group = self.sp_sharding.group
+        with counting_groups(group), with_group_size(self.args, group.size):
+            yield
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self.sp_counting_groups():
+            return super().train(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self.sp_counting_groups():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self.sp_counting_groups():
+            return super().predict(*args, **kwargs)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = super().call_model_init(*args, **kwargs)
         parallelize(model)
         return model
-
-    def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // self.sp_sharding.group.size
 
     def floating_point_ops(self, inputs: Any) -> float:
         return super().floating_point_ops(inputs) / self.sp_sharding.group.size  # it is summed over the ranks
@@ -174,7 +201,8 @@ class GroupTrainer(Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Leaves pixels on the host, where the model picks out this rank's."""
-        pixels = {key: inputs[key] for key in self.sp_sharding.host_keys if key in inputs}
+        keys = self.sp_sharding.host_keys if isinstance(inputs, Mapping) else ()  # TRL's prompts come as a list
+        pixels = {key: inputs[key] for key in keys if key in inputs}
         if not pixels:
             return super()._prepare_inputs(inputs)
         return {**super()._prepare_inputs({key: inputs[key] for key in inputs if key not in pixels}), **pixels}
@@ -188,77 +216,3 @@ class GroupTrainer(Trainer):
                 for batch in batch_samples
             ]
         return super()._get_num_items_in_batch(batch_samples, device)
-
-
-class GroupAccelerator(Accelerator):
-    """A process, here, is a group: data is sharded over groups, and gathering takes one copy from each."""
-
-    sp_trainer: GroupTrainer
-    sp_broadcast: HostBroadcast
-
-    @property
-    def num_processes(self) -> int:
-        return self.sp_broadcast.group.count
-
-    @property
-    def process_index(self) -> int:
-        return self.sp_broadcast.group.index
-
-    def gather(self, tensor: Any) -> Any:
-        group = self.sp_broadcast.group
-
-        def one_per_group(gathered: Tensor) -> Tensor:
-            rows = len(gathered) // (group.count * group.size)
-            return gathered.unflatten(0, (group.count, group.size, rows))[:, 0].flatten(0, 1)
-
-        if group.size == 1:
-            return super().gather(tensor)
-        if group.count == 1:  # whole logits are too large to gather only to drop the copies
-            return recursively_apply(torch.atleast_1d, tensor, error_on_other_type=True)
-        return recursively_apply(one_per_group, super().gather(tensor))
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        try:
-            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
-        except TypeError:
-            use_gather_object = True
-        if use_gather_object and self.sp_broadcast.group.rank > 0:
-            input_data = []  # objects are joined as lists
-        return super().gather_for_metrics(input_data, use_gather_object)
-
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        reduced = super().reduce(tensor, reduction, scale)
-        size = self.sp_broadcast.group.size
-        if reduction != "sum":
-            return reduced
-        return recursively_apply(lambda total: total / size if total.is_floating_point() else total // size, reduced)
-
-    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        autocasts = "_original_forward" in vars(model)  # already, since an evaluation
-        with shadowed(self, "native_amp", self.native_amp and not autocasts):
-            return super().prepare_model(model, *args, **kwargs)
-
-    def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None, **_: Any) -> Any:
-        if getattr(data_loader, "_is_accelerate_prepared", False):
-            return super().prepare_data_loader(data_loader)
-        self.sp_trainer.sp_shard_models()
-        deal = isinstance(data_loader.dataset, IterableDataset) and self.dispatch_batches is not False
-        if deal and self.split_batches:
-            raise SequenceParallelError("With split_batches, an iterable data set needs dispatch_batches=False.")
-        prepared = prepare_data_loader(
-            data_loader,
-            num_processes=1 if deal else self.num_processes,
-            process_index=0 if deal else self.process_index,
-            split_batches=self.split_batches,
-            rng_types=self.rng_types.copy(),
-            dispatch_batches=False,
-            even_batches=self.even_batches,
-            use_seedable_sampler=self.use_seedable_sampler,
-            data_seed=self.dataloader_config.data_seed,
-        )
-        self._dataloaders.append(prepared)
-        placed = self.device_placement if device_placement is None else device_placement
-        sharing = Sharing(
-            self.sp_broadcast, self.device if placed else None, self.sp_trainer.sp_sharding.host_keys, deal
-        )
-        return SharedLoader.install(prepared, sharing)

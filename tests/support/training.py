@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+import huggingface_hub.constants
 import torch
 from accelerate.state import AcceleratorState, GradientState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -15,6 +16,7 @@ def fresh_engines():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer that it makes
     for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         del os.environ[name]
     AcceleratorState._reset_state(reset_partial_state=True)
