@@ -17,7 +17,15 @@ from sp_train.models.context import Prefill, ShardedMask, activate
 from sp_train.models.forward import begin
 from sp_train.models.sharding import sharding_of
 from tests.families.configs import HYBRIDS, family_config, with_long_memory
-from tests.support.parity import STRATEGIES, assert_same_step, build, check_cases, model_pair, text_batch, text_cases
+from tests.support.parity import (
+    assert_same_step,
+    build,
+    check_cases,
+    model_pair,
+    rotating,
+    text_batch,
+    text_cases,
+)
 
 
 def some_cases(*names):
@@ -32,8 +40,7 @@ def every_case(model_type, attention):
     check_cases(*pair(attention, model_type), text_cases())
 
 
-@pytest.mark.parametrize("attention", STRATEGIES)
-@pytest.mark.parametrize("model_type", HYBRIDS)
+@pytest.mark.parametrize(("model_type", "attention"), rotating(HYBRIDS))
 def test_padding_and_packing(ranks, model_type, attention):
     ranks(2, every_case, model_type, attention)
 

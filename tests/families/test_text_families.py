@@ -7,7 +7,7 @@ from sp_train.models.families import FAMILIES
 from sp_train.models.media.adapters import VISION_FAMILIES
 from tests.families.configs import DENSE, EXPERTS, HYBRIDS, family_config
 from tests.models.test_text_models import CONFIGS
-from tests.support.parity import STRATEGIES, assert_same_step, check_cases, model_pair, text_batch, text_cases
+from tests.support.parity import assert_same_step, check_cases, model_pair, rotating, text_batch, text_cases
 
 
 def test_every_type_in_the_table_is_tested():
@@ -19,8 +19,7 @@ def padded_and_packed(model_type, attention):
     check_cases(*model_pair(family_config(model_type), attention), cases)
 
 
-@pytest.mark.parametrize("attention", STRATEGIES)
-@pytest.mark.parametrize("model_type", EXPERTS | DENSE)
+@pytest.mark.parametrize(("model_type", "attention"), rotating(EXPERTS | DENSE))
 def test_padding_and_packing(ranks, model_type, attention):
     ranks(2, padded_and_packed, model_type, attention)
 

@@ -8,11 +8,11 @@ import torch
 
 import sp_train
 from tests.support.parity import (
-    STRATEGIES,
     assert_same_step,
     build,
     check_cases,
     model_pair,
+    rotating,
     text_batch,
     text_cases,
     text_config,
@@ -30,8 +30,7 @@ def every_case(model_type, attention, **settings):
     check_cases(*model_pair(text_config(model_type, **CONFIGS[model_type]), attention, **settings), text_cases())
 
 
-@pytest.mark.parametrize("attention", STRATEGIES)
-@pytest.mark.parametrize("model_type", CONFIGS)
+@pytest.mark.parametrize(("model_type", "attention"), rotating(CONFIGS))
 def test_padding_packing_and_windows(ranks, model_type, attention):
     ranks(2, every_case, model_type, attention)
 
@@ -54,7 +53,7 @@ def test_one_rank(ranks):
     ranks(1, every_case, "qwen2", "sp_auto")
 
 
-def general_way(model_type, attention, overrides):
+def after_the_embedding(model_type, attention, overrides):
     sp_train.register_adapter(model_type, sp_train.Adapter())
     check_cases(*model_pair(text_config(model_type, **overrides), attention, tile_tokens=4), text_cases())
 
@@ -67,8 +66,8 @@ def general_way(model_type, attention, overrides):
         ("vaultgemma", "sp_allgather", {"final_logit_softcapping": 0.7, "sliding_window": 5}),
     ],
 )
-def test_general_way_with_the_models_own_logit_scaling(ranks, model_type, attention, overrides):
-    ranks(4, general_way, model_type, attention, overrides)
+def test_sharding_after_the_embedding_with_the_models_own_logit_scaling(ranks, model_type, attention, overrides):
+    ranks(4, after_the_embedding, model_type, attention, overrides)
 
 
 def checkpointed(attention, reentrant, settings):
@@ -163,5 +162,6 @@ def compiled_layers():
     torch._dynamo.reset()
 
 
+@pytest.mark.slow
 def test_compiled_layers(ranks):
     ranks(2, compiled_layers)

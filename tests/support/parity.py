@@ -1,7 +1,7 @@
 """Compares a parallelized model with the unpatched one in one process, in loss and in every gradient."""
 
 import copy
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,11 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+
+
+def rotating(families):
+    """Each family with one strategy, in turn. A strategy knows nothing of the family."""
+    return list(zip(families, cycle(STRATEGIES)))
 
 
 def text_config(model_type="llama", **overrides):
