@@ -1,7 +1,7 @@
 """Sequence parallelism: a group of ranks behaves like one big device, exactly, or says why it can't."""
 
 from sp_train import ops
-from sp_train.api import group_sampler, parallelize, token_entropy, token_logprobs
+from sp_train.api import data_parallel_group, group_sampler, parallelize, token_entropy, token_logprobs
 from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
 from sp_train.models.adapters import Adapter, register_adapter
 from sp_train.models.mixers.replicated import replicate_mixer
@@ -18,6 +18,7 @@ __all__ = [
     "UnsupportedModelError",
     "apply_plan",
     "attention",
+    "data_parallel_group",
     "disable",
     "enable",
     "group_sampler",

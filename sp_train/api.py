@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, TypeVar
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
 from sp_train.comm.groups import current_group
 from sp_train.errors import SequenceParallelError
-from sp_train.integrations import deepspeed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +21,6 @@ def parallelize(model: Model) -> Model:
     from sp_train.verify.admission import find_and_shard
 
     find_and_shard(model)
-    deepspeed.install()
     return model
 
 
@@ -31,6 +30,16 @@ def group_sampler(
     """A `DistributedSampler` over groups: the ranks of a group get the same samples. Call `set_epoch` as usual."""
     group = current_group()
     return DistributedSampler(dataset, group.count, group.index, shuffle, seed, drop_last)  # type: ignore[arg-type]
+
+
+def data_parallel_group() -> dist.ProcessGroup:
+    """A process group with one rank of each group, in the groups' order: what the world is to a plain run.
+
+    Pass it as `group=` to `torch.distributed`'s collectives, `get_rank` and `get_world_size`.
+    """
+    across = current_group().across
+    assert across is not None
+    return across
 
 
 def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:

@@ -12,7 +12,7 @@ from sp_train.comm.groups import build_group, set_current_group
 from sp_train.comm.launch import join
 from sp_train.errors import SequenceParallelError
 from sp_train.hangs.watchdog import watch_for_hangs
-from sp_train.integrations import deepspeed
+from sp_train.integrations import deepspeed, versions
 from sp_train.integrations.patching import undo_patches
 from sp_train.settings import SECTION, Config, Settings, parse_settings, read_config, set_current_settings
 
@@ -47,9 +47,10 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
     set_current_group(group)
     set_current_settings(settings)
     watch_for_hangs(settings.timeout)
+    versions.install()
+    deepspeed.install()
     if importlib.util.find_spec("transformers"):
         _patch_transformers()
-        deepspeed.install(expected=bool(engine_config.keys() - {SECTION}))
 
 
 def _timeout(config: Config | None, overrides: dict[str, Any]) -> float:
@@ -61,15 +62,18 @@ def _timeout(config: Config | None, overrides: dict[str, Any]) -> float:
 
 def _patch_transformers() -> None:
     """These modules import transformers, which the core does without."""
+    from sp_train.integrations import peft
     from sp_train.integrations.transformers import register_attention
     from sp_train.models.attention import sharded_attention
     from sp_train.models.masks import sharded_mask
 
     register_attention(sharded_attention, sharded_mask)
+    peft.install()
     if importlib.util.find_spec("accelerate"):
-        from sp_train.integrations import trainer
+        from sp_train.integrations import trainer, trl
 
         trainer.install()
+        trl.install()
 
 
 def disable() -> None:

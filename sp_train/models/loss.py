@@ -21,7 +21,7 @@ from sp_train.memory.tiles import tile_tokens, tiled, tiled_sum
 from sp_train.models.context import ForwardContext, LabelledTokens
 from sp_train.models.experts import with_local_routing
 from sp_train.models.logits import DeferredLogits, deferring, is_hooked, vocabulary_of
-from sp_train.models.sharding import Inputs, Sharding, keeping_logits  # noqa: F401
+from sp_train.models.sharding import Inputs, Sharding
 from sp_train.profiling import stage
 
 # (fp32 logits [tokens, vocabulary], their targets [tokens]) -> a value, or a row of values, for each token

@@ -5,6 +5,7 @@ import torch
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.agreement import disagreement
 from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
+from sp_train.integrations.peft import refuse_inexact_methods
 from sp_train.models.logits import is_hooked
 from sp_train.models.parts import strategy_of
 from sp_train.models.sharding import Inputs, Sharding
@@ -40,11 +41,7 @@ def refuse_unsupported(sharding: Sharding, inputs: Inputs, unpadded: UnpaddedBat
                 f"{type(model).__name__} has not been shown to be exact with {name}. Leave it out, or say how to "
                 f'shard the model with sp_train.register_adapter("{model.config.model_type}", ...).'
             )
-    if any(getattr(config, "alora_invocation_tokens", None) for config in vars(model).get("peft_config", {}).values()):
-        raise UnsupportedModelError(
-            "Activated LoRA (alora_invocation_tokens) counts tokens from the row's end, and each rank would count "
-            "from its own. Use plain LoRA, or load the model with another attention name."
-        )
+    refuse_inexact_methods(model)
     if unpadded.packed and not adapter.packing:
         raise UnsupportedModelError(
             f"{type(model).__name__} does not give packed documents what each would get alone. "
