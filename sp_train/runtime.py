@@ -20,14 +20,18 @@ from sp_train.settings import SECTION, Config, Settings, parse_settings, read_co
 def enable(config: Config | None = None, *, size: int | None = None, **options: Any) -> None:
     """Builds the groups, registers the `sp_` attention names, and adapts the Trainer to models that use them.
 
-    Call it on every rank, before loading the model. `config` is a DeepSpeed JSON path or dict, whose `"sp_train"`
-    section the keywords override. Calling it again replaces the settings for models parallelized from then on.
+    Call it on every rank, before loading the model. Calling it again replaces the settings for models that are
+    parallelized from then on.
+
+    Args:
+        config: A DeepSpeed JSON's path or a dict, whose `"sp_train"` section holds the settings.
+        size: The ranks that share each batch. By default, all of the job's.
+        options: Any other setting of docs/settings.md. Like `size`, it overrides the section.
     """
     overrides = options if size is None else {**options, "size": size}
     join(_timeout(config, overrides))
-    everyones = on_every_rank(
-        lambda: asdict(parse_settings(read_config(config), overrides))
-    )  # a node may lack the file
+    # Reading may fail on some ranks alone, since a node may lack the file.
+    everyones = on_every_rank(lambda: asdict(parse_settings(read_config(config), overrides)))
     for rank, theirs in enumerate(everyones):
         if names := [name for name, value in theirs.items() if value != everyones[0][name]]:
             raise SequenceParallelError(
