@@ -7,27 +7,37 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
-from sp_train.data import add_data_arguments, data_options, load_processor
-from sp_train.data.check import Summary, judge
+import numpy as np
+
+from sp_train.data import DataOptions, add_data_arguments, data_options, load_processor, order
+from sp_train.data.check import judge
 from sp_train.data.encode import IGNORE, Sample, SampleEncoder
-from sp_train.data.packing import pack
-from sp_train.data.rows import Row
+from sp_train.data.prefixes import prefix_hashes, shared_tokens
+from sp_train.data.report import Summary
+from sp_train.data.rows import Row, Source
 from sp_train.data.sources import all_rows, open_sources
 
 BAR = 40
 SHOWN_OF_A_SPAN = 600  # characters
+SUGGESTED_GROUP = 8
+_JSON_KEYS = ("tokens", "labelled", "images", "videos", "cut")
+_NO_HASHES = np.zeros(0, np.int64)
+
+Bundle = order.Bundle[np.ndarray]  # in place of each sample, its `prefix_hashes` if it may share any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", nargs="+", metavar="FILE", help="a JSON or Parquet file, or a `datasets` folder or name"
+        "source", nargs="+", metavar="FILE", help="a data file, a pattern, a folder, or a name on the hub"
     )
     parser.add_argument("--model", required=True, help="the model's name or folder; its weights are not loaded")
     parser.add_argument("--json", action="store_true", help="print one JSON line per sample, and the rest to stderr")
     parser.add_argument("--show", type=int, default=1, metavar="ROW", help="show the first sample from this row on")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the processor's own code from the hub")
+    parser.add_argument("--dpo", dest="preference", action="store_true", help="read chosen and rejected answers")
     add_data_arguments(parser)
 
 
@@ -39,36 +49,65 @@ def run(args: argparse.Namespace) -> int:
         return 1
 
 
+class _Survey:
+    """Goes through the rows. It prints the bad ones, and with --json the samples, as it meets them."""
+
+    def __init__(self, encoder: SampleEncoder, args: argparse.Namespace) -> None:
+        self._encoder, self._args = encoder, args
+        self.summary, self.lengths = Summary(), Counter[int]()
+        self.shown: tuple[Row, list[Sample]] | None = None
+
+    def bundles(self, sources: list[Source]) -> Iterator[Bundle]:
+        for row in all_rows(sources):
+            yield from self._bundles_of(row)
+
+    def _bundles_of(self, row: Row) -> Iterator[Bundle]:
+        first_samples: list[Sample] = []
+        hashes: list[np.ndarray] = []
+
+        def watch(sample: Sample) -> None:
+            hashes.append(prefix_hashes(sample.input_ids))
+            if len(first_samples) < 2:  # both sides of a pair, or two branches or windows
+                first_samples.append(sample)
+
+        verdict = judge(row, self._encoder, "verify", watch)
+        verdict.add_to(self.summary)
+        if verdict.fault:
+            print(verdict.fault, file=sys.stderr)
+        for counts in verdict.samples:
+            if counts.tokens:
+                self.lengths[counts.longest] += 1
+            if counts.tokens and self._args.json:
+                numbers = {key: getattr(counts, key) for key in _JSON_KEYS}
+                print(json.dumps({"file": row.source.name, "row": row.place.row, **numbers}))
+        if first_samples and not verdict.fault and (not self.shown or self.shown[0].place.row < self._args.show):
+            self.shown = row, first_samples
+        remaining = iter(hashes if verdict.prefix else ())
+        return order.bundles(verdict, lambda _: next(remaining, _NO_HASHES), self._encoder.options.pack)
+
+
 def _check(args: argparse.Namespace) -> int:
     options = data_options(args)
-    sources = open_sources(args.source, options)
+    named = open_sources(args.source, options)
     encoder = SampleEncoder(load_processor(args.model, trust_remote_code=args.trust_remote_code), options)
-    summary, lengths = Summary(), Counter[int]()
-    shown: list[tuple[Row, Sample]] = []
+    survey = _Survey(encoder, args)
+    summary = survey.summary
+    by_name = [list(survey.bundles(sources)) for sources in named]
+    everything = list(itertools.chain(*by_name))
+    is_mixed = summary.samples and (options.weights or options.repeats)
+    groups = [partial(order.group, bundles, options) for bundles in (by_name if is_mixed else [everything])]
+    items = list(order.to_items(order.mix(groups, options if is_mixed else options.for_evaluation()), options.pack))
+    summary.packed_rows = len(items) if options.joins_samples else 0
 
-    def samples() -> Iterator[tuple[None, int]]:
-        for row in all_rows(sources):
-            verdict, sample = judge(row, encoder, "verify")
-            summary.add(verdict)
-            if verdict.fault:
-                print(verdict.fault, file=sys.stderr)
-            if sample is None:
-                continue
-            if args.json:
-                counts = {key: value for key, value in verdict._asdict().items() if key != "fault"}
-                print(json.dumps({"file": row.source.name, "row": row.place.row, **counts}))
-            if not shown or shown[0][0].place.row < args.show:
-                shown[:] = [(row, sample)]
-            lengths[verdict.tokens] += 1
-            yield None, verdict.tokens
-
-    rows = sum(1 for _ in pack(samples(), options.pack))
-    summary.packed_rows = rows if options.pack else 0
-    if shown and not args.json:
+    if survey.shown and not args.json:
+        row, samples = survey.shown
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        print(f"{shown[0][0]}, with its labelled spans {'in green' if colour else 'in [[ ]]'}:\n")
-        print(_highlight(shown[0][1], encoder.tokenizer, colour), *_histogram(lengths), "", sep="\n")
-    print(summary, file=sys.stderr if args.json else sys.stdout)
+        print(f"{row}, with its labelled spans {'in green' if colour else 'in [[ ]]'}:\n")
+        print(*(_highlight(sample, encoder, colour) for sample in samples), sep="\n\n--- and ---\n\n")
+        print(*_histogram(survey.lengths), "", sep="\n")
+    mixing = [f"An epoch of the mix has {sum(map(len, items)):,} sample(s)."] if is_mixed else []
+    lines = [*summary.warnings(), *_saving(everything, summary.tokens, options), *mixing, summary]
+    print(*lines, sep="\n", file=sys.stderr if args.json else sys.stdout)
     if summary.bad and not options.skip_bad_rows:
         print(
             f"A run would stop at the {summary.bad:,} bad row(s). Fix them, or pass --skip-bad-rows.", file=sys.stderr
@@ -76,6 +115,21 @@ def _check(args: argparse.Namespace) -> int:
         return 1
     summary.require_samples(", ".join(args.source))
     return 0
+
+
+def _saving(bundles: list[Bundle], tokens: int, options: DataOptions) -> Iterator[str]:
+    """What --group-by-prefix saves, or would, beyond what the branches of one conversation share anyway."""
+    if options.preference:
+        return
+    size = options.group_by_prefix or SUGGESTED_GROUP
+    groups = order.group(bundles, replace(options, group_by_prefix=size))
+    with_groups, without = (sum(shared_tokens(bundle.samples) for bundle in each) for each in (groups, bundles))
+    if saved := with_groups - without:
+        verb = "saves" if options.group_by_prefix else "would save"
+        yield (
+            f"Samples share a video, an image or a document: --group-by-prefix {size} {verb} computing about "
+            f"{saved:,} tokens ({saved / tokens:.0%})."
+        )
 
 
 def _histogram(lengths: Counter[int]) -> Iterator[str]:
@@ -92,12 +146,12 @@ def _histogram(lengths: Counter[int]) -> Iterator[str]:
         yield f"{2**power // 2 + 1:>9,} - {2**power:<9,} {bar:<{BAR}} {buckets[power]:,}"
 
 
-def _highlight(sample: Sample, tokenizer: Any, colour: bool) -> str:
+def _highlight(sample: Sample, encoder: SampleEncoder, colour: bool) -> str:
     opening, closing = ("\033[1;32m", "\033[0m") if colour else ("[[", "]]")
     pairs = zip(sample.input_ids.tolist(), (sample.labels != IGNORE).tolist(), strict=True)
     spans = []
     for labelled, group in itertools.groupby(pairs, key=lambda pair: pair[1]):
-        text = _decode([id_ for id_, _ in group], tokenizer)
+        text = _decode([id_ for id_, _ in group], encoder)
         if (hidden := len(text) - SHOWN_OF_A_SPAN) > 100:
             text = f"{text[: SHOWN_OF_A_SPAN // 2]} ...{hidden:,} characters... {text[-SHOWN_OF_A_SPAN // 2 :]}"
         text = "".join(c if c.isprintable() or c.isspace() else ascii(c)[1:-1] for c in text)  # no terminal codes
@@ -106,12 +160,15 @@ def _highlight(sample: Sample, tokenizer: Any, colour: bool) -> str:
     return "".join(spans).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _decode(ids: list[int], tokenizer: Any) -> str:
-    """The text, with a run of one special token written as <image>*64."""
-    added = tokenizer.added_tokens_decoder
-    shortened: list[int] = []
-    for id_, group in itertools.groupby(ids):
-        count = len(list(group))
-        folded = id_ in added and count > 3
-        shortened += [id_, *tokenizer.encode(f"*{count}", add_special_tokens=False)] if folded else [id_] * count
-    return tokenizer.decode(shortened, clean_up_tokenization_spaces=False)
+def _decode(ids: list[int], encoder: SampleEncoder) -> str:
+    """The text, with a run of one special token written as <image>*64, and a spelt one as {as text: <image>}."""
+    added = encoder.tokenizer.added_tokens_decoder
+    pieces = []
+    for token, group in itertools.groupby(ids, key=lambda id_: added[id_].content if id_ in added else None):
+        run = list(group)
+        if token is not None:
+            pieces.append(f"{token}*{len(run)}" if len(run) > 3 else token * len(run))
+        else:
+            text = encoder.tokenizer.decode(run, clean_up_tokenization_spaces=False)
+            pieces.append(encoder.literal.special.sub(r"{as text: \g<0>}", text))
+    return "".join(pieces)

@@ -10,12 +10,14 @@
 iterable, has no length (so the Trainer needs `max_steps`), and yields the same items in the same order each time.
 
 A batch has `input_ids`, `labels` (unshifted), `attention_mask`, the processor's own keys and, when packed,
-`position_ids` that restart with each sample. Importing this package does not import transformers.
+`position_ids` that restart with each sample. With `options.preference`, B items give 2B rows, the chosen ones first.
+Importing this package does not import transformers.
 """
 
-from sp_train.data.dataset import PreparedData, load_processor, prepare_data
+from sp_train.data.dataset import PreparedData, prepare_data
 from sp_train.data.errors import DataError
 from sp_train.data.options import DataOptions, add_data_arguments, data_options
+from sp_train.data.processor import load_processor
 
 __all__ = [
     "DataError",

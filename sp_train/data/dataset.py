@@ -2,65 +2,94 @@
 
 import itertools
 import logging
-import os
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-import torch.distributed as dist
+import numpy as np
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
-from tqdm import tqdm
 
-from sp_train.comm.failures import on_every_rank
-from sp_train.data.check import Summary, usable_rows
+from sp_train.comm.failures import on_every_rank, on_first_rank
+from sp_train.data import cache, order
+from sp_train.data.check import check_rows, require_same_data
 from sp_train.data.collate import Collator
 from sp_train.data.encode import SampleEncoder
 from sp_train.data.errors import DataError
+from sp_train.data.fingerprint import data_digest
+from sp_train.data.index import Index, find_or_build
 from sp_train.data.options import DataOptions
-from sp_train.data.packing import pack
-from sp_train.data.records import Records
-from sp_train.data.rows import Place, Row, Source
+from sp_train.data.report import Counts, Summary, is_first_rank, some_of
+from sp_train.data.rows import Part, Place, Row, Source
 from sp_train.data.sources import Names, all_rows, open_sources
 
 logger = logging.getLogger(__name__)
 
 STREAMED_ROWS_CHECKED = 64
+STREAMED_PREFIXES_OPEN = 1024  # videos or documents whose further rows a stream waits for
 
 
 class IndexedRows(Dataset[list[Row]]):
-    def __init__(self, sources: list[Source], items: Iterable[list[Row]]) -> None:
-        self._sources = sources
-        self._rows = Records(1 + len(Place._fields))  # source, place
-        self._items = Records(2)  # a range of self._rows
-        numbers = {id(source): number for number, source in enumerate(sources)}
-        for item in items:
-            self._items.append(len(self._rows), len(self._rows) + len(item))
-            for row in item:
-                self._rows.append(numbers[id(row.source)], *row.place)
+    def __init__(self, sources: list[Source], index: Index) -> None:
+        self._sources, self._samples, self._bounds = sources, index.samples, index.bounds
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> list[Row]:
-        records = (self._rows[at] for at in range(*self._items[index]))
-        places = ((self._sources[record[0]], Place(*record[1:])) for record in records)
-        return [Row(source, place, partial(source.read, place)) for source, place in places]
+        rows = []
+        for sample in self._samples_of(index):
+            source, place = self._sources[sample["source"]], Place(*sample["place"].tolist())
+            rows.append(Row(source, place, partial(source.read, place), Part(*sample["part"].tolist())))
+        return rows
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """[items]: the tokens of each item. A prefix that samples share counts for each of them."""
+        return np.add.reduceat(np.asarray(self._samples["tokens"]), self._bounds[:-1])
+
+    def sample_lengths(self, index: int) -> list[int]:
+        """The tokens of each sample in an item. The two sides of a preference pair count as one."""
+        return self._samples_of(index)["tokens"].tolist()
+
+    def _samples_of(self, index: int) -> np.ndarray:
+        item = range(len(self))[index]
+        return self._samples[self._bounds[item] : self._bounds[item + 1]]
 
 
 class StreamedRows(IterableDataset[list[Row]]):
-    def __init__(self, sources: list[Source], encoder: SampleEncoder) -> None:
-        self._sources, self._encoder = sources, encoder
+    """The order follows from the seed and the epoch alone, so a run resumes by skipping what it has trained on."""
+
+    def __init__(self, named: list[list[Source]], encoder: SampleEncoder, seed: int) -> None:
+        self._named, self._encoder = named, encoder
+        self._seed, self._epoch = seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
 
     def __iter__(self) -> Iterator[list[Row]]:
         worker = get_worker_info()
         first, step = (worker.id, worker.num_workers) if worker else (0, 1)
-        summary = Summary()
-        rows = usable_rows(all_rows(self._sources), self._encoder, summary, shared=False)
-        yield from itertools.islice(pack(rows, self._encoder.options.pack), first, None, step)
-        summary.require_samples(_name(self._sources))
+        options, summary = self._encoder.options, Summary()
+        draw = random.Random(f"{self._seed} {self._epoch}")
+        sources = list(itertools.chain(*self._named))
+        mixed = self._named if options.weights or options.repeats else [sources]
+        bundles = order.mix([partial(self._read, group, summary, draw) for group in mixed], options)
+        if options.shuffle_buffer:
+            bundles = order.shuffle(bundles, options.shuffle_buffer, draw)
+        yield from itertools.islice(order.to_items(bundles, options.pack), first, None, step)
+        summary.require_samples(_name(sources))
         if first == 0:
-            logger.info("%s, read to its end: %s", _name(self._sources), summary)
+            _report(f"{_name(sources)}, read to its end", summary)
+
+    def _read(self, sources: list[Source], summary: Summary, draw: random.Random) -> Iterator[order.Bundle[Row]]:
+        options = self._encoder.options
+        if options.shuffle_buffer:
+            sources = draw.sample(sources, len(sources))
+        checked = check_rows(all_rows(sources), self._encoder, summary, shared=False)
+        by_row = (order.bundles(verdict, partial(_part_of, row), options.pack) for row, verdict in checked)
+        return order.group(itertools.chain.from_iterable(by_row), options, STREAMED_PREFIXES_OPEN)
 
 
 @dataclass(frozen=True)
@@ -68,48 +97,65 @@ class PreparedData:
     dataset: IndexedRows | StreamedRows
     collator: Collator
     summary: Summary  # when streaming, of the first rows only
+    fingerprint: str  # of the contents of the data and, unless streaming, of its media; not of paths or options
+    new_token_ids: list[int]  # of the tokens that the options bring, whose embeddings have yet to be learnt
 
 
-def load_processor(model: str, *, trust_remote_code: bool = False) -> Any:
-    """The model's processor, or its tokenizer if it takes only text."""
-    from transformers import AutoProcessor
+def prepare_data(source: Names, processor: Any, options: DataOptions | None = None, *, seed: int = 0) -> PreparedData:
+    """Checks the rows and indexes them. When `torch.distributed` is up, every rank has to call this.
 
-    try:
-        return AutoProcessor.from_pretrained(os.path.expanduser(model), trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, ImportError) as error:
-        raise DataError(f"The processor or tokenizer of {model} cannot be loaded: {error}") from error
-
-
-def prepare_data(source: Names, processor: Any, options: DataOptions | None = None) -> PreparedData:
-    """Checks the rows and indexes them. When `torch.distributed` is up, every rank has to call this."""
+    Args:
+        source: A file, pattern, folder or name on the hub, or a list of them.
+        processor: A processor or a tokenizer. It gets the options' tokens and chat template in place, so that saving
+            it saves them.
+        options: How rows become samples.
+        seed: For the shuffle of a stream.
+    """
     options = options or DataOptions()
     opened: list[Any] = []
-    on_every_rank(lambda: opened.extend([open_sources(source, options), SampleEncoder(processor, options)]))
-    sources, encoder = opened
-    name, summary = _name(sources), Summary()
-    speaks = not dist.is_initialized() or dist.get_rank() == 0
+
+    def open_all() -> list[int]:
+        opened.extend([open_sources(source, options), SampleEncoder(processor, options)])
+        return [file.stat().st_size for group in opened[0] for source in group for file in source.files]
+
+    require_same_data(on_every_rank(open_all))
+    named, encoder = opened
+    sources = list(itertools.chain(*named))
+    name, contents = _name(sources), [on_first_rank(lambda: data_digest(sources))]
     dataset: IndexedRows | StreamedRows
 
     if options.streaming:
-        head = itertools.islice(all_rows(sources), STREAMED_ROWS_CHECKED)
-        for _ in usable_rows(head, encoder, summary, shared=True):
-            pass
-        if summary.samples + summary.dropped + summary.bad < STREAMED_ROWS_CHECKED:  # that was all of it
-            summary.require_samples(name)
-        dataset, name = StreamedRows(sources, encoder), f"{name}, first rows"
-    else:
-        if not options.skip_bad_rows:  # most faults need no decoding, so one in the last row is also found quickly
-            for _ in usable_rows(all_rows(sources), encoder, Summary(), shared=True, effort="skim"):
+        summary = Summary()
+        for group in named:
+            head = itertools.islice(all_rows(group), STREAMED_ROWS_CHECKED)
+            for _ in check_rows(head, encoder, summary, shared=True):
                 pass
-        rows = tqdm(all_rows(sources), "checking", unit=" rows", delay=5, mininterval=5, disable=not speaks)
-        dataset = IndexedRows(sources, pack(usable_rows(rows, encoder, summary, shared=True), options.pack))
+        if summary.dropped + summary.bad < STREAMED_ROWS_CHECKED:  # else there may be samples further on
+            summary.require_samples(name)
+        dataset, name = StreamedRows(named, encoder, seed), f"{name}, first rows"
+    else:
+        index = find_or_build(named, encoder, contents[0])
+        dataset, summary = IndexedRows(sources, index), index.summary
+        contents.append(index.media_digest)
         summary.require_samples(name)
-        summary.packed_rows = len(dataset) if options.pack else 0
-    if speaks:
-        logger.info("%s: %s", name, summary)
-    return PreparedData(dataset, Collator(encoder), summary)
+        if not len(dataset):
+            raise DataError(f"--repeats leaves none of the {summary.samples:,} sample(s) of {name}. Raise it.")
+        if options.weights or options.repeats:
+            name += f" (mixed into epochs of {len(index.samples):,} samples)"
+    if is_first_rank():
+        _report(name, summary)
+    return PreparedData(dataset, Collator(encoder), summary, cache.digest(contents), encoder.new_token_ids)
+
+
+def _part_of(row: Row, counts: Counts) -> Row:
+    return row._replace(part=counts.part)
+
+
+def _report(name: str, summary: Summary) -> None:
+    logger.info("%s: %s", name, summary)
+    for warning in summary.warnings():
+        logger.warning("%s: %s", name, warning)
 
 
 def _name(sources: list[Source]) -> str:
-    names = [source.name for source in sources]
-    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
+    return some_of([source.name for source in sources], most=3)

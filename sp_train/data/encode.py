@@ -1,19 +1,25 @@
-"""From one row to one sample: token ids, labels and pixels."""
+"""From one row to its samples: token ids, labels and pixels."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sp_train.data.conversation import Conversation, Medium, read_row
+from sp_train.data.chat.labels import ChatTemplate, branch
+from sp_train.data.conversation import Content, Conversation, Document, Pair
+from sp_train.data.documents import DocumentTokenizer
 from sp_train.data.errors import BadRow, DataError
+from sp_train.data.layouts import read_row
 from sp_train.data.literal import LiteralTokenizer
 from sp_train.data.media.files import Finder
+from sp_train.data.media.references import Medium
 from sp_train.data.media.vision import Effort, Vision, Visual
 from sp_train.data.options import DataOptions
-from sp_train.data.rows import Row
-from sp_train.data.template import ChatTemplate
+from sp_train.data.processor import apply_options
+from sp_train.data.report import Note
+from sp_train.data.rows import Part, Row, Source
 
 IGNORE = -100
 
@@ -39,54 +45,99 @@ class SampleEncoder:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             name = type(self.tokenizer).__name__
             raise DataError(f"{name} gives no offsets, and labels need them. Use a tokenizer with a tokenizer.json.")
+        self.new_token_ids = apply_options(processor, options)
         self.vision = Vision(processor, options)
-        self._literal = LiteralTokenizer(self.tokenizer, self.vision.placeholders.values())
-        self._template = ChatTemplate(processor, self._literal)
+        allowed = [*(options.allowed_special_tokens or ()), *(options.new_tokens or ())]
+        self.literal = LiteralTokenizer(self.tokenizer, list(self.vision.placeholders.values()), allowed)
+        self._template = ChatTemplate(processor, self.literal)
+        self._documents = DocumentTokenizer(self.literal, self.tokenizer.eos_token_id, options.length_limit)
 
     def __call__(self, row: Row, effort: Effort) -> Sample | None:
-        """The row's sample, or None if it is dropped for its length. Raises `BadRow`."""
-        content = read_row(row.load(), markers=bool(self.vision.placeholders))
-        if isinstance(content, str):
-            return None if effort == "skim" else self._plain(content)
-        if content.media and not self.vision.placeholders:
-            raise BadRow(f"the row has {content.media[0].kind}s, but the model takes only text")
+        """The sample that `row` stands for, or None if it is dropped for its length. Raises `BadRow`."""
+        notes: set[Note] = set()
+        content = self.read(row, notes)
+        if isinstance(content, Pair):
+            content = content.rejected if row.rejected else content.chosen
+        if isinstance(content, Document):
+            if not row.part.stop:
+                return self._plain(content, notes)
+            return self._fit(*self._documents.window(content, row.part.start, notes)[:2], whole=True)
+        conversation = branch(self._template.adapt(content, notes), row.part)
+        return self._chat(self._see(conversation, self.finder(row.source), effort), notes)
+
+    def read(self, row: Row, notes: set[Note]) -> Content:
+        return read_row(row.load(), bool(self.vision.placeholders), self.options.preference, notes)
+
+    def samples(
+        self, row: Row, content: Content, effort: Effort, notes: set[Note]
+    ) -> Iterator[tuple[Part, list[Sample]]]:
+        """Each part of a row's `content` with its sample: two for a pair, and none if it is dropped for its length."""
+        finder = self.finder(row.source)
+        sides = list(content) if isinstance(content, Pair) else [content]
+        if effort == "skim":
+            for side in sides:
+                self._look_for_media(side, finder)
+        elif isinstance(content, Document) and self.options.too_long == "split":
+            for part, ids, labelled in self._documents.windows(content, notes):
+                yield part, [Sample(ids, np.where(labelled, ids, IGNORE))]
+        elif isinstance(content, Conversation) and self.options.branch_turns:
+            conversation = self._see(self._template.adapt(content, notes), finder, effort)
+            for part in self._template.branches(conversation):
+                sample = self._chat(branch(conversation, part), notes)
+                yield part, [sample] if sample else []
+        else:
+            samples = [sample for side in sides if (sample := self._whole(side, finder, effort, notes))]
+            yield Part(), samples if len(samples) == len(sides) else []
+
+    def finder(self, source: Source) -> Finder:
         root = self.options.media_root
-        finder = Finder(
-            (Path(root).expanduser().absolute(),) if root else row.source.folders, self.options.allow_remote
-        )
-        if effort != "skim":
-            return self._chat(content, finder, effort)
-        for medium in content.media:
+        return Finder((Path(root).expanduser().absolute(),) if root else source.folders, self.options.allow_remote)
+
+    def _whole(self, side: Conversation | Document, finder: Finder, effort: Effort, notes: set[Note]) -> Sample | None:
+        if isinstance(side, Document):
+            return self._plain(side, notes)
+        return self._chat(self._see(self._template.adapt(side, notes), finder, effort), notes)
+
+    def _look_for_media(self, side: Conversation | Document, finder: Finder) -> None:
+        for medium in self._media(side) if isinstance(side, Conversation) else ():
             if not isinstance(medium.reference, tuple) and not finder.allow_remote:
                 finder.find(medium.reference, medium.kind)
-        return None
 
-    def _plain(self, text: str) -> Sample | None:
-        ids, _ = self._literal(self._literal.escape(text), add_special_tokens=True)
-        if (eos := self.tokenizer.eos_token_id) is not None and eos not in ids[-1:]:
-            ids = np.append(ids, eos)
-        return self._fit(ids, np.ones(len(ids), dtype=bool))
+    def _media(self, conversation: Conversation) -> list[Medium]:
+        if (media := conversation.media) and not self.vision.placeholders:
+            raise BadRow(f"the row has {media[0].kind}s, but the model takes only text")
+        return media
 
-    def _chat(self, conversation: Conversation, finder: Finder, effort: Effort) -> Sample | None:
-        turns, visuals = [], []
+    def _see(self, conversation: Conversation, finder: Finder, effort: Effort) -> Conversation:
+        """The conversation with `Visual`s in the place of its media."""
+        seen = iter([self.vision.see(medium, finder, effort) for medium in self._media(conversation)])
+        turns = []
         for turn in conversation.turns:
-            parts: list[Any] = []
-            for part in turn.parts:
-                parts += self.vision.see(part, finder, effort) if isinstance(part, Medium) else [part]
-            visuals += [part for part in parts if isinstance(part, Visual)]
+            parts = [new for part in turn.parts for new in (next(seen) if isinstance(part, Medium) else [part])]
             turns.append(replace(turn, parts=parts))
-        text, spans = self._template.render(replace(conversation, turns=turns))
+        return replace(conversation, turns=turns)
+
+    def _plain(self, document: Document, notes: set[Note]) -> Sample | None:
+        return self._fit(*self._documents.whole(document, notes))
+
+    def _chat(self, conversation: Conversation, notes: set[Note]) -> Sample | None:
+        rendering = self._template.render(conversation)
+        text = rendering.text
+        notes.update(rendering.notes, (("spelt", token) for token in self.literal.spelt(text)))
         learn = np.zeros(len(text), dtype=bool)  # for each character
-        for start, end in spans:
-            learn[start:end] = True
+        for spans in rendering.spans.values():
+            for start, end in spans:
+                learn[start:end] = True
+        visuals = [part for turn in conversation.turns for part in turn.parts if isinstance(part, Visual)]
         text, learn, placed = self._expand(text, learn, visuals) if visuals else (text, learn, [])
 
         # As in transformers, a processor adds the start token that its template left out, and a tokenizer does not.
         bos = self.tokenizer.bos_token
-        ids, offsets = self._literal(text, self.processor is not self.tokenizer and not (bos and text.startswith(bos)))
-        before = np.concatenate([[0], np.cumsum(learn)])
+        add_start = self.processor is not self.tokenizer and not (bos and text.startswith(bos))
+        ids, offsets, whole = self.literal.head(text, add_start, self.options.length_limit)
+        before = np.concatenate([[0], np.cumsum(learn[: offsets.max(initial=0)])])
         starts = np.minimum(offsets[:, 0], offsets[:, 1] - 1).clip(0)  # some tokenizers trim a blank's range to nothing
-        if (sample := self._fit(ids, before[offsets[:, 1]] > before[starts])) is None:
+        if (sample := self._fit(ids, before[offsets[:, 1]] > before[starts], whole)) is None:
             return None
         kept = offsets[: len(sample.input_ids), 1].max()
         return replace(sample, visuals=[visual for middle, visual in placed if middle < kept])
@@ -109,15 +160,15 @@ class SampleEncoder:
             copied = change["span"][1]
         return text, np.concatenate([*pieces, learn[copied:]]), placed
 
-    def _fit(self, ids: np.ndarray, labelled: np.ndarray) -> Sample | None:
+    def _fit(self, ids: np.ndarray, labelled: np.ndarray, whole: bool) -> Sample | None:
         labelled[:1] = False  # nothing predicts the first token, and in a packed row another sample would
-        if not labelled.any():
+        if whole and not labelled.any():
             raise BadRow("no answer: no token is left to learn from")
         labels = np.where(labelled, ids, IGNORE)
         limit = self.options.length_limit
         if limit is None or len(ids) <= limit:
             return Sample(ids, labels)
-        if self.options.too_long == "drop" or not labelled[:limit].any():
+        if self.options.too_long != "cut" or not labelled[:limit].any():
             return None
         # What follows the last label teaches nothing. Media carry no labels, so this cut is never inside an image.
         end = np.flatnonzero(labelled[:limit])[-1] + 1

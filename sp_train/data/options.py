@@ -1,74 +1,102 @@
 """The settings of the data pipeline: a recipe's `data:` keys, and the flags of the same names."""
 
+# ruff: noqa: RUF009  (`_option` gives a field, not a shared default)
+
 import argparse
 import dataclasses
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field, PositiveInt
 
 from sp_train.data.errors import DataError
+from sp_train.validation import check_fields
+
+PositiveNumber = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Token = Annotated[str, Field(pattern=r"\S")]
+TooLong = Literal["drop", "cut", "split"]
+
+# How argparse reads each kind of value.
+_SWITCH = {"action": argparse.BooleanOptionalAction}
+_COUNT = {"type": int, "metavar": "N"}
+_LENGTH = {"type": int, "metavar": "TOKENS"}
+_JSON = {"type": json.loads, "metavar": "JSON"}
+_NUMBERS = {"type": float, "nargs": "+", "metavar": "X"}
+_TOKENS = {"nargs": "+", "metavar": "TOKEN"}
 
 
-def _option(default: Any, kind: type, summary: str, **flag: Any) -> Any:
-    return field(default=default, metadata={"kind": kind, "help": summary, **flag})
+def _option(default: Any, summary: str, **flag: Any) -> Any:
+    return field(default=default, metadata={"help": summary, **flag})
 
 
 @dataclass(frozen=True)
 class DataOptions:
-    media_root: str | None = _option(
-        None, str, "the folder that media paths start from (default: the data file's)", metavar="DIR"
-    )
-    max_length: int | None = _option(None, int, "the most tokens in one sample (default: no limit)", metavar="TOKENS")
-    too_long: str = _option("drop", str, "what to do with a longer sample (default: drop)", choices=("drop", "cut"))
-    pack: int | None = _option(None, int, "pack samples into rows of at most this many tokens", metavar="TOKENS")
-    fps: float = _option(1.0, float, "frames taken from each second of a video (default: 1)")
-    max_frames: int = _option(64, int, "the most frames taken from one video (default: 64)", metavar="N")
-    max_pixels: int | None = _option(None, int, "shrink each image and frame to this many pixels", metavar="N")
+    media_root: str | None = _option(None, "where media paths start (default: the data file's folder)", metavar="DIR")
+    max_length: PositiveInt | None = _option(None, "the most tokens in one sample (default: no limit)", **_LENGTH)
+    too_long: TooLong = _option("drop", "what to do with a longer sample (default: drop)", choices=get_args(TooLong))
+    pack: PositiveInt | None = _option(None, "pack samples into rows of at most this many tokens", **_LENGTH)
+    fps: PositiveNumber = _option(1.0, "frames taken from each second of a video (default: 1)", type=float)
+    max_frames: PositiveInt = _option(64, "the most frames taken from one video (default: 64)", **_COUNT)
+    max_pixels: PositiveInt | None = _option(None, "shrink each image and frame to this many pixels", **_COUNT)
     image_kwargs: Mapping[str, Any] | None = _option(
-        None, dict, """settings of the image processor, such as '{"do_image_splitting": false}'""", metavar="JSON"
+        None, """settings of the image processor, such as '{"do_image_splitting": false}'""", **_JSON
     )
-    video_kwargs: Mapping[str, Any] | None = _option(None, dict, "settings of the video processor", metavar="JSON")
-    allow_remote: bool = _option(False, bool, "fetch media named by http(s) URLs")
-    skip_bad_rows: bool = _option(False, bool, "skip and count bad rows, and do not stop at them")
-    streaming: bool = _option(False, bool, "read rows in file order as they are needed, with no check of the whole set")
-    split: str | None = _option(None, str, "the split of a `datasets` folder or name (default: train)")
-    subset: str | None = _option(None, str, "the configuration of a `datasets` folder or name, where it has several")
+    video_kwargs: Mapping[str, Any] | None = _option(None, "settings of the video processor", **_JSON)
+    allow_remote: bool = _option(False, "fetch media named by http(s) URLs", **_SWITCH)
+    skip_bad_rows: bool = _option(False, "skip and count bad rows, and do not stop at them", **_SWITCH)
+    streaming: bool = _option(False, "read rows as they are needed, with no check of the whole set", **_SWITCH)
+    split: str | None = _option(None, "the split of a `datasets` folder or name (default: train)")
+    subset: str | None = _option(None, "the configuration of a `datasets` folder or name, where it has several")
+    weights: list[PositiveNumber] | None = _option(None, "each source's share of the samples", **_NUMBERS)
+    repeats: list[PositiveNumber] | None = _option(None, "how often an epoch takes each source", **_NUMBERS)
+    shuffle_buffer: PositiveInt | None = _option(None, "shuffle a stream, holding this many samples", **_COUNT)
+    chat_template: str | None = _option(None, "a Jinja file, or a model whose chat template to use", metavar="SOURCE")
+    chat_template_kwargs: Mapping[str, Any] | None = _option(
+        None, """arguments of the chat template, such as '{"enable_thinking": false}'""", **_JSON
+    )
+    allowed_special_tokens: list[Token] | None = _option(None, "special tokens that the text may use", **_TOKENS)
+    new_tokens: list[Token] | None = _option(None, "tokens to add to the tokenizer, and to train", **_TOKENS)
+    branch_turns: bool = _option(False, "learn the reasoning of earlier turns, where the template drops it", **_SWITCH)
+    group_by_prefix: PositiveInt | None = _option(
+        None, "put up to this many samples with the same video or document into one row", **_COUNT
+    )
+    preference: bool = False  # rows are chosen and rejected answers; each command sets it from its own --dpo
 
     def __post_init__(self) -> None:
-        for option in dataclasses.fields(self):
-            value, kind = getattr(self, option.name), option.metadata["kind"]
-            if value is None and option.default is None:
-                continue
-            if choices := option.metadata.get("choices"):
-                valid, wanted = value in choices, " or ".join(choices)
-            elif kind is int:
-                valid, wanted = type(value) is int and value > 0, "a whole number above 0"
-            elif kind is float:
-                valid, wanted = type(value) in (int, float) and 0 < value < math.inf, "a number above 0"
-            else:
-                valid, wanted = type(value) is kind, {bool: "true or false", str: "a string", dict: "a mapping"}[kind]
-            if not valid:
-                raise DataError(f"{option.name}={value!r} is not valid. Set {_flag(option.name)} to {wanted}.")
+        check_fields(self, error=DataError)
+        if self.weights and self.repeats:
+            raise DataError("--weights and --repeats both say how much of each source to take. Keep one.")
+        if self.too_long == "split" and (self.length_limit or 0) < 2:
+            raise DataError("--too-long split needs the length of a window. Set --max-length or --pack.")
+        if self.preference and (self.joins_samples or self.too_long == "split"):
+            raise DataError(
+                "--dpo compares whole rows, so it goes with none of --pack, --group-by-prefix, --branch-turns and "
+                "--too-long split. A pair's prompt is computed once without them."
+            )
 
     @property
     def length_limit(self) -> int | None:
         """The most tokens in one sample: it also has to fit a packed row."""
         return min(filter(None, (self.max_length, self.pack)), default=None)
 
+    @property
+    def joins_samples(self) -> bool:
+        """Whether a row of a batch may hold several samples, which `position_ids` then keep apart."""
+        return bool(self.pack or self.group_by_prefix or self.branch_turns)
+
+    def for_evaluation(self) -> "DataOptions":
+        """These options for held-out data, whose samples are each taken once and in order."""
+        return dataclasses.replace(self, weights=None, repeats=None, shuffle_buffer=None)
+
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds one flag per option. A flag that is not given stays out of the namespace, so a recipe's value survives."""
     group = parser.add_argument_group("data")
     for option in dataclasses.fields(DataOptions):
-        flag = dict(option.metadata)
-        kind = flag.pop("kind")
-        if kind is bool:
-            flag["action"] = argparse.BooleanOptionalAction
-        else:
-            flag["type"] = json.loads if kind is dict else kind
-        group.add_argument(_flag(option.name), default=argparse.SUPPRESS, **flag)
+        if option.metadata:
+            group.add_argument("--" + option.name.replace("_", "-"), default=argparse.SUPPRESS, **option.metadata)
 
 
 def data_options(args: argparse.Namespace, base: DataOptions | None = None) -> DataOptions:
@@ -77,7 +105,3 @@ def data_options(args: argparse.Namespace, base: DataOptions | None = None) -> D
         option.name: getattr(args, option.name) for option in dataclasses.fields(DataOptions) if option.name in args
     }
     return dataclasses.replace(base or DataOptions(), **given)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

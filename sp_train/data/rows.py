@@ -1,6 +1,6 @@
 """What every source of rows has in common."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -14,9 +14,17 @@ class Place(NamedTuple):
     size: int = 0
 
 
+class Part(NamedTuple):
+    """Which of a row's samples is meant: characters of a document, or the turns that a branch learns from."""
+
+    start: int = 0
+    stop: int = 0  # 0 for the whole row
+
+
 class Source(Protocol):
     name: str
     folders: tuple[Path, ...]  # where relative media paths start
+    files: Sequence[Path]  # that hold the rows; none for a stream from the hub
 
     def scan(self) -> Iterator[tuple[Place, Callable[[], Any]]]:
         """Each row's place, and a call that gives the row or raises `BadRow`. Passing a row by is cheap."""
@@ -31,7 +39,16 @@ class Row(NamedTuple):
     source: Source
     place: Place
     load: Callable[[], Any]
+    part: Part = Part()
+    rejected: bool = False  # of a preference pair, the side that is meant
 
     def __str__(self) -> str:
         line = f" (line {self.place.line})" if self.place.line not in (0, self.place.row) else ""
         return f"{self.source.name}, row {self.place.row}{line}"
+
+
+def batch_rows(items: Sequence[Sequence[Row]], preference: bool) -> Sequence[Sequence[Row]]:
+    """The rows of a batch. B preference pairs make 2B, the chosen ones first."""
+    if not preference:
+        return items
+    return [*items, *([row._replace(rejected=True) for row in item] for item in items)]

@@ -1,59 +1,50 @@
-"""Opens what the user names: a file, a folder, or a data set on the hub."""
+"""Opens what the user names: a file, a pattern, a folder, or a data set on the hub."""
 
 import glob
+import logging
+import mimetypes
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from sp_train.data import cache
 from sp_train.data.errors import DataError
-from sp_train.data.jsonfile import JsonFile
+from sp_train.data.formats.csv_file import CsvFile
+from sp_train.data.formats.json_file import JsonFile, looks_like_json
+from sp_train.data.formats.table import Table
+from sp_train.data.formats.text_file import DECOMPRESSORS, TextFile
 from sp_train.data.options import DataOptions
-from sp_train.data.rows import Place, Row, Source
+from sp_train.data.report import is_first_rank, some_of
+from sp_train.data.rows import Row, Source
 from sp_train.errors import suggest
 
-Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+logger = logging.getLogger(__name__)
 
-_JSON = (".json", ".jsonl", ".ndjson")
-_FILES = (*_JSON, ".parquet", ".arrow", ".csv", ".txt", ".gz")
-_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")
+Name = str | os.PathLike[str]
+Names = Name | Sequence[Name]
 
-
-class Table:
-    """A `datasets` data set, memory-mapped or streamed."""
-
-    def __init__(self, dataset: Any, name: str, folders: tuple[Path, ...]) -> None:
-        self.name, self.folders = name, folders
-        self._dataset = dataset.with_format(None)  # a copy
-        _keep_encoded(self._dataset.info.features)
-
-    def scan(self) -> Iterator[tuple[Place, Callable[[], Any]]]:
-        if hasattr(self._dataset, "__len__"):
-            for place in map(Place, range(1, len(self._dataset) + 1)):
-                yield place, partial(self.read, place)
-            return
-        number = 0
-        try:
-            # Unlike iter(dataset), this does not deal shards out to data-loader workers: rows keep their numbers.
-            for batch in self._dataset.iter(batch_size=1):
-                number += 1
-                yield Place(number), partial(dict, {key: values[0] for key, values in batch.items()})
-        except Exception as error:
-            raise DataError(f"{self.name}, row {number + 1}: the stream broke off: {error}") from error
-
-    def read(self, place: Place) -> Any:
-        return self._dataset[place.row - 1]
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_ROWS = (".json", ".jsonl", ".ndjson", ".parquet", *_SEPARATORS)
+_DOCUMENTS = (".txt", ".text", ".md", ".rst", ".tex")
+_MEDIA = (".webp", ".avif", ".heic", ".mkv", ".webm", ".flv", ".ts")  # which `mimetypes` may not know
+_COMPRESSED = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"\xfd7zXZ": ".xz", b"\x28\xb5\x2f\xfd": ".zst"}
 
 
-def open_sources(names: Names, options: DataOptions) -> list[Source]:
+def open_sources(names: Names, options: DataOptions) -> list[list[Source]]:
+    """For each name, the files or tables that it stands for."""
+    names = [names] if isinstance(names, str | os.PathLike) else names
     if options.media_root is not None and not Path(options.media_root).expanduser().is_dir():
         raise DataError(f"--media-root {options.media_root} is not a folder.")
-    sources: list[Source] = []
-    for name in [names] if isinstance(names, str | os.PathLike) else names:
+    for flag, numbers in (("--weights", options.weights), ("--repeats", options.repeats)):
+        if numbers and len(numbers) != len(names):
+            raise DataError(f"{flag} has {len(numbers)} number(s) for {len(names)} source(s). Give one for each.")
+    sources = []
+    for name in names:
         try:
-            sources += _open(os.fspath(name), options)
+            sources.append(_open(os.fspath(name), options))
         except DataError:
             raise
         except Exception as error:  # `datasets` and Arrow raise many types, and hide the reason in the cause
@@ -61,7 +52,7 @@ def open_sources(names: Names, options: DataOptions) -> list[Source]:
     return sources
 
 
-def all_rows(sources: Sequence[Source]) -> Iterator[Row]:
+def all_rows(sources: Iterable[Source]) -> Iterator[Row]:
     for source in sources:
         for place, load in source.scan():
             yield Row(source, place, load)
@@ -69,33 +60,50 @@ def all_rows(sources: Sequence[Source]) -> Iterator[Row]:
 
 def _open(name: str, options: DataOptions) -> list[Source]:
     path = Path(name).expanduser()
-    if path.is_file():
-        return [_open_file(path, options)]
     if path.is_dir():
         return _open_folder(path, options)
+    if path.is_file() and path.suffix.lower() == ".zip":
+        folder = cache.unpacked(path.absolute(), lambda target: shutil.unpack_archive(path, target, "zip"))
+        return _open_folder(folder, options, path.absolute().parent)
+    if path.is_file():
+        return [_open_file(path, options)]
     if path.exists():
         raise DataError(f"{name} is a pipe or a device. Rows are read more than once, so save them to a file.")
-    if name.lower().endswith(_FILES) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    base = next(parent for parent in path.parents if parent.is_dir())  # its own name may have brackets
+    matches = [base / match for match in sorted(glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True))]
+    if files := [match for match in matches if match.is_file() and not _is_media(match)]:
+        return [_open_file(file, options) for file in files]
+    if "*" in name:
+        raise DataError(f"{name} matches no data file.")
+    is_file_name = path.suffix.lower() in (*_ROWS, *_DOCUMENTS, *DECOMPRESSORS, ".arrow", ".zip")
+    if is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         siblings = os.listdir(path.parent) if path.parent.is_dir() else []
         raise DataError(f"{name} does not exist.{suggest(path.name, siblings)}")
     return [Table(_load(name, options), name, (Path.cwd(),))]
 
 
-def _open_file(path: Path, options: DataOptions) -> Source:
+def _open_file(path: Path, options: DataOptions, *more_folders: Path) -> Source:
     with open(path, "rb") as file:
         head = file.read(8)
-    folders = (path.absolute().parent,)
-    if head.startswith(_ARCHIVES):
-        raise DataError(f"{path} is compressed. Unpack it first.")
-    if not head.startswith(b"PAR1"):
-        return JsonFile(path, folders)
-    import datasets
+    folders = (path.absolute().parent, *more_folders)
+    if head.startswith(b"PAR1"):
+        import datasets
 
-    dataset = datasets.Dataset.from_parquet(glob.escape(str(path.absolute())), streaming=options.streaming)
-    return Table(dataset, str(path), folders)
+        dataset = datasets.Dataset.from_parquet(glob.escape(str(path.absolute())), streaming=options.streaming)
+        return Table(dataset, str(path), folders, [path.absolute()])
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or _kind(path) in (".tar", ".tgz"):
+        raise DataError(f"{path} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
+    for magic, suffix in _COMPRESSED.items():
+        if head.startswith(magic) and path.suffix.lower() != suffix:
+            raise DataError(f"{path} is compressed. Add {suffix} to its name.")
+    if _kind(path) in (*_SEPARATORS, *_DOCUMENTS):
+        document = TextFile(path, folders)
+        if not looks_like_json(document.head()):
+            return document if _kind(path) in _DOCUMENTS else CsvFile(path, folders, _SEPARATORS[_kind(path)])
+    return JsonFile(path, folders)
 
 
-def _open_folder(path: Path, options: DataOptions) -> list[Source]:
+def _open_folder(path: Path, options: DataOptions, *more_folders: Path) -> list[Source]:
     import datasets
 
     folder = path.absolute()
@@ -103,12 +111,61 @@ def _open_folder(path: Path, options: DataOptions) -> list[Source]:
         dataset = datasets.load_from_disk(str(path))
         dataset = _split(dataset, path, options) if isinstance(dataset, dict) else dataset
         return [Table(dataset, str(path), (folder, folder.parent))]
-    # `datasets` knows which files make up a split. Those that are JSON are still better read here.
-    splits = datasets.load_dataset_builder(str(folder), options.subset).config.data_files
-    files = [Path(file) for file in _split(splits, path, options)]
-    if all(file.suffix.lower() in _JSON for file in files):
-        return [JsonFile(file, (file.parent, folder)) for file in files]
-    return [Table(_load(str(folder), options), str(path), (files[0].parent, folder))]
+
+    files = _files_but_media(folder)
+    candidates = [file for file in files if file.name not in datasets.data_files.FILES_TO_IGNORE]
+    rows = [file for file in candidates if _kind(file) in _ROWS]
+    documents = [file for file in candidates if _kind(file) in _DOCUMENTS]
+    if not (rows or documents) or (rows and all(file.stem == "metadata" for file in rows)):
+        # Arrow files, archives, or images with a metadata.jsonl: `datasets` has a loader for each.
+        splits = datasets.load_dataset_builder(str(folder), options.subset).config.data_files
+        chosen = [Path(file) for file in _split(splits, path, options)]
+        sources: list[Source] = [Table(_load(str(folder), options), str(path), (chosen[0].parent, folder), chosen)]
+    else:
+        chosen = _split(_splits(folder, rows or documents, options), path, options)
+        sources = [_open_file(file, options, folder, *more_folders) for file in chosen]
+    left_out = [str(file.relative_to(folder)) for file in sorted({*files} - {*chosen})]
+    if left_out and is_first_rank():
+        logger.warning(
+            "%s: reading %d file(s), and leaving out %s. To read those, name them, or use a pattern such as '%s'.",
+            *(path, len(chosen), some_of(left_out), path / "*.jsonl"),
+        )
+    return sources
+
+
+def _splits(folder: Path, files: list[Path], options: DataOptions) -> dict[str, list[Path]]:
+    """The `files` of each split, as `datasets` tells them by their names or by the folder's data set card."""
+    import datasets
+
+    card = folder / "README.md"
+    if options.subset or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+        found = datasets.load_dataset_builder(str(folder), options.subset).config.data_files
+        return {str(split): [Path(name) for name in names] for split, names in found.items()}
+    base = glob.escape(str(folder))
+    found = datasets.data_files.DataFilesDict.from_patterns(datasets.data_files.get_data_patterns(base), base)
+    known = set(files)
+    splits = {str(split): [Path(name) for name in names if Path(name) in known] for split, names in found.items()}
+    splits = {split: members for split, members in splits.items() if members}
+    unnamed = known.difference(*splits.values())
+    if unnamed and _kind(files[0]) in _DOCUMENTS:  # "train_station.txt" is a title
+        return {"train": files}
+    # Where only the media are sorted into splits, or only the held-out rows are named, the rest is for training.
+    return {"train": sorted(unnamed)} | splits if unnamed else splits
+
+
+def _files_but_media(folder: Path) -> list[Path]:
+    paths = (folder / name for name in glob.iglob("**", root_dir=folder, recursive=True))
+    return sorted((path for path in paths if not _is_media(path) and path.is_file()), key=str)
+
+
+def _kind(path: Path) -> str:
+    """The ending of a file's name, under that of its compression."""
+    return (path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path).suffix.lower()
+
+
+def _is_media(path: Path) -> bool:
+    media_type = mimetypes.guess_type(path.name)[0] or ""
+    return media_type.startswith(("image/", "video/", "audio/")) or path.suffix.lower() in _MEDIA
 
 
 def _load(name: str, options: DataOptions) -> Any:
@@ -122,14 +179,3 @@ def _split(splits: dict[str, Any], path: Path, options: DataOptions) -> Any:
     if name not in splits:
         raise DataError(f"{path} has no split {name!r}. Set --split to {' or '.join(map(str, splits))}.")
     return splits[name]
-
-
-def _keep_encoded(feature: Any) -> None:
-    """Has images and videos come as their bytes or path, to be decoded like those of any other source."""
-    if isinstance(feature, dict):
-        for child in feature.values():
-            _keep_encoded(child)
-    elif hasattr(feature, "feature"):
-        _keep_encoded(feature.feature)
-    elif type(feature).__name__ in ("Image", "Video", "Audio"):
-        feature.decode = False

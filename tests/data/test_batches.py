@@ -150,6 +150,7 @@ def test_a_video_is_decoded_once_and_only_for_a_batch(folder, streaming):
         assert [call.args[0].content.name for call in decode.call_args_list] == ["v.mp4", "w.mp4"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("array", [False, True])
 def test_memory_does_not_grow_with_the_rows(folder, array):
     def held_and_peak(count):

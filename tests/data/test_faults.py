@@ -9,9 +9,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sp_train.data import DataError, DataOptions, add_data_arguments, data_options, jsonfile, limits
+from sp_train.data import DataError, DataOptions, add_data_arguments, data_options, limits
 from sp_train.data.check import judge
 from sp_train.data.encode import SampleEncoder
+from sp_train.data.formats import json_file
 from sp_train.data.rows import Place, Row
 from tests.data.helpers import batches, chat, picture, png, prepare, processor, text, write, write_video
 
@@ -119,8 +120,8 @@ def test_any_value_anywhere_gives_a_sample_or_a_message(folder, changes):
     for where, key, value in changes:
         objects[where][key] = value
     source = SimpleNamespace(name="x", folders=(folder,))
-    verdict, _ = judge(Row(source, Place(1), lambda: row), SampleEncoder(processor("smolvlm"), DataOptions()))
-    assert verdict.labelled > 0 or verdict.fault.startswith("x, row 1: ")
+    verdict = judge(Row(source, Place(1), lambda: row), SampleEncoder(processor("smolvlm"), DataOptions()))
+    assert verdict.fault.startswith("x, row 1: ") if verdict.fault else verdict.samples[0].labelled > 0
 
 
 def test_a_missing_file_in_the_last_row_is_found_before_anything_is_decoded(folder, monkeypatch):
@@ -137,7 +138,7 @@ def test_a_text_model_refuses_images(folder):
 
 @pytest.mark.parametrize("chunk", [7, 2**16])
 def test_bad_rows_of_an_array_do_not_hide_the_rest(folder, monkeypatch, chunk):
-    monkeypatch.setattr(jsonfile, "_CHUNK", chunk)
+    monkeypatch.setattr(json_file, "_CHUNK", chunk)
     tricky = json.dumps({"text": 'a ]} \\ " [{ é'}, ensure_ascii=False)
     rows = [tricky, '{"text": "C:\\data"}', "null", '{\n"text": "open\n}', '"a, b"', '{"text": "a",}', tricky]
     (folder / "x.json").write_text("[\n" + ",\n".join(rows) + "\n]")
@@ -178,7 +179,9 @@ def test_limits_on_size(folder, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 1000)
     monkeypatch.setattr(limits, "MAX_TEXT_CHARACTERS", 100)
     rows = [GOOD, {"text": "x" * 200_000}, {"text": "x" * 101}, {"text": "x" * 100}]
-    with pytest.raises(DataError, match=r"row 2: .*limit of 1,000 characters\n.*row 3: .*limit of 100\n"):
+    with pytest.raises(DataError, match=r"row 1: .*limit of 100\n"):
+        prepare(write(folder / "x.jsonl", rows[2:]), "qwen2")
+    with pytest.raises(DataError, match=r"row 2: .*limit of 1,000 characters\n"):
         prepare(write(folder / "x.jsonl", rows), "qwen2")
     assert [row.load() for (row,) in prepare(folder / "x.jsonl", "qwen2", skip_bad_rows=True).dataset] == rows[::3]
     (folder / "x.json").write_text(json.dumps(rows))
@@ -218,8 +221,8 @@ def test_a_missing_file_suggests_its_neighbour(folder):
 @pytest.mark.parametrize(
     "option", [{"max_length": 0}, {"pack": True}, {"fps": float("nan")}, {"too_long": "trim"}, {"streaming": "no"}]
 )
-def test_a_bad_option_names_its_flag(option):
-    with pytest.raises(DataError, match="Set --" + next(iter(option)).replace("_", "-")):
+def test_a_bad_option_is_named(option):
+    with pytest.raises(DataError, match=next(iter(option)) + "=.* is not valid"):
         DataOptions(**option)
 
 

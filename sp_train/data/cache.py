@@ -1,0 +1,60 @@
+"""What is kept on disk between runs, beside the Arrow files of `datasets`. Any of it may be deleted between runs."""
+
+import hashlib
+import json
+import logging
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from sp_train.data.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
+
+
+def stamp(path: Path) -> tuple[str, int, int, int]:
+    """What changes with a file's contents, and is known without reading them."""
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def entry(kind: str, key: Any) -> Path:
+    """Where the result of that kind is kept for `key`. It need not exist."""
+    import datasets
+
+    return Path(datasets.config.HF_DATASETS_CACHE) / "sp_train" / kind / digest(key)
+
+
+def keep(path: Path, content: bytes) -> None:
+    """Writes an entry whole or not at all. A run does not need it, so a full or read-only disk stops nothing."""
+    try:
+        _publish(path, lambda draft: draft.write_bytes(content))
+    except OSError as error:
+        logger.warning("The next start will repeat this work: %s. Set HF_DATASETS_CACHE to another folder.", error)
+
+
+def unpacked(archive: Path, unpack: Callable[[Path], object]) -> Path:
+    """The file or folder that `unpack` makes of `archive`. Of all the processes that ask, one does the work."""
+    path = entry("unpacked", stamp(archive))
+    if not path.exists():
+        try:
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    _publish(path, unpack)
+        except OSError as error:
+            raise DataError(f"{archive} cannot be unpacked in HF_DATASETS_CACHE: {error}") from error
+    return path
+
+
+def _publish(path: Path, write: Callable[[Path], object]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    write(draft)
+    draft.replace(path)

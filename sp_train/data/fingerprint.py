@@ -1,0 +1,93 @@
+"""Tells whether the data, its media and the processor are those of an earlier run."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sp_train.data import cache
+from sp_train.data.errors import BadRow
+from sp_train.data.media.files import Finder
+from sp_train.data.rows import Source
+
+T = TypeVar("T")
+MediaName = tuple[int, str]  # a source's number, and a path as one of its rows writes it
+
+_REMEMBERED_FROM_BYTES = 2**26  # smaller files are hashed again each time
+_MEDIA_END_BYTES = 2**16
+_HUB_STREAM_ROWS = 64
+_THREADS = 16  # a network file system is slow to answer, and answers many at once
+
+
+def data_digest(sources: Sequence[Source]) -> str:
+    """Of the files' contents, in order. A stream from the hub has none at hand, so its first rows stand for them."""
+    files = _in_threads(_file_digest, [file for source in sources for file in source.files])
+    heads = [itertools.islice(source.scan(), _HUB_STREAM_ROWS) for source in sources if not source.files]
+    return cache.digest([files, [[cache.digest(load()) for _, load in head] for head in heads]])
+
+
+def media_stamps(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
+    """Changes when a media file is written, moved, deleted or supplied. It reads none of them."""
+    return _of_media(cache.stamp, media, finders)
+
+
+def media_digest(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
+    """Of each file's size and both its ends. It is the same for a copy, and does not read hours of video."""
+    return _of_media(_ends_digest, media, finders)
+
+
+def encoder_digest(processor: Any) -> str:
+    """Of all that turns a row into tokens: the processor, and the code that uses it."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    settings = [tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.split_special_tokens]
+    if processor is not tokenizer:
+        settings += [processor.to_json_string(), processor.chat_template]
+    code = [_file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    libraries = [version(name) for name in ("transformers", "tokenizers", "datasets", "pillow", "av")]
+    return cache.digest([type(processor), tokenizer.backend_tokenizer.to_str(), settings, code, libraries])
+
+
+def _file_digest(path: Path) -> str:
+    remembered = cache.entry("digests", cache.stamp(path)) if path.stat().st_size >= _REMEMBERED_FROM_BYTES else None
+    if remembered and remembered.exists():
+        return remembered.read_text()
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if remembered:
+        cache.keep(remembered, digest.encode())
+    return digest
+
+
+def _ends_digest(path: Path) -> tuple[int, str]:
+    size = path.stat().st_size
+    with open(path, "rb") as file:
+        ends = [os.pread(file.fileno(), _MEDIA_END_BYTES, start) for start in (0, max(0, size - _MEDIA_END_BYTES))]
+    return size, hashlib.sha256(b"".join(ends)).hexdigest()
+
+
+def _of_media(describe: Callable[[Path], object], media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
+    def of_one(name: MediaName) -> object:
+        number, reference = name
+        try:
+            path = finders[number].find(reference, "file").content
+            assert isinstance(path, Path)
+            frames = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+            return [describe(file) for file in frames]
+        except (BadRow, OSError):
+            return None
+
+    return cache.digest(_in_threads(of_one, media))
+
+
+def _in_threads(work: Callable[[T], object], items: Sequence[T]) -> list[object]:
+    def run(share: Iterable[T]) -> list[object]:
+        return [work(item) for item in share]
+
+    size = len(items) // _THREADS + 1
+    with ThreadPoolExecutor(_THREADS) as pool:
+        shares = pool.map(run, (items[start : start + size] for start in range(0, len(items), size)))
+        return [result for share in shares for result in share]
