@@ -1,10 +1,9 @@
 """Sequence parallelism: a group of ranks behaves like one big device, exactly, or says why it can't."""
 
 from sp_train import ops
-from sp_train.api import data_parallel_group, group_sampler, parallelize, token_entropy, token_logprobs
+from sp_train.api import data_parallel_group, group_sampler, parallelize, replicate_mixer, token_entropy, token_logprobs
 from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
 from sp_train.models.adapters import Adapter, register_adapter
-from sp_train.models.mixers.replicated import replicate_mixer
 from sp_train.operator.function import attention
 from sp_train.operator.regions import Gather, Split, apply_plan
 from sp_train.runtime import disable, enable

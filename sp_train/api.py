@@ -24,10 +24,23 @@ def parallelize(model: Model) -> Model:
     return model
 
 
+def replicate_mixer(module: nn.Module) -> None:
+    """For `Adapter.mixers`. It suits any module from `hidden_states` `[batch, tokens, width]` to the same.
+
+    The module is called on each document alone, with no mask. Its own work and memory do not divide.
+    """
+    from sp_train.models.mixers.replicated import replicate
+
+    replicate(module)
+
+
 def group_sampler(
     dataset: Sized, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False
 ) -> DistributedSampler:
-    """A `DistributedSampler` over groups: the ranks of a group get the same samples. Call `set_epoch` as usual."""
+    """A `DistributedSampler` over groups: the ranks of a group get the same samples.
+
+    The arguments are that class's own. Call `set_epoch` as usual.
+    """
     group = current_group()
     return DistributedSampler(dataset, group.count, group.index, shuffle, seed, drop_last)  # type: ignore[arg-type]
 
@@ -43,7 +56,16 @@ def data_parallel_group() -> dist.ProcessGroup:
 
 
 def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
-    """`[batch, tokens - 1]` log-probabilities of `labels[:, 1:]`, 0 where ignored, on every rank. It is tiled."""
+    """The log-probability of each label, differentiable and on every rank. No whole logits are ever made.
+
+    Args:
+        model: A parallelized language model, inside any engine's wrapper.
+        batch: Its arguments, with `labels` `[batch, tokens]`: the ids, unshifted, and -100 where no value is wanted.
+        temperature: What the logits are divided by.
+
+    Returns:
+        `[batch, tokens - 1]`, in fp32: the values for `labels[:, 1:]`, and 0 where those are ignored.
+    """
 
     def logprobs(logits: Tensor, targets: Tensor) -> Tensor:
         return -nn.functional.cross_entropy(logits, targets, reduction="none")
@@ -52,7 +74,10 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
 
 
 def token_entropy(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
-    """`[batch, tokens - 1]` entropies, in nats, of the distributions that `token_logprobs` reads its values from."""
+    """`[batch, tokens - 1]` entropies, in nats, of the distributions that `token_logprobs` reads its values from.
+
+    It takes the same arguments.
+    """
 
     def entropy(logits: Tensor, targets: Tensor) -> Tensor:
         logprobs = logits.log_softmax(-1)

@@ -13,11 +13,8 @@ from sp_train.models.context import ForwardContext, Training
 from sp_train.models.mixers.order import TokenOrder, wrap_mixer
 
 
-def replicate_mixer(module: nn.Module) -> None:
-    """For `Adapter.mixers`. It suits any module from `hidden_states` `[batch, tokens, width]` to the same.
-
-    The module is called on each document alone, with no mask. Its own work and memory do not divide.
-    """
+def replicate(module: nn.Module) -> None:
+    """Every rank calls the module on each document alone, with no mask."""
     wrap_mixer(module, _mix)
     # Groups differ in their numbers of documents, so ZeRO-3 has to gather the module's weights all at once.
     vars(module)["_sp_train_replicated"] = True
