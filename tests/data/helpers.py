@@ -3,15 +3,19 @@ import functools
 import io
 import itertools
 import json
+import re
+from pathlib import Path
 
 import av
 import numpy as np
 import torch
+import trl
 from PIL import Image
 
 from sp_train.data import DataOptions, load_processor, prepare_data
-from tests.support.processors import tiny_processor
+from tests.support.processors import byte_tokenizer, tiny_processor
 
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 SMOLVLM, SMOLVLM2, SMOLLM = (
     f"HuggingFaceTB/{name}-Instruct" for name in ("SmolVLM-256M", "SmolVLM2-256M-Video", "SmolLM2-135M")
 )
@@ -24,6 +28,13 @@ def processor(name):
 
 def tokenizer(name):
     return getattr(processor(name), "tokenizer", processor(name))
+
+
+def published(name, special=(), eos="<|im_end|>"):
+    """A tokenizer with a published model's template, from the copies that trl ships."""
+    template = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+    tokens = sorted({*special, *re.findall(r"<\|\w+\|>", template)})
+    return byte_tokenizer(tokens, eos=eos, template=template)
 
 
 def chat(*texts, **extra):
@@ -70,8 +81,8 @@ def write_video(path, stamps=range(40), rate=10, codec="mpeg4", rotation=0, **co
     return path
 
 
-def prepare(source, name, **options):
-    return prepare_data(source, processor(name) if isinstance(name, str) else name, DataOptions(**options))
+def prepare(source, name, seed=0, **options):
+    return prepare_data(source, processor(name) if isinstance(name, str) else name, DataOptions(**options), seed=seed)
 
 
 def batches(source, name, **options):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -35,6 +36,24 @@ def test_the_report(folder, model, capsys):
     assert f"2 sample(s), {short + long} tokens ({(5 + 241) / (short + long):.1%} labelled), 2 image(s)" in report
     main(["data", str(path), "--model", model, "--show", "2"])
     assert "[[Hello Hello" in capsys.readouterr().out
+
+
+def test_the_report_shows_what_does_not_reach_the_model(folder, model, capsys):
+    path = write(folder / "x.jsonl", [chat("Where?", "<|vision_start|>Here.", id=number) for number in (1, 2)])
+    assert main(["data", str(path), "--model", model, "--repeats", "1.5"]) == 0
+    report = capsys.readouterr().out
+    assert "[[{as text: <|vision_start|>}Here.<|im_end|>]]" in report
+    assert "Keys that are ignored: `id` in 2 row(s)." in report
+    assert "<|vision_start|> in 2 row(s)" in report
+    assert "An epoch of the mix has 3 sample(s)." in report
+    main(["data", str(path), "--model", model, "--allowed-special-tokens", "<|vision_start|>"])
+    assert "[[<|vision_start|>Here.<|im_end|>]]" in capsys.readouterr().out
+
+
+def test_both_sides_of_a_pair_are_shown(folder, model, capsys):
+    path = write(folder / "x.jsonl", [{"prompt": "2+2?", "chosen": "4", "rejected": "5"}])
+    assert main(["data", str(path), "--model", model, "--dpo"]) == 0
+    assert re.findall(r"\[\[(\d)<", capsys.readouterr().out) == ["4", "5"]
 
 
 def test_every_bad_row_is_listed(folder, model, capsys):

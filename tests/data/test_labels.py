@@ -1,11 +1,9 @@
 """Tokens against the processor's own `apply_chat_template`, and labels against the answers as written."""
 
 import copy
-from pathlib import Path
 
 import pytest
 import transformers
-import trl
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from sp_train.data import DataError
@@ -18,6 +16,7 @@ from tests.data.helpers import (
     encode,
     labelled_spans,
     processor,
+    published,
     text,
     tokenizer,
 )
@@ -83,13 +82,8 @@ def test_a_template_with_no_assistant_header_that_moves_the_system_turn(folder):
     assert labelled_spans(batch, mistral) == [" one</s>", " two</s>"]
 
 
-def published(name, special, eos):
-    """A published model's template, from the copies that trl ships."""
-    return with_template((Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text(), special, eos)
-
-
 def test_a_reasoning_template_that_rewrites_earlier_answers(folder):
-    qwen3 = published("qwen3", ["<|im_start|>"], "<|im_end|>")
+    qwen3 = published("qwen3")
     row = chat("1?", "<think>\nhm\n</think>\n\none", "2?", "<think>\nso\n</think>\n\ntwo")
     batch = encode(folder, row, qwen3)
     assert batch["input_ids"][0].tolist() == qwen3.apply_chat_template(row["messages"])["input_ids"]
@@ -111,7 +105,7 @@ def test_tool_calls_are_learnt_and_their_results_are_not(folder):
         {"role": "assistant", "content": "Two"},
     ]
     row = {"messages": messages, "tools": [{"type": "function", "function": {"name": "add"}}]}
-    qwen = published("qwen2_5", ["<|im_start|>"], "<|im_end|>")
+    qwen = published("qwen2_5")
     batch = encode(folder, row, qwen)
     written = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>'
     assert labelled_spans(batch, qwen) == [written, "Two<|im_end|>"]

@@ -3,22 +3,20 @@
 import itertools
 import json
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import transformers
-import trl
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from sp_train.data import DataOptions
 from sp_train.data.check import judge
 from sp_train.data.encode import SampleEncoder
 from sp_train.data.rows import Place, Row
+from tests.data.helpers import TEMPLATES
 from tests.support.processors import byte_tokenizer
 
-FOLDER = Path(trl.__file__).parent / "chat_templates"
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 DAILY = ("qwen3", "gptoss", "gemma4", "glm4moe", "mistral_medium_3_5", "llama3_1", "deepseekv3_v5")
 TAKE_TYPED_PARTS = ("idefics", "llava_next", "smolvlm")
 SPECIAL = r"<[|\uff5c][\w\u2581\"]+[|\uff5c]?>|<\w+\|>|</?assistant>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
@@ -70,7 +68,7 @@ CHATS = {
 
 class Template:
     def __init__(self, name, source=None):
-        self.source = source or (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+        self.source = source or (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
         self.typed = name.startswith(TAKE_TYPED_PARTS)
         texts = [self.source, *(self.marked(messages)[0] for messages in CHATS.values())]
         self.special = sorted({token for text in texts for token in re.findall(SPECIAL, text)})
@@ -141,7 +139,7 @@ def check_what_is_labelled(template, messages):
 )
 def test_labels_under_a_published_template(name):
     published = Template(name)
-    training = Template(f"{name}_training") if (FOLDER / f"{name}_training.jinja").exists() else None
+    training = Template(f"{name}_training") if (TEMPLATES / f"{name}_training.jinja").exists() else None
     for title, messages in CHATS.items():
         check_what_is_labelled(published, messages)
         if training is None:
