@@ -62,6 +62,8 @@ class DocumentTokenizer:
         ends = np.maximum.accumulate(offsets[:, 1])
         starts = np.minimum(np.concatenate([[0], ends])[:-1], np.where(offsets[:, 1] > 0, offsets[:, 0], ends))
         starts, ends = start + starts, start + ends
+        # Tokens that share the bytes of a character count as starting together.
+        starts = np.maximum.accumulate(np.where(starts < np.concatenate([[0], ends])[:-1], 0, starts))
         labelled = np.ones(len(ids), dtype=bool)
         for first, last in document.context:
             labelled &= (starts < first) | (ends > last)

@@ -8,7 +8,16 @@ from typing import Any
 
 from sp_train.data.conversation import Turn, join_text, split_reasoning
 from sp_train.data.errors import BadRow
-from sp_train.data.media.references import KINDS, LIST_KEYS, PART_KEYS, Marker, Medium, listed_media, media_part
+from sp_train.data.media.references import (
+    KINDS,
+    LIST_KEYS,
+    PART_KEYS,
+    Marker,
+    Medium,
+    listed_media,
+    media_part,
+    one_for_each_marker,
+)
 from sp_train.data.report import Note
 from sp_train.data.tools import read_calls
 from sp_train.data.values import as_flag, as_text, fields_of, first_of
@@ -179,6 +188,7 @@ def place_media(turns: list[Turn], listed: dict[str, list[Medium]]) -> None:
             continue
         if not slots and media in ([], inline):
             continue
+        media = one_for_each_marker(media, len(slots))
         named = {slot.index for *_, slot in slots if slot.index is not None}
         if named and max(named) >= len(media):
             raise BadRow(f"a part asks for {kind} index {max(named)}, but the row lists {len(media)} {kind}(s)")
@@ -187,7 +197,7 @@ def place_media(turns: list[Turn], listed: dict[str, list[Medium]]) -> None:
             raise BadRow(f"{len(slots)} <{kind}> marker(s) do not match the {len(media)} {kind}(s) that the row lists")
         remaining = iter(free)
         for turn, at, slot in slots:
-            turn.parts[at] = next(remaining) if slot.index is None else media[slot.index]
+            turn.parts[at] = slot.filled(next(remaining) if slot.index is None else media[slot.index])
     if unmarked:
         if (first := next((turn for turn in turns if turn.role == "user"), None)) is None:
             raise BadRow("the row has images or videos, but no user turn to put them in")

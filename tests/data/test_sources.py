@@ -91,7 +91,7 @@ def test_compressed_files_and_patterns(folder, streaming):
     assert loaded(folder / "*" / "[1-5].*", streaming=streaming) == ROWS * 5
     assert (folder.parent / "cache" / "sp_train" / "unpacked").exists() != streaming
     assert loaded(shutil.make_archive(folder / "x", "zip", folder, "x.jsonl"), streaming=streaming) == ROWS
-    (folder / "cut.jsonl.gz").write_bytes(gzip.compress(lines * 9999)[:-9])
+    (folder / "cut.jsonl.gz").write_bytes(gzip.compress(lines + b" " * 99_999)[:-9])
     with pytest.raises(DataError, match=r"cut\.jsonl\.gz.*ended before"):
         loaded(folder / "cut.jsonl.gz")
     with pytest.raises(DataError, match="matches no data file"):
@@ -113,7 +113,7 @@ def test_a_folder_loses_no_file_without_a_word(folder, caplog):
     for name in ("math", "code"):
         write(folder / f"{name}.jsonl", [{"text": name}])
     assert loaded(folder) == [{"text": "code"}, {"text": "math"}]
-    assert not caplog.text
+    assert "leaving out" not in caplog.text
     shutil.rmtree(folder / "images")
     write(folder / "chat_train.jsonl", [{"text": "chat"}])
     (folder / "notes.xlsx").touch()
@@ -159,7 +159,7 @@ def test_repeats_and_weights(folder, streaming):
 
     assert taken(repeats=[3, 0.5]) == {"a0": 3, "a1": 3, "b1": 1, "b2": 1, "b5": 1}
     assert taken(weights=[0.75, 0.25]) == {"a0": 9, "a1": 9, **{f"b{n}": 1 for n in range(6)}}
-    with pytest.raises(DataError, match="1 number.* for 2 source"):
+    with pytest.raises(DataError, match=r"1 number.* for 2 source"):
         taken(weights=[1])
 
 

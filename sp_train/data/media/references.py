@@ -2,16 +2,44 @@
 
 import re
 import reprlib
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from sp_train.data.errors import BadRow
 from sp_train.data.values import as_list, as_text, decoded, first_of
+from sp_train.errors import SequenceParallelError
+from sp_train.validation import validated
+
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Rate = Annotated[float, Field(ge=1e-6, le=1e6)]
+Count = Annotated[int, Field(gt=0, le=2**40)]
+
+
+@dataclass(frozen=True)
+class PartOptions:
+    """What a typed part says of its own image or video, in Qwen's keys. Each overrides the run's option."""
+
+    video_start: Seconds | None = None
+    video_end: Seconds | None = None
+    fps: Rate | None = None  # frames to take from each second; of listed frames without `sample_fps`, their own rate
+    sample_fps: Rate | None = None  # the rate at which listed frames were taken
+    nframes: Count | None = None
+    min_frames: Count | None = None
+    max_frames: Count | None = None
+    min_pixels: Count | None = None  # of an image, or of each frame
+    max_pixels: Count | None = None
+    total_pixels: Count | None = None  # of a video, where a pair of frames counts once
+    resized_height: Count | None = None
+    resized_width: Count | None = None
+
 
 KINDS = ("image", "video")
 # The keys that are read here: of a row or a turn, and of a typed part. `sp-train data` lists the others as ignored.
 LIST_KEYS = {kind + ending for kind in KINDS for ending in ("", "s", "_path", "_paths")}
-PART_KEYS = {*KINDS, "image_url", "video_url", "path", "url", "frames", "value", "base64", "index", "fps"}
+PART_KEYS = {*KINDS, "image_url", "video_url", "path", "url", "frames", "value", "base64", "index"}
+PART_KEYS |= {option.name for option in fields(PartOptions)}
 _STILL = re.compile(r"^data:image/|\.(png|jpe?g|webp|bmp|tiff?|avif)$", re.IGNORECASE)
 
 Reference = str | bytes  # a path, a URL, or the file's content
@@ -21,7 +49,11 @@ Reference = str | bytes  # a path, a URL, or the file's content
 class Medium:
     kind: str
     reference: Reference | tuple[Reference, ...]  # a tuple is a video's frames
-    fps: float | None = None  # of those frames
+    options: PartOptions = PartOptions()
+
+    @property
+    def fps(self) -> float | None:
+        return self.options.fps
 
 
 @dataclass(frozen=True)
@@ -30,28 +62,46 @@ class Marker:
 
     kind: str
     index: int | None = None
+    options: PartOptions = field(default=PartOptions(), compare=False)
+
+    def filled(self, medium: Medium) -> Medium:
+        given = {key: value for key, value in vars(self.options).items() if value is not None}
+        return replace(medium, options=replace(medium.options, **given))
 
 
 def media_part(part: dict[str, Any], kind: str, where: str) -> Medium | Marker:
     for key in (kind, f"{kind}_url", "path", "url", "frames", "value"):
         if part.get(key):
-            return _medium(kind, part[key], part.get("fps"))
+            return _medium(kind, part[key], part)
     if data := part.get("base64"):
-        return _medium(kind, data if str(data).startswith("data:") else f"data:;base64,{data}")
+        return _medium(kind, data if str(data).startswith("data:") else f"data:;base64,{data}", part)
     index = part.get("index")
     if index is not None and not re.fullmatch(r"\d{1,9}(\.0)?", str(index)):  # pandas turns a nullable 0 into 0.0
         raise BadRow(f"{where} has the index {reprlib.repr(index)}, where a whole number from 0 is needed")
-    return Marker(kind, None if index is None else int(float(index)))
+    return Marker(kind, None if index is None else int(float(index)), _options(part))
 
 
-def _medium(kind: str, value: Any, fps: Any = None) -> Medium:
-    if kind == "video" and isinstance(value, dict) and value.get("frames"):
-        value, fps = value["frames"], value.get("fps")
-    if fps is not None and not (type(fps) in (int, float) and 1e-6 <= fps <= 1e6):
-        raise BadRow(f"a video has fps={reprlib.repr(fps)}, where a number of frames a second is needed")
+def _medium(kind: str, value: Any, part: dict[str, Any]) -> Medium:
+    if isinstance(value, dict):
+        part = value | part
+        if kind == "video" and value.get("frames"):
+            value = value["frames"]
     if kind == "video" and isinstance(value, list) and value:
-        return Medium(kind, tuple(_reference(frame, "frame") for frame in value), fps)
-    return Medium(kind, _reference(value, kind), fps)
+        return Medium(kind, tuple(_reference(frame, "frame") for frame in value), _options(part))
+    return Medium(kind, _reference(value, kind), _options(part))
+
+
+def _options(part: dict[str, Any]) -> PartOptions:
+    given = [option for option in fields(PartOptions) if part.get(option.name) is not None]
+    try:
+        options = PartOptions(
+            **{key.name: validated(part[key.name], key.type, key.name, strict=False) for key in given}
+        )
+    except SequenceParallelError as error:
+        raise BadRow(f"an image's or a video's {str(error).rstrip('.')}") from None
+    if (options.resized_height is None) != (options.resized_width is None):
+        raise BadRow("a part has only one of `resized_height` and `resized_width`. Give both")
+    return options
 
 
 def _reference(value: Any, kind: str) -> Reference:
@@ -74,4 +124,11 @@ def _listed(row: dict[str, Any], kind: str) -> list[Medium]:
     values = [value for value in one or many or paths if value is not None]
     if kind == "video" and values and all(isinstance(value, str) and _STILL.search(value) for value in values):
         values = [values]
-    return [_medium(kind, value) for value in values]
+    return [_medium(kind, value, {}) for value in values]
+
+
+def one_for_each_marker(media: list[Medium], markers: int) -> list[Medium]:
+    """A row's list of image files is one video's frames, unless each has a marker: then they are animations."""
+    if len(media) == 1 and isinstance(files := media[0].reference, tuple) and len(files) == markers > 1:
+        return [replace(media[0], reference=file) for file in files]
+    return media
