@@ -1,9 +1,10 @@
 """The private names of PyTorch that sp_train relies on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def profiler_is_on() -> bool:
@@ -19,3 +20,22 @@ def module_hooks(module: nn.Module) -> Iterator[Callable[..., object]]:
     """The module's forward and backward hooks."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
         yield from hooks.values()
+
+
+def gradient_hooks(parameter: Tensor) -> Iterator[Callable[..., object]]:
+    """The hooks that are handed this tensor's gradient, before or after it is accumulated."""
+    for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
+        yield from (hooks or {}).values()
+
+
+@contextmanager
+def without_gradient_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Inside, `autograd.grad` runs none of these tensors' hooks. Autograd shares each dict, so it is emptied."""
+    suspended = [(hooks, dict(hooks)) for parameter in parameters if (hooks := parameter._backward_hooks)]
+    for hooks, _ in suspended:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in suspended:
+            hooks.update(entries)

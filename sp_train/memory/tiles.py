@@ -1,15 +1,17 @@
 """Runs a token-wise function by tiles, so that only one tile's wide intermediate values ever exist."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from sp_train.integrations.torch import backward_keeps_graph, without_gradient_hooks
 from sp_train.memory.randomness import RandomState
 
 Rowwise = Callable[[Tensor, slice], Tensor]  # (a tile, the rows that it came from) -> a result for each row
+RowwiseMany = Callable[[Sequence[Tensor], slice], Sequence[Tensor]]  # likewise, from several tensors to several
 
 # Values in a tile's widest tensor: enough to keep an accelerator's matrix units busy, or to sit near a CPU's cache.
 ACCELERATOR_TILE = 2**28
@@ -27,25 +29,41 @@ def tiled(function: Rowwise, x: Tensor, parameters: Iterable[Tensor], tokens: in
     `parameters` are all that `function` uses. Each gets one gradient, summed over the tiles in fp32, since ZeRO
     reduces a gradient as soon as it arrives.
     """
-    tiles, trained = _split(len(x), tokens), [parameter for parameter in parameters if parameter.requires_grad]
     if len(x) <= tokens:
-        return function(_Together.apply(x, *_in_turn(trained)), slice(0, len(x)))
-    if not torch.is_grad_enabled() or not (x.requires_grad or trained):
-        return _by_tiles(function, x, tiles)
-    saved = _Save.apply(x if x.requires_grad else x.detach().requires_grad_())
-    return _Tiled.apply(saved, function, tiles, trained, *_in_turn(trained))
+        return function(holding_gradients(x, parameters), slice(0, len(x)))
+    return tiled_many(lambda tiles, rows: [function(tiles[0], rows)], [x], parameters, tokens)[0]
+
+
+def tiled_many(
+    function: RowwiseMany, inputs: Sequence[Tensor], parameters: Iterable[Tensor], tokens: int
+) -> Sequence[Tensor]:
+    """`tiled`, for a function of several tensors with equally many rows. It recomputes even a single tile."""
+    tiles, trained = _split(len(inputs[0]), tokens), _trained(parameters)
+    if not torch.is_grad_enabled() or not (_trained(inputs) or trained):
+        return _by_tiles(function, inputs, tiles)
+    saved = _Save.apply(torch.empty(0, device=inputs[0].device, requires_grad=True), *inputs)
+    return _Tiled.apply(function, tiles, trained, saved, *inputs, *_in_turn(trained))
 
 
 def tiled_sum(function: Rowwise, x: Tensor, parameters: Iterable[Tensor], tokens: int) -> Tensor:
     """The sum of `tiled`'s values, as `[1]`. A sum's gradient is known but for one factor, so nothing is recomputed:
     each tile takes its gradients in forward, and backward scales them.
     """
-    kind, trained = x.device.type, [parameter for parameter in parameters if parameter.requires_grad]
+    kind, trained = x.device.type, _trained(parameters)
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     # In fp16, gradients stay in range only under the loss scale, which forward does not know.
     if len(x) <= tokens or dtype == torch.float16 or not torch.is_grad_enabled() or not (x.requires_grad or trained):
         return tiled(function, x, trained, tokens).sum()[None]
     return _TiledSum.apply(x, function, _split(len(x), tokens), trained, *_in_turn(trained))
+
+
+def holding_gradients(x: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+    """`x`, for work that is not tiled. The gradients of `parameters` then arrive as if it were: last, and in turn."""
+    return _Together.apply(x, *_in_turn(_trained(parameters)))
+
+
+def _trained(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.requires_grad]
 
 
 def _in_turn(parameters: list[Tensor]) -> list[Tensor]:
@@ -61,13 +79,14 @@ def _split(rows: int, tokens: int) -> list[slice]:
     return [slice(rows * tile // count, rows * (tile + 1) // count) for tile in range(count)]
 
 
-def _by_tiles(function: Rowwise, x: Tensor, tiles: list[slice]) -> Tensor:
-    first = function(x[tiles[0]], tiles[0])
-    result = first.new_empty(len(x), *first.shape[1:])
-    result[tiles[0]] = first
-    for rows in tiles[1:]:
-        result[rows] = function(x[rows], rows)
-    return result
+def _by_tiles(function: RowwiseMany, inputs: Sequence[Tensor], tiles: list[slice]) -> tuple[Tensor, ...]:
+    results: tuple[Tensor, ...] = ()
+    for rows in tiles:
+        parts = function([x[rows] for x in inputs], rows)
+        results = results or tuple(part.new_empty(len(inputs[0]), *part.shape[1:]) for part in parts)
+        for result, part in zip(results, parts, strict=True):
+            result[rows] = part
+    return results
 
 
 class _Together(torch.autograd.Function):
@@ -83,45 +102,57 @@ class _Together(torch.autograd.Function):
 
 
 class _Save(torch.autograd.Function):
-    """Saves the input *before* the work. A checkpoint stops recomputing at its last saved tensor, so it skips that."""
+    """Saves the inputs *before* the work. A checkpoint stops recomputing at its last saved tensor, so it skips that."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return x.view_as(x)
+    def forward(ctx: Any, anchor: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return anchor.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+    def backward(ctx: Any, _: Tensor | None) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, function: Rowwise, tiles: list[slice], parameters: list[Tensor], *_: Any
-    ) -> Tensor:
-        kind = x.device.type
-        ctx.saver, ctx.function, ctx.tiles, ctx.parameters = x.grad_fn, function, tiles, parameters
-        ctx.random = RandomState(x.device)
+        ctx: Any, function: RowwiseMany, tiles: list[slice], parameters: list[Tensor], saved: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        inputs, kind = tensors[: len(tensors) - len(parameters)], saved.device.type
+        ctx.saver, ctx.function, ctx.tiles, ctx.parameters = saved.grad_fn, function, tiles, parameters
+        ctx.wanted = [x.requires_grad for x in inputs]
+        ctx.random = RandomState(saved.device)
         ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        return _by_tiles(function, x, tiles)
+        ctx.set_materialize_grads(False)
+        return _by_tiles(function, inputs, tiles)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saver.saved_tensors
-        dx: list[Tensor] = []
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saver.saved_tensors
+        dinputs = [torch.zeros_like(x) if wanted else None for x, wanted in zip(inputs, ctx.wanted, strict=True)]
         totals: list[Tensor | None] = [None] * len(ctx.parameters)
-        with ctx.random.replayed():
+
+        def backward_tile(rows: slice) -> None:
+            tiles = [x[rows].detach().requires_grad_(wanted) for x, wanted in zip(inputs, ctx.wanted, strict=True)]
+            with torch.enable_grad(), torch.autocast(*ctx.autocast):
+                results = ctx.function(tiles, rows)
+            pairs = zip(results, grads, strict=True)
+            if not (used := [(y, grad[rows]) for y, grad in pairs if grad is not None and y.requires_grad]):
+                return
+            outputs, doutputs = zip(*used, strict=True)
+            terms = iter(torch.autograd.grad(outputs, (*_trained(tiles), *ctx.parameters), doutputs, allow_unused=True))
+            for dx in dinputs:
+                if dx is not None and (term := next(terms)) is not None:
+                    dx[rows] = term
+            totals[:] = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
+
+        with ctx.random.replayed(), without_gradient_hooks(ctx.parameters):
             for rows in ctx.tiles:
-                tile = x[rows].detach().requires_grad_()
-                with torch.enable_grad(), torch.autocast(*ctx.autocast):
-                    result = ctx.function(tile, rows)
-                dtile, *terms = torch.autograd.grad(result, (tile, *ctx.parameters), grad[rows], allow_unused=True)
-                totals = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
-                dx.append(dtile)
-                del terms, result
-        return torch.cat(dx), None, None, None, *totals
+                backward_tile(rows)
+        return None, None, None, None, *dinputs, *totals
 
 
 class _TiledSum(torch.autograd.Function):
@@ -135,7 +166,7 @@ class _TiledSum(torch.autograd.Function):
             tile = x[rows].detach().requires_grad_()
             with torch.enable_grad():
                 result = function(tile, rows).sum()
-            with torch.autocast(x.device.type, enabled=False):
+            with torch.autocast(x.device.type, enabled=False), without_gradient_hooks(parameters):
                 dx[rows], *terms = torch.autograd.grad(result, (tile, *parameters), allow_unused=True)
             totals = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
             sums.append(result.detach())
@@ -147,7 +178,7 @@ class _TiledSum(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # `grad` is `[1]`, and not a scalar, so that the product is in fp32 and the factor is not rounded.
-        scale = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+        scale = Tensor.mul if backward_keeps_graph() else Tensor.mul_
         dx, *totals = (None if saved is None else scale(saved, grad) for saved in ctx.saved_tensors)
         return dx, None, None, None, *totals
 
