@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import GetPydanticSchema, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sp_train.errors import SequenceParallelError, nearest, suggest
 from sp_train.kernels import KERNEL_NAMES
@@ -15,6 +15,8 @@ from sp_train.validation import check_fields, refuse_unknown
 
 SECTION = "sp_train"
 Config = str | os.PathLike | Mapping[str, Any]
+_NOT_LAYERS = {"custom_error_type": "layers", "custom_error_message": "Input should be true, false or a layer count"}
+Layers = Annotated[bool | NonNegativeInt, GetPydanticSchema(lambda kind, handler: handler(kind) | _NOT_LAYERS)]
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,12 @@ class Settings:
     deterministic: bool = False
     keep_logits: bool = False
     share_prefixes: bool = True
-    keep_attention: bool = True
+    keep_attention: Layers = True
+    keep_activations: NonNegativeInt = 0
+    tiled_layers: bool | None = None
     tiled_mlp: bool | None = None
     tile_tokens: PositiveInt | None = None
-    offload_activations: bool = False
+    offload_activations: Layers = False
     prefill_chunk: PositiveInt | None = None
     timeout: PositiveFloat = 1800.0
 

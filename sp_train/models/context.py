@@ -138,7 +138,7 @@ class ShardedMask:
         if self._saved is None:
             return None
         if active_context() is self.context:
-            self._saved.append(SavedAttention(offload=self.context.settings.offload_activations))
+            self._saved.append(SavedAttention())
             return self._saved[-1]
         self._replayed += 1
         return self._saved[(self._replayed - 1) % len(self._saved)]

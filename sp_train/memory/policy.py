@@ -1,0 +1,32 @@
+"""What each decoder layer keeps for backward, and where. The layers' hooks and the planner both read it here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sp_train.settings import Settings
+
+# Layers are tiled by default once a token attends to this many keys for each unit of the model's width. The repeated
+# projections are then under 3% of a layer's FLOPs, at Llama's proportions.
+KEYS_PER_WIDTH = 16
+
+
+@dataclass(frozen=True)
+class LayerPolicy:
+    recompute: bool  # False: it keeps all of its activations, and is neither checkpointed nor tiled
+    keep_attention: bool  # these two matter only in a layer that is checkpointed
+    offload: bool
+
+
+def layer_policies(settings: Settings, layer_types: Sequence[str]) -> list[LayerPolicy]:
+    """One for each layer. `layer_types` has transformers' names, such as "full_attention".
+
+    The last layers keep their activations, since backward frees those first. The first are offloaded, since theirs
+    are needed last. Attention is kept where it costs most to run again.
+    """
+    layers = range(len(layer_types))
+    recomputed = layers[: max(len(layers) - settings.keep_activations, 0)]
+    by_cost = sorted(recomputed, key=lambda layer: (layer_types[layer] != "full_attention", -layer))
+    attending = [layer for layer in by_cost if layer_types[layer] != "linear_attention"]
+    keeping = recomputed if settings.keep_attention is True else attending[: settings.keep_attention]
+    offloaded = recomputed if settings.offload_activations is True else recomputed[: settings.offload_activations]
+    return [LayerPolicy(layer in recomputed, layer in keeping, layer in offloaded) for layer in layers]
