@@ -1,16 +1,18 @@
 """From rows to a batch."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sp_train.data.encode import IGNORE, Sample, SampleEncoder
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.rows import Row
+from sp_train.data.media.vision import Footage
+from sp_train.data.rows import Row, batch_rows
 
 logger = logging.getLogger(__name__)
 
@@ -25,39 +27,62 @@ class Collator:
 
     encoder: SampleEncoder
 
-    def __call__(self, items: Sequence[Sequence[Row]]) -> dict[str, torch.Tensor]:
+    def __call__(self, items: Sequence[Sequence[Row]]) -> dict[str, Tensor]:
+        read: dict[Footage, dict[str, Tensor]] = {}  # so that what occurs twice is decoded once
+
+        def with_pixels(sample: Sample) -> Sample:
+            unread = [*dict.fromkeys(visual.footage for visual in sample.visuals if visual.footage not in read)]
+            read.update(zip(unread, self.encoder.vision.read(unread), strict=True))
+            return replace(sample, visuals=[replace(visual, tensors=read[visual.footage]) for visual in sample.visuals])
+
+        rows = [[sample for _, sample in samples] for samples in self.samples(items, with_pixels)]
+        media = [[visual.tensors for sample in row for visual in sample.visuals] for row in rows]
+        return self.tokens(rows) | join_media(media)
+
+    def samples(
+        self, items: Sequence[Sequence[Row]], finish: Callable[[Sample], Sample] = lambda sample: sample
+    ) -> list[list[tuple[Row, Sample]]]:
+        """The samples in each row of the batch. Bad rows are raised or left out, also those that fail in `finish`."""
+        batch: list[list[tuple[Row, Sample]]] = []
+        for item in batch_rows(items, self.encoder.options.preference):
+            batch.append([])
+            for row in item:
+                try:
+                    if sample := self.encoder(row, "train"):
+                        batch[-1].append((row, finish(sample)))
+                except BadRow as error:  # damage past a video's first frame, or a file that has gone since the check
+                    self.skip_or_raise(str(row), str(error))
+        return batch
+
+    def tokens(self, rows: list[list[Sample]]) -> dict[str, Tensor]:
+        """The batch's `[rows, tokens]` tensors."""
         tokenizer = self.encoder.tokenizer
         pad = next((id_ for id_ in (tokenizer.pad_token_id, tokenizer.eos_token_id) if id_ is not None), 0)
         # An item whose rows were all skipped keeps its place, so that every group still takes the same steps.
-        blank = Sample(np.full(2, pad), np.full(2, IGNORE))
-        rows = [[sample for row in item if (sample := self._encode(row))] or [blank] for item in items]
-
+        rows = [row or [Sample(np.full(2, pad), np.full(2, IGNORE))] for row in rows]
         batch = {
             "input_ids": _pad([[sample.input_ids for sample in row] for row in rows], pad),
             "labels": _pad([[sample.labels for sample in row] for row in rows], IGNORE),
             "attention_mask": _pad([[np.ones_like(sample.input_ids) for sample in row] for row in rows], 0),
         }
-        if self.encoder.options.pack:
+        if self.encoder.options.joins_samples:
             batch["position_ids"] = _pad([[np.arange(len(sample.input_ids)) for sample in row] for row in rows], 0)
         for key in self.encoder.vision.token_type_keys:
             batch[key] = _pad([[sample.token_types(key) for sample in row] for row in rows], 0)
-        return batch | _join_media([[visual.tensors for sample in row for visual in sample.visuals] for row in rows])
+        return batch
 
-    def _encode(self, row: Row) -> Sample | None:
-        try:
-            return self.encoder(row, "train")
-        except BadRow as error:  # a video that is damaged past its first frame, or a file that has gone since the check
-            if not self.encoder.options.skip_bad_rows:
-                raise DataError(f"{row}: {error}. Fix the row, or pass --skip-bad-rows.") from None
-            logger.warning("skipped %s: %s", row, error)
-            return None
+    def skip_or_raise(self, row: str, fault: str) -> None:
+        if not self.encoder.options.skip_bad_rows:
+            raise DataError(f"{row}: {fault}. Fix the row, or pass --skip-bad-rows.") from None
+        logger.warning("skipped %s: %s", row, fault)
 
 
-def _pad(rows: list[list[np.ndarray]], value: int) -> torch.Tensor:
+def _pad(rows: list[list[np.ndarray]], value: int) -> Tensor:
     return pad_sequence([torch.from_numpy(np.concatenate(row)) for row in rows], batch_first=True, padding_value=value)
 
 
-def _join_media(rows: list[list[dict[str, torch.Tensor]]]) -> dict[str, torch.Tensor]:
+def join_media(rows: list[list[dict[str, Tensor]]]) -> dict[str, Tensor]:
+    """From the tensors of each row's images and videos to the batch's, as the processor would lay them out."""
     keys = dict.fromkeys(key for row in rows for tensors in row for key in tensors)
     joined = {}
     for key in keys:
@@ -69,7 +94,7 @@ def _join_media(rows: list[list[dict[str, torch.Tensor]]]) -> dict[str, torch.Te
     return joined
 
 
-def _concatenate(tensors: list[torch.Tensor]) -> torch.Tensor:
+def _concatenate(tensors: list[Tensor]) -> Tensor:
     """Along the first dimension, with the others padded by zeros."""
     rest = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
     joined = tensors[0].new_zeros(sum(map(len, tensors)), *rest)

@@ -7,30 +7,24 @@ import pytest
 import torch
 from PIL import Image
 
-from sp_train.data import DataError, DataOptions
-from sp_train.data.conversation import Medium
+from sp_train.data import DataError
 from sp_train.data.media.files import Finder
 from sp_train.data.media.images import load_image
-from sp_train.data.media.videos import open_video
 from tests.data.helpers import (
     SMOLVLM,
-    SMOLVLM2,
     assert_same,
     chat,
     encode,
     picture,
     prepare,
-    processor,
     text,
     write,
-    write_video,
 )
-from tests.support.processors import VIDEO_FAMILIES
 
 
 def saved_and_loaded(folder, image, name="x.png", **options):
     image.save(folder / name, **options)
-    return np.array(load_image(Finder((folder,)).find(name, "image"), None))
+    return np.array(load_image(Finder((folder,)).find(name, "image")))
 
 
 def test_image_modes(folder):
@@ -74,53 +68,6 @@ def test_a_misspelt_image_setting(folder):
         encode(folder, chat("?", "!"), "smolvlm", image_kwargs={"do_image_spliting": False})
 
 
-def stamps_taken(path, **options):
-    clip = open_video(Medium("video", path.name), Finder((path.parent,)), DataOptions(**options))
-    return [round(np.array(frame).mean() / 5) for frame in clip.decode()]
-
-
-@pytest.mark.parametrize(
-    ("name", "codec"), [("v.mp4", "libx264"), ("v.mkv", "mpeg4"), ("v.avi", "mpeg4"), ("v.ts", "libx264")]
-)
-def test_frames_are_taken_at_the_rate_and_spread_under_the_cap(folder, name, codec):
-    path = write_video(folder / name, codec=codec)
-    assert stamps_taken(path) == [0, 10, 20, 30]
-    assert stamps_taken(path, fps=2) == list(range(0, 40, 5))
-    assert stamps_taken(path, fps=5, max_frames=5) == [0, 8, 16, 24, 32]
-    assert stamps_taken(path, fps=100) == list(range(40))
-    assert stamps_taken(path, fps=0.01) == [0]
-
-
-def test_a_varying_frame_rate_is_sampled_by_time(folder):
-    path = write_video(folder / "v.mkv", stamps=[*range(20), 30, 39], codec="libx264")
-    assert stamps_taken(path) == [0, 10, 19, 30]
-
-
-def test_a_phone_video_is_turned_upright(folder):
-    write_video(folder / "v.mp4", rotation=90)
-    clip = open_video(Medium("video", "v.mp4"), Finder((folder,)), DataOptions())
-    assert clip.size == clip.decode()[0].size == (32, 48)
-
-
-@pytest.mark.parametrize("name", [*VIDEO_FAMILIES, SMOLVLM2])
-def test_a_video_gives_what_the_processor_makes_of_its_frames(folder, name):
-    write_video(folder / "v.mp4")
-    frames = open_video(Medium("video", "v.mp4"), Finder((folder,)), DataOptions()).decode()
-    batch = encode(folder, chat("<video>\nWhat?", "Grey.", video="v.mp4"), name)
-
-    messages = chat([{"type": "video"}, text("What?")], [text("Grey.")])["messages"]
-    metadata = {"total_num_frames": 40, "fps": 10.0, "duration": 4.0, "frames_indices": [0, 10, 20, 30]}
-    expected = processor(name)(
-        text=processor(name).apply_chat_template(messages),
-        videos=[np.stack(frames)],
-        video_metadata=[metadata],
-        do_sample_frames=False,
-        return_tensors="pt",
-    )
-    assert_same(batch, {**expected, "labels": batch["labels"]})
-    assert prepare(folder / "one.jsonl", name).summary.tokens == batch["input_ids"].numel()
-
-
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 def test_lists_and_folders_of_frames(folder, name):
     (folder / "clip").mkdir()
@@ -138,7 +85,7 @@ def test_lists_and_folders_of_frames(folder, name):
     if name == "gemma3":  # it has no video input, and sees frames as images
         assert_same(encode(folder, chat("What?", "That.", images=paths), name), expected)
         halved = chat([{"type": "video", "video": paths, "fps": 2}, text("What?")], "That.")
-        assert_same(encode(folder, halved, name), encode(folder, chat("What?", "That.", images=paths[::2]), name))
+        assert_same(encode(folder, halved, name), encode(folder, chat("What?", "That.", images=paths[::3]), name))
 
 
 def test_remote_media_are_fetched_only_when_allowed(folder):

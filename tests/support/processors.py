@@ -102,9 +102,10 @@ def tiny_processor(family):
             image_seq_len=4,
             chat_template=SMOLVLM,
         )
-    if family in ("qwen2_5_vl", "qwen3_vl"):
+    if family in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl"):
         special = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
         processor, video, pixels = {
+            "qwen2_vl": (hf.Qwen2VLProcessor, hf.Qwen2VLVideoProcessor, 32 * 32),
             "qwen2_5_vl": (hf.Qwen2_5_VLProcessor, hf.Qwen2VLVideoProcessor, 32 * 32),
             "qwen3_vl": (hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor, 4 * 32 * 32),  # for all frames together
         }[family]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sp_train.data import limits
-from sp_train.data.conversation import Reference
 from sp_train.data.errors import BadRow
+from sp_train.data.media.references import Reference
 
 
 @dataclass(frozen=True)

@@ -1,138 +1,107 @@
-"""Chooses a video's frames from its index, and decodes them only when asked."""
+"""Sees any video as frames at an even rate: a file, an animated image, or a list or folder of images."""
 
-import contextlib
+import math
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from sp_train.data.conversation import Medium
 from sp_train.data.errors import BadRow
+from sp_train.data.media.containers import index_video
 from sp_train.data.media.files import Finder, MediaFile
-from sp_train.data.media.images import check_pixels, load_image, shrink
-from sp_train.data.options import DataOptions
+from sp_train.data.media.frames import AnimationFrame, Frame, Still, VideoFileFrame
+from sp_train.data.media.images import Size, animation_delays, image_size
+from sp_train.data.media.references import Medium, PartOptions
 
 
 @dataclass(frozen=True)
-class Timing:
-    total: int  # frames in the whole video
-    fps: float  # of the whole video
-    indices: tuple[int, ...]  # the frames taken
+class Video:
+    name: str  # for messages
+    size: Size  # as it is shown
+    fps: float
+    numbers: range  # of its frames; number n is shown at n / fps seconds
+    frame: Callable[[int], Frame]
+    listed: bool = False  # whether it is a list or folder of images
 
 
-@dataclass(frozen=True)
-class Clip:
-    size: tuple[int, int]  # width and height of every decoded frame
-    timing: Timing
-    decode: Callable[[], list[Image.Image]]
+def open_videos(medium: Medium, finder: Finder, default_fps: float) -> list[Video]:
+    """One video, unless `medium` lists several animations. Listed frames are at `default_fps` if they give no rate."""
+    part, found = medium.options, _find(medium, finder)
+    if isinstance(found, MediaFile):
+        videos = [_from_animation(found) or _from_file(found)]
+    elif first := _from_animation(found[0]):
+        videos = [first, *(_from_animation(file) or _from_file(file) for file in found[1:])]
+    else:
+        fps, numbers = part.sample_fps or part.fps or default_fps, range(len(found))
+        videos = [Video("a list of frames", image_size(found[0]), fps, numbers, lambda n: Still(found[n]), True)]
+    return [_clip(video, part) for video in videos]
 
 
-def open_video(medium: Medium, finder: Finder, options: DataOptions) -> Clip:
+def _find(medium: Medium, finder: Finder) -> MediaFile | list[MediaFile]:
+    """The file, or the files of a list or folder of frames."""
     if isinstance(medium.reference, tuple):
-        return _from_frames(medium.reference, medium.fps, finder, options)
+        return [finder.find(reference, "frame") for reference in medium.reference]
     file = finder.find(medium.reference, "video")
-    if isinstance(file.content, Path) and file.content.is_dir():
-        known = Image.registered_extensions()
-        frames = [path for path in file.content.iterdir() if path.suffix.lower() in known and path.name[0] != "."]
-        if not frames:
-            raise BadRow(f"{file.name} is a folder with no images")
-        return _from_frames([str(path) for path in sorted(frames, key=_by_number)], medium.fps, finder, options)
-    return _from_file(file, options)
+    if not isinstance(file.content, Path) or not file.content.is_dir():
+        return file
+    known = Image.registered_extensions()
+    paths = [path for path in file.content.iterdir() if path.suffix.lower() in known and path.name[0] != "."]
+    if not paths:
+        raise BadRow(f"{file.name} is a folder with no images")
+    return [MediaFile(f"frame {str(path)!r}", path) for path in sorted(paths, key=_by_number)]
 
 
-def _timing(total: int, fps: float, options: DataOptions) -> Timing:
-    """Frames at the wanted rate. Past the cap they are spread out, so that they still cover the whole video."""
-    count = max(1, min(round(total / fps * options.fps), total, options.max_frames))
-    return Timing(total, fps, tuple(step * total // count for step in range(count)))
+def _from_file(file: MediaFile) -> Video:
+    index = index_video(file)
+    fps, shown = _at_even_rate(index.seconds, index.stated_fps)
+
+    def frame(number: int) -> Frame:
+        stamp = int(index.stamps[shown[number]])
+        passed = bisect_right(index.keyframes, stamp, key=lambda keyframe: keyframe.stamp)
+        return VideoFileFrame(index.track, stamp, index.keyframes[passed - 1] if passed else None)
+
+    return Video(file.name, index.size, fps, range(len(shown)), frame)
 
 
-def _from_frames(references: Sequence[Any], fps: float | None, finder: Finder, options: DataOptions) -> Clip:
-    timing = _timing(len(references), fps or options.fps, options)
-    frames = [load_image(finder.find(references[index], "frame"), options.max_pixels) for index in timing.indices]
-    return Clip(frames[0].size, timing, lambda: [frame.resize(frames[0].size) for frame in frames])
+def _from_animation(file: MediaFile) -> Video | None:
+    if (delays := animation_delays(file)) is None:
+        return None
+    # Unlike a video file, it states how long its last frame stays.
+    seconds, fps = np.cumsum([0, *delays[:-1]]), round(len(delays) / math.fsum(delays), 9)
+    shown = _shown_at(np.arange(len(delays)) / fps, seconds)
+    return Video(file.name, image_size(file), fps, range(len(shown)), lambda n: AnimationFrame(file, int(shown[n])))
 
 
-def _from_file(file: MediaFile, options: DataOptions) -> Clip:
-    with _video_stream(file) as (container, stream):
-        check_pixels((stream.width, stream.height), file.name)
-        first, stamps, keyframes, packets = None, [], [], 0
-        for packet in container.demux(stream):
-            if first is None:  # only a decoded frame tells its rotation
-                first = next(iter(packet.decode()), None)
-            packets += packet.size > 0
-            if packet.size and not packet.is_discard:
-                stamps.append(packet.pts)
-                keyframes += [packet.pts] if packet.is_keyframe else []
-        if first is None or not stamps:
-            raise BadRow(f"{file.name} is broken: it has no frames")
-        indexed = container.format.name.startswith(("mov", "matroska")) and None not in stamps
-        if indexed and packets < len(stream.index_entries):
-            raise BadRow(f"{file.name} is broken: it ends after {packets} of {len(stream.index_entries)} frames")
-        fps = float(stream.average_rate or stream.guessed_rate or 25)
-        if indexed and max(stamps) > min(stamps):
-            fps = float((len(stamps) - 1) / ((max(stamps) - min(stamps)) * stream.time_base))
-        size = shrink(_upright(first), options.max_pixels).size
-    timing = _timing(len(stamps), fps, options)
-    if not indexed:
-        return Clip(size, timing, partial(_decode_in_order, file, timing.indices, size))
-    # By time and not by number, since the rate may vary. Half a step allows for rounded time stamps.
-    stamps.sort()
-    step = (stamps[-1] - stamps[0]) / max(1, len(stamps) - 1)
-    targets = [stamps[bisect_right(stamps, stamps[0] + (index + 0.5) * step) - 1] for index in timing.indices]
-    return Clip(size, timing, partial(_decode_by_seeking, file, targets, sorted(keyframes), size))
+def _at_even_rate(seconds: np.ndarray, stated_fps: float) -> tuple[float, np.ndarray]:
+    """The mean rate, and the frame on the screen at each of its ticks. At a constant rate, that is each in turn."""
+    steps, span = len(seconds) - 1, float(seconds[-1])
+    if span == 0:
+        return stated_fps, np.arange(len(seconds))
+    # Stamps are rounded, so where the stated rate agrees with them it is the more exact.
+    fps = stated_fps if abs(span * stated_fps - steps) < 0.5 else steps / span
+    return fps, _shown_at(np.arange(len(seconds)) / fps, seconds)
 
 
-def _decode_by_seeking(
-    file: MediaFile, targets: list[int], keyframes: list[int], size: tuple[int, int]
-) -> list[Image.Image]:
-    images, frame = [], None
-    with _video_stream(file) as (container, stream):
-        frames = container.decode(stream)
-        for target in targets:
-            passed = bisect_right(keyframes, target)
-            if frame is not None and passed and keyframes[passed - 1] > frame.pts:
-                container.seek(keyframes[passed - 1], stream=stream)
-                frames = container.decode(stream)
-            while frame is None or frame.pts < target:
-                if (frame := next(frames, None)) is None:
-                    raise BadRow(f"{file.name} is broken: it ends before {float(target * stream.time_base):.1f} s")
-            images.append(_upright(frame).resize(size))
-    return images
+def _shown_at(times: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """The frame on the screen at each of the times, allowing half a frame for rounding and jitter."""
+    slack = min(np.median(np.diff(seconds)), times[1]) / 2
+    return np.searchsorted(seconds, times + slack, side="right") - 1
 
 
-def _decode_in_order(file: MediaFile, indices: tuple[int, ...], size: tuple[int, int]) -> list[Image.Image]:
-    images: list[Image.Image] = []
-    with _video_stream(file) as (container, stream):
-        for index, frame in enumerate(container.decode(stream)):
-            if index == indices[len(images)]:
-                images.append(_upright(frame).resize(size))
-                if len(images) == len(indices):
-                    return images
-    raise BadRow(f"{file.name} is broken: it ends before frame {indices[len(images)]}")
-
-
-@contextlib.contextmanager
-def _video_stream(file: MediaFile) -> Iterator[tuple[Any, Any]]:
-    import av
-
-    # A playlist is a "video" that names other files, and FFmpeg would fetch them.
-    local = {"protocol_whitelist": "file"}
-    try:
-        with file.open() as data, av.open(data, "r", container_options=local, metadata_errors="ignore") as container:
-            if not container.streams.video or container.streams.video[0].codec_context is None:
-                raise BadRow(f"{file.name} is broken: it has no video track that FFmpeg decodes")
-            yield container, container.streams.video[0]
-    except (av.FFmpegError, OSError) as error:
-        raise BadRow(f"{file.name} is broken: {error.strerror or error}") from None
-
-
-def _upright(frame: Any) -> Image.Image:
-    return frame.to_image().rotate(frame.rotation, expand=True)
+def _clip(video: Video, part: PartOptions) -> Video:
+    """The frames from `video_start` to `video_end`, both included. They keep their numbers, and so their times."""
+    start, end = part.video_start or 0, part.video_end
+    first = math.ceil(round(start * video.fps, 6))
+    stop = None if end is None else math.floor(round(end * video.fps, 6)) + 1
+    if not (numbers := video.numbers[first:stop]):
+        length = len(video.numbers) / video.fps
+        wanted = f"video_start={start:g}" + ("" if end is None else f" to video_end={end:g}")
+        raise BadRow(f"{video.name} is {length:.1f} s long, and has no frame from {wanted}")
+    return replace(video, numbers=numbers)
 
 
 def _by_number(path: Path) -> list[str]:

@@ -1,30 +1,56 @@
 """Runs the model's processor on one image or video at a time.
 
-Taken singly, media can be measured without their pixels, left out by a cut, and mixed freely in a packed row.
+Taken singly, media can be measured without their pixels, left out by a cut, mixed freely in a packed row, and read by
+whichever rank will encode them.
 """
 
+import json
 import math
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
-from sp_train.data.conversation import Medium
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.media.files import Finder
-from sp_train.data.media.images import load_image
-from sp_train.data.media.videos import Clip, Timing, open_video
+from sp_train.data.media.frames import Frame, Still, decode
+from sp_train.data.media.images import Size, check_pixels, image_size, load_image
+from sp_train.data.media.references import Medium, PartOptions
+from sp_train.data.media.sampling import Timing, choose_frames
+from sp_train.data.media.served import Settings, has_fixed_size, has_grid, is_of, pixel_settings, with_options
+from sp_train.data.media.videos import Video, open_videos
 from sp_train.data.options import DataOptions
-from sp_train.errors import suggest
 
 _REMEMBERED_SHAPES = 1024
+_LONGEST_REMEMBERED_TEXT = 2**17  # characters
 _SHAPE_ONLY = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
+_RUNS_ON_META = ("Qwen2VL", "Qwen3VL", "Glm4v", "SmolVLM", "InternVL", "LlavaOnevision")  # video processors
 
-# "skim" parses a row and looks for its files, and gives no sample. "measure" gives the tokens, decoding images but only
-# one frame of a video file. "verify" also decodes the videos. "train" gives the pixels as well.
-Effort = Literal["skim", "measure", "verify", "train"]
+# "skim" parses a row and looks for its files, and gives no sample. "train" gives the tokens, from the files' headers
+# and indexes, and leaves the pixels to `Vision.read`. "measure" also decodes the images, and "verify" the videos too.
+Effort = Literal["skim", "train", "measure", "verify"]
+
+
+@dataclass(frozen=True)
+class Footage:
+    """How to make an image's or a video's pixels. It is small, and equal footage gives equal pixels."""
+
+    kind: str
+    frames: tuple[Frame, ...]
+    size: Size  # to which a frame is resized before the processor sees it, unless it has that size
+    settings: str  # for the processor, as JSON
+    timing: Timing | None = None  # of a video
+
+    def frames_from(self, start: int, count: int) -> "Footage":
+        """A part of a video, for its pixels alone. They are the same as in the whole, whatever its times."""
+        frames = self.frames[start : start + count]
+        return replace(self, frames=frames, timing=Timing(len(frames), 1.0, tuple(range(len(frames)))))
 
 
 @dataclass(frozen=True)
@@ -32,77 +58,130 @@ class Visual:
     kind: str
     text: str  # what the processor writes in place of the template's placeholder
     token_types: dict[str, dict[int, int]]  # for a key such as mm_token_type_ids, the value of each token id
-    tensors: dict[str, torch.Tensor]  # pixel_values and its companions; empty when only measured
+    tensors: dict[str, Tensor]  # pixel_values and its companions; pixels are on the meta device until they are read
+    footage: Footage
 
 
 class Vision:
     def __init__(self, processor: Any, options: DataOptions) -> None:
-        self._processor, self.options = processor, options
+        self.options = options
         self.placeholders = {
             kind: token
             for kind in ("image", "video")
             if hasattr(processor, f"{kind}_processor") and (token := getattr(processor, f"{kind}_token", None))
         }
-        self._measured: dict[Any, Visual] = {}
+        self._processor = with_options(processor, options) if self.placeholders else processor
+        self._parts = {kind: getattr(self._processor, f"{kind}_processor") for kind in self.placeholders}
+        self._measured: dict[tuple[Size, str, Timing | None], Visual] = {}
         self.token_type_keys: list[str] = []
         if self.placeholders:
-            self._image_kwargs = _image_kwargs(processor.image_processor, options)
             self.token_type_keys = [key for key in processor(text=["."]) if key.endswith("token_type_ids")]
-        if "video" in self.placeholders:
-            self._video_kwargs = _known_kwargs(processor.video_processor, options.video_kwargs, "--video-kwargs")
+
+    @property
+    def frames_per_patch(self) -> int:
+        """How many of a video's frames the tower takes as one."""
+        return getattr(self._parts.get("video"), "temporal_patch_size", 1)
 
     def see(self, medium: Medium, finder: Finder, effort: Effort) -> list[Visual]:
+        """What stands for a medium in the text. A model with no video input sees a video's frames as images."""
         if medium.kind == "image":
             assert not isinstance(medium.reference, tuple)
-            image = load_image(finder.find(medium.reference, "image"), self.options.max_pixels)
-            return [self.image(image) if effort == "train" else self.measure(image.size)]
-        clip = open_video(medium, finder, self.options)
-        native = "video" in self.placeholders  # other models see a video's frames as images
-        if effort == "train":
-            return [self.video(clip)] if native else [self.image(frame) for frame in clip.decode()]
-        if effort == "verify":
-            clip.decode()
-        if native:
-            return [self.measure(clip.size, clip.timing)]
-        return [self.measure(clip.size)] * len(clip.timing.indices)
+            file = finder.find(medium.reference, "image")
+            size = image_size(file) if effort == "train" else load_image(file).size
+            return [self._measure("image", (Still(file),), size, medium.options)]
+        videos = open_videos(medium, finder, self.options.fps)
+        return [visual for video in videos for visual in self._see_video(video, medium.options, effort)]
 
-    def image(self, image: Image.Image) -> Visual:
-        return self._process("image", [image], None)
+    def read(self, footages: Sequence[Footage]) -> Generator[dict[str, Tensor], None, None]:
+        """The processor's tensors for each. Footage that follows on in one file is decoded in one run."""
+        with closing(decode(frame for footage in footages for frame in footage.frames)) as pictures:
+            for footage in footages:
+                frames = [self._resized(picture, footage) for picture in islice(pictures, len(footage.frames))]
+                yield self._process(footage, torch.stack(frames)).tensors
 
-    def video(self, clip: Clip) -> Visual:
-        return self._process("video", clip.decode(), clip.timing)
+    def _see_video(self, video: Video, part: PartOptions, effort: Effort) -> list[Visual]:
+        timing = choose_frames(video, part, self.options, self._parts.get("video"))
+        frames = tuple(map(video.frame, timing.numbers))
+        if effort == "verify" or (effort == "measure" and video.listed):
+            for _ in decode(frames):
+                pass
+        if "video" in self.placeholders:
+            return [self._measure("video", frames, video.size, part, timing)]
+        return [self._measure("image", (frame,), video.size, part) for frame in frames]
 
-    def measure(self, size: tuple[int, int], timing: Timing | None = None) -> Visual:
-        """The text of an image, or with `timing` of a video. It depends on the shape alone, so a blank one will do."""
-        if (size, timing) not in self._measured:
+    def _measure(
+        self, kind: str, frames: tuple[Frame, ...], size: Size, part: PartOptions, timing: Timing | None = None
+    ) -> Visual:
+        """Tokens depend on shapes and times alone, so no picture is decoded."""
+        size, settings = self._sizing(kind, size, len(frames), part)
+        footage = Footage(kind, frames, size, json.dumps(settings), timing)
+        key = (size, footage.settings, timing)
+        if (visual := self._measured.get(key)) is None:
+            device = "meta" if timing and is_of(self._parts[kind], *_RUNS_ON_META) else "cpu"
+            blank = torch.zeros((), dtype=torch.uint8, device=device).expand(len(frames), 3, size[1], size[0])
+            visual = self._process(footage, blank, **_SHAPE_ONLY)
+            shapes = {name: value.to("meta") for name, value in visual.tensors.items() if name.startswith("pixel_")}
+            visual = replace(visual, tensors=visual.tensors | shapes, footage=replace(footage, frames=()))
             if len(self._measured) == _REMEMBERED_SHAPES:
                 del self._measured[next(iter(self._measured))]
-            frames = [Image.new("RGB", size)] * (len(timing.indices) if timing else 1)
-            visual = self._process("video" if timing else "image", frames, timing, **_SHAPE_ONLY)
-            self._measured[size, timing] = replace(visual, tensors={})
-        return self._measured[size, timing]
+            if len(visual.text) <= _LONGEST_REMEMBERED_TEXT:
+                self._measured[key] = visual
+        if timing and has_grid(self._parts[kind]):
+            # The size depends on the whole video's length. Each frame goes straight to it, whichever rank reads it.
+            _, rows, columns = visual.tensors["video_grid_thw"][0].tolist()
+            patch = self._parts[kind].patch_size
+            footage = replace(footage, size=(columns * patch, rows * patch), settings=json.dumps({"do_resize": False}))
+        return replace(visual, footage=footage)
 
-    def _process(self, kind: str, frames: list[Image.Image], timing: Timing | None, **kwargs: Any) -> Visual:
+    def _sizing(self, kind: str, size: Size, frames: int, part: PartOptions) -> tuple[Size, Settings]:
+        """The size at which the processor gets a picture, and the settings that its part overrides."""
+        processor = self._parts[kind]
+        if part.resized_width and part.resized_height:
+            size = (part.resized_width, part.resized_height)
+            check_pixels(size, f"the resized {kind}")
+            if not has_grid(processor):
+                return size, {}
+            token = processor.patch_size * processor.merge_size
+            width, height = (max(1, round(side / token)) * token for side in size)
+            return (width, height), {"do_resize": False}
+
+        most = part.max_pixels or self.options.max_pixels
+        if part.total_pixels and kind == "video":
+            most = min(most or part.total_pixels, max(1, part.total_pixels * self.frames_per_patch // frames))
+        if part.min_pixels:
+            check_pixels((part.min_pixels, 1), f"the {kind}'s min_pixels")
+        settings = pixel_settings(processor, part.min_pixels, most, frames)
+        if settings or has_fixed_size(processor):
+            overridden = part.min_pixels or most != self.options.max_pixels or is_of(processor, "Glm4vVideo")
+            return size, settings if overridden else {}
+        # This processor has no budget of its own.
+        area = size[0] * size[1]
+        scale = math.sqrt(min(max(area, part.min_pixels or 0), most or math.inf) / area)
+        return (max(1, int(size[0] * scale)), max(1, int(size[1] * scale))), {}
+
+    def _resized(self, picture: np.ndarray, footage: Footage) -> Tensor:
+        """`[3, height, width]`, by the filter that the processor would use."""
+        from torchvision.transforms.v2.functional import resize
+
+        resample = getattr(self._parts[footage.kind], "resample", None) or Image.Resampling.BICUBIC
+        return resize(torch.from_numpy(picture).permute(2, 0, 1), list(footage.size[::-1]), resample, antialias=True)
+
+    def _process(self, footage: Footage, pixels: Tensor, **settings: Any) -> Visual:
+        """`pixels` is `[frames, 3, height, width]`."""
+        kind = footage.kind
         # Left to guess, a processor takes the rows of an image 1 or 3 pixels high for its channels.
-        kwargs |= {"return_tensors": "pt", "input_data_format": "channels_first"}
-        stacked = np.stack([np.asarray(frame) for frame in frames])
-        pixels = torch.from_numpy(stacked).permute(0, 3, 1, 2).contiguous()  # [frames, 3, height, width]
+        settings |= json.loads(footage.settings) | {"return_tensors": "pt", "input_data_format": "channels_first"}
         inputs: dict[str, Any]
-        if timing is None:
-            inputs = {"images": [[pixels[0]]], "images_kwargs": self._image_kwargs | kwargs}
+        if footage.timing is None:
+            inputs = {"images": [[pixels[0]]], "images_kwargs": settings}
         else:
-            indices = list(timing.indices)
-            if (missing := getattr(self._processor.video_processor, "temporal_patch_size", 1) - len(indices)) > 0:
-                pixels, indices = torch.cat([pixels, *[pixels[-1:]] * missing]), indices + indices[-1:] * missing
-            metadata = {"total_num_frames": timing.total, "fps": timing.fps, "duration": timing.total / timing.fps}
-            kwargs |= {"do_sample_frames": False, "video_metadata": [metadata | {"frames_indices": indices}]}
-            inputs = {"videos": [pixels], "videos_kwargs": self._video_kwargs | kwargs}
-        try:
-            output = dict(
-                self._processor(text=[self.placeholders[kind]], return_text_replacement_offsets=True, **inputs)
-            )
+            settings |= {"do_sample_frames": False, "video_metadata": [footage.timing.as_metadata()]}
+            inputs = {"videos": [pixels], "videos_kwargs": settings}
+        text = [self.placeholders[kind]]
+        try:  # Padding would change the tokenizer's state, which threads share.
+            output = dict(self._processor(text=text, padding=False, return_text_replacement_offsets=True, **inputs))
         except (ValueError, RuntimeError, ZeroDivisionError) as error:
-            size = f"{frames[0].width} x {frames[0].height}"
+            size = " x ".join(map(str, footage.size))
             raise BadRow(f"the model's processor refuses the {kind} of {size} pixels: {error}") from None
         if not (replaced := output.pop("text_replacement_offsets", [[]])[0]):
             raise DataError(f"{type(self._processor).__name__} is not supported: it does not report its {kind} tokens.")
@@ -114,25 +193,5 @@ class Vision:
             replaced[0]["replacement"],
             {key: dict(zip(ids[row > 0].tolist(), row[row > 0].tolist(), strict=True)) for key, row in types.items()},
             {key: torch.as_tensor(value) for key, value in output.items()},
+            footage,
         )
-
-
-def _known_kwargs(processor: Any, given: Any, flag: str) -> dict[str, Any]:
-    known = list(processor.valid_kwargs.__annotations__)
-    for key in set(given or {}) - set(known):
-        raise DataError(f"{flag}: {type(processor).__name__} has no {key!r}.{suggest(key, known)}")
-    return dict(given or {})
-
-
-def _image_kwargs(image_processor: Any, options: DataOptions) -> dict[str, Any]:
-    given = _known_kwargs(image_processor, options.image_kwargs, "--image-kwargs")
-    if options.max_pixels is None:
-        return given
-    # A processor that cuts tiles would enlarge a shrunken image again, so the budget has to limit its tiles too.
-    size = image_processor.size
-    if tile := getattr(image_processor, "max_image_size", None):
-        tiles = max(1, math.isqrt(options.max_pixels) // tile["longest_edge"])
-        return {"size": {"longest_edge": min(size["longest_edge"], tiles * tile["longest_edge"])}} | given
-    if most := getattr(image_processor, "max_patches", None):
-        return {"max_patches": min(most, max(1, options.max_pixels // (size["height"] * size["width"])))} | given
-    return given

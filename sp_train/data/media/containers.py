@@ -1,0 +1,177 @@
+"""Opens a video file with FFmpeg, and indexes its frames without decoding them."""
+
+import contextlib
+import io
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from sp_train.data.errors import BadRow
+from sp_train.data.media.files import MediaFile
+from sp_train.data.media.images import Size, check_pixels
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
+
+_TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw the characters of any file with such a name
+_STATES_ITS_DURATION = ("matroska", "flv", "asf")
+_TS_PACKET_BYTES = (188, 192, 204)
+_DURATION_SLACK = 0.5  # seconds
+
+
+@dataclass(frozen=True)
+class Track:
+    """What a decoder has to know of a file."""
+
+    file: MediaFile
+    mirrored: bool  # left to right, before it is turned
+    degrees: int  # anticlockwise
+    stamped: bool  # whether time stamps tell its frames apart; otherwise they are counted from the start
+
+    def upright(self, picture: Image.Image) -> Image.Image:
+        if self.mirrored:
+            picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return picture.rotate(self.degrees, expand=True)
+
+
+class Keyframe(NamedTuple):
+    stamp: int
+    seek_to: int  # some containers seek by the time of decoding, which is earlier
+
+
+@dataclass(frozen=True)
+class VideoIndex:
+    track: Track
+    size: Size  # as it is shown
+    stamps: np.ndarray  # of each frame, in the order shown; or its number, if the track is not stamped
+    seconds: np.ndarray  # when each is shown
+    keyframes: list[Keyframe]
+    stated_fps: float
+
+
+class _Packet(NamedTuple):
+    pts: int | None
+    dts: int | None
+    duration: int
+    is_keyframe: bool
+    is_shown: bool  # an edit list hides the frames that only lead up to a cut
+
+
+@contextlib.contextmanager
+def open_container(file: MediaFile) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+    """The file and its video track. FFmpeg's errors inside the block are `BadRow`s."""
+    import av
+
+    # A playlist is a "video" that names other files, and FFmpeg would fetch them.
+    local = {"protocol_whitelist": "file"}
+    try:
+        with file.open() as data, av.open(data, "r", container_options=local, metadata_errors="ignore") as container:
+            cover_art = av.stream.Disposition.attached_pic
+            videos = [stream for stream in container.streams.video if not stream.disposition & cover_art]
+            if not videos or videos[0].codec_context is None or container.format.name in _TEXT_FORMATS:
+                raise BadRow(f"{file.name} is broken: it has no video track that FFmpeg decodes")
+            # Ranks and workers are the parallelism. FFmpeg's own threads would not survive a fork, and hang the child.
+            videos[0].codec_context.thread_count = 1
+            yield container, videos[0]
+    except (av.FFmpegError, OSError) as error:
+        raise BadRow(f"{file.name} is broken: {error.strerror or error}") from None
+
+
+def index_video(file: MediaFile) -> VideoIndex:
+    """Reads the whole file, and decodes its first frame."""
+    with open_container(file) as (container, stream):
+        check_pixels((stream.width, stream.height), file.name)
+        first, packets = _scan(container, stream, file)
+        packets = packets[next((at for at, packet in enumerate(packets) if packet.is_keyframe), 0) :]
+        shown = [packet for packet in packets if packet.is_shown]
+        if first is None or not shown:
+            raise BadRow(f"{file.name} is broken: it has no frames")
+
+        fps = float(stream.average_rate or stream.guessed_rate or 25)
+        stamped = _is_stamped(container, stream, packets)
+        keyframes = []
+        if stamped:
+            # A recording that starts in the middle of a stream has frames before the first that can be decoded.
+            stamps = np.array(sorted(packet.pts for packet in shown if packet.pts >= first.pts))
+            keys = (packet for packet in packets if packet.is_keyframe)
+            keyframes = sorted(Keyframe(key.pts, key.pts if key.dts is None else key.dts) for key in keys)
+        else:
+            stamps = np.arange(len(shown))
+
+        if container.format.name == "avi":
+            ticks = _avi_times(shown, stream.codec_context.reorder_depth)[-len(stamps) :]
+        elif stamped:
+            ticks = stamps
+        else:
+            ticks = np.cumsum([packet.duration or 1 / (fps * stream.time_base) for packet in shown])
+        track = Track(file, *_orientation(first), stamped)
+        width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
+        check_pixels((width, first.height), file.name)
+        size = track.upright(Image.new("1", (width, first.height))).size
+        return VideoIndex(track, size, stamps, (ticks - ticks[0]) * float(stream.time_base), keyframes, fps)
+
+
+def _scan(
+    container: "InputContainer", stream: "VideoStream", file: MediaFile
+) -> tuple["VideoFrame | None", list[_Packet]]:
+    """The first frame, and the video's packets in the order of the file. Refuses a file that is cut short."""
+    first, packets, end = None, [], 0.0
+    started = torn = False
+    for packet in container.demux():
+        if packet.pts is not None:  # the stated duration is that of the longest track, which may be the sound
+            end = max(end, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
+        if packet.stream.index != stream.index:
+            continue
+        started = started or packet.is_keyframe
+        if started and first is None:
+            first = next(iter(packet.decode()), None)
+        if packet.size:
+            torn = packet.is_corrupt
+            packets.append(_Packet(packet.pts, packet.dts, packet.duration, packet.is_keyframe, not packet.is_discard))
+
+    name, stated = container.format.name, (container.duration or 0) / 1e6
+    if name.startswith("mov") and len(packets) < len(stream.index_entries):
+        raise BadRow(f"{file.name} is broken: it ends after {len(packets)} of {len(stream.index_entries)} frames")
+    if name == "avi":  # FFmpeg shortens its duration to suit the file's size
+        stated = float(stream.frames * stream.time_base)
+    if name.startswith((*_STATES_ITS_DURATION, "avi")) and end + _DURATION_SLACK + end / (len(packets) or 1) < stated:
+        raise BadRow(f"{file.name} is broken: it ends after {end:.1f} of {stated:.1f} seconds")
+    if name == "mpegts":  # it states no length at all
+        with file.open() as data:
+            torn = all(data.seek(0, io.SEEK_END) % size for size in _TS_PACKET_BYTES)
+    if torn:
+        raise BadRow(f"{file.name} is broken: it ends in the middle of a frame")
+    return first, packets
+
+
+def _is_stamped(container: "InputContainer", stream: "VideoStream", packets: list[_Packet]) -> bool:
+    codec = stream.codec_context
+    if any(packet.pts is None for packet in packets):  # a raw stream
+        return False
+    if container.format.name == "avi":  # it has no stamps, and FFmpeg cannot work out these codecs' reordering
+        return not (codec.has_b_frames and codec.name in ("h264", "hevc"))
+    decoded_at = [packet.dts for packet in packets if packet.dts is not None]
+    # The clock of joined MPEG streams starts again with each.
+    return not container.format.name.startswith("mpeg") or decoded_at == sorted(decoded_at)
+
+
+def _avi_times(packets: list[_Packet], delay: int) -> np.ndarray:
+    """AVI has only times of decoding. A frame is shown when the one that comes `delay` later is decoded."""
+    times = [packet.dts for packet in packets]
+    return np.array([*times, *(times[-1] + 1 + extra for extra in range(delay))][delay:])
+
+
+def _orientation(frame: "VideoFrame") -> tuple[bool, int]:
+    """The display matrix as a mirroring and a turn. `frame.rotation` would read a mirror as half a turn."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False, 0
+    a, b, _, c, d, *_ = np.frombuffer(bytes(matrix), np.int32).tolist()
+    mirrored = a * d < b * c
+    if mirrored:
+        a, b = -a, -b
+    return mirrored, round(-math.degrees(math.atan2(b, a))) % 360
