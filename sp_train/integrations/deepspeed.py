@@ -78,7 +78,7 @@ def _suits_ranks(config: Mapping[str, Any]) -> bool:
     return _adds_up(config.get(TOTAL), config.get(MICRO), config.get(ACCUMULATION), dist.get_world_size())
 
 
-def install(expected: bool = False) -> None:
+def install() -> None:
     when_imported("deepspeed", _patch_deepspeed)
 
 

@@ -36,9 +36,6 @@ from sp_train.settings import SECTION, read_config
 
 
 def install() -> None:
-    from sp_train.integrations import trl
-
-    trl.install()
     accelerate.install()
     training_args.install()
     patch(Trainer, "__init__", _trainer_init)

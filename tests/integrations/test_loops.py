@@ -17,6 +17,10 @@ from tests.support.training import assert_same_training, collate, fresh_engines,
 RATE = 0.5
 
 
+def slowly(*engines):
+    return [pytest.param(engine, marks=pytest.mark.slow) for engine in engines]
+
+
 def loop(engine, lora):
     fresh_engines()
     sp_train.enable(size=2, tile_tokens=4)
@@ -64,11 +68,11 @@ def loop(engine, lora):
     assert_same_training(weights, whole_weights(plain), start)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "fsdp with torch's checkpoints", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", *slowly("fsdp with torch's checkpoints", "zero1", "zero3")])
 def test_full_training(ranks, engine):
     ranks(4, loop, engine, lora=False)
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["zero3", *slowly("fsdp", "zero1", "zero2")])
 def test_lora_on_the_tiled_head_and_mlp(ranks, engine):
     ranks(4, loop, engine, lora=True)

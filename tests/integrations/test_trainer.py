@@ -1,15 +1,19 @@
 """The stock Trainer on `world` ranks in groups of `size`, against a plain run on `world / size` ranks."""
 
+import time
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from accelerate.utils import gather, gather_object
 from torch.utils.data import IterableDataset
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import sp_train
 from sp_train.models.logits import is_hooked
+from sp_train.models.sharding import sharding_of
 from tests.support.parity import assert_exact, build, text_config
 from tests.support.training import (
     arguments,
@@ -21,6 +25,7 @@ from tests.support.training import (
     zero,
 )
 
+slow = pytest.mark.slow
 CONFIG = text_config(tie_word_embeddings=True)
 START = whole_weights(build(CONFIG))
 
@@ -38,7 +43,7 @@ class Streamed(IterableDataset):
         return iter(samples(self.count))
 
 
-def make_trainer(folder, attention, size, data=None, trainer_options=None, collator=collate, **options):
+def make_trainer(folder, attention, size, data=None, trainer_options=None, collator=collate, kind=Trainer, **options):
     fresh_engines()
     if size:
         sp_train.enable(size=size, tile_tokens=4)
@@ -46,7 +51,7 @@ def make_trainer(folder, attention, size, data=None, trainer_options=None, colla
     data = samples(14) if data is None else data
     # Loaded after the arguments are made, so that ZeRO-3 partitions the weights as they come.
     model = AutoModelForCausalLM.from_pretrained(folder / "start", attn_implementation=attention)
-    return Trainer(model, args, collator, data, **trainer_options or {})
+    return kind(model, args, collator, data, **trainer_options or {})
 
 
 def train(folder, attention, size, resume=None, baseline=False, **options):
@@ -84,10 +89,10 @@ def checkpointing(reentrant):
     ("stage", "attention", "options"),
     [
         (None, "sp_auto", {"max_grad_norm": 1.0, "include_num_input_tokens_seen": "non_padding"}),
-        (1, "sp_ring", {}),
-        (2, "sp_allgather", checkpointing(True)),
-        (2, "sp_ulysses", checkpointing(False)),
-        (3, "sp_ulysses", checkpointing(True)),
+        pytest.param(1, "sp_ring", {}, marks=slow),
+        pytest.param(2, "sp_allgather", checkpointing(True), marks=slow),
+        pytest.param(2, "sp_ulysses", checkpointing(False), marks=slow),
+        pytest.param(3, "sp_ulysses", checkpointing(True), marks=slow),
         (3, "sp_ring", checkpointing(False) | {"max_grad_norm": 1.0}),
     ],
 )
@@ -96,6 +101,7 @@ def test_two_groups_with_accumulation(ranks, tmp_path, stage, attention, options
     compare(ranks, tmp_path, 4, 2, attention, gradient_accumulation_steps=3, **engine, **options)
 
 
+@slow
 def test_one_group_under_zero_3_is_one_process_without_an_engine(ranks, tmp_path):
     config = zero(3, train_batch_size=4)
     plain = {"deepspeed": None}
@@ -112,6 +118,7 @@ def after_an_evaluation(folder, options):
     return weights
 
 
+@slow
 @pytest.mark.parametrize("options", [{"bf16": True}, {"torch_compile_backend": "eager", "max_steps": 2}])
 def test_nor_under_autocast_or_compile(ranks, tmp_path, options):
     first, second = ranks(2, after_an_evaluation, tmp_path, options)
@@ -119,6 +126,7 @@ def test_nor_under_autocast_or_compile(ranks, tmp_path, options):
     assert not any(first[name].equal(START[name]) for name in START)
 
 
+@slow
 def test_tokens_counted_on_each_device_alone(ranks, tmp_path):
     compare(ranks, tmp_path, 4, 2, gradient_accumulation_steps=2, average_tokens_across_devices=False)
 
@@ -134,6 +142,7 @@ def unnormalised_loss(outputs, labels, num_items_in_batch):
     return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()) / 2
 
 
+@slow
 @pytest.mark.parametrize(
     "options", [{"label_smoothing_factor": 0.2}, {"trainer_options": {"compute_loss_func": unnormalised_loss}}]
 )
@@ -141,6 +150,49 @@ def test_losses_computed_outside_the_model(ranks, tmp_path, options):
     compare(ranks, tmp_path, 4, 2, gradient_accumulation_steps=2, **options)
 
 
+class Contrastive(Trainer):
+    """Scores each row against the rows of all devices, counting them in every way that a subclass might."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        across = sp_train.data_parallel_group() if sharding_of(model) else dist.group.WORLD
+        rows = model(input_ids=inputs["input_ids"][:, :4]).logits.mean(1)
+        by_torch = [torch.empty_like(rows) for _ in range(dist.get_world_size(across))]
+        dist.all_gather(by_torch, rows.detach(), across)
+        everyones = torch.cat(by_torch) + gather(rows.detach()) + self.accelerator.gather(rows.detach())
+        own = torch.arange(len(rows)) + len(rows) * self.args.process_index
+        with self.accelerator.split_between_processes([1, 2, 3, 4]) as share:
+            scale = sum(share) * len(gather_object([None])) * self.args.world_size
+        return torch.nn.functional.cross_entropy(rows @ everyones.T / 9, own) * scale / 20
+
+
+@pytest.mark.parametrize("world", [2, 4])
+def test_a_loss_that_counts_and_gathers_sees_groups(ranks, tmp_path, world):
+    compare(ranks, tmp_path, world, 2, kind=Contrastive, max_steps=2, learning_rate=2.0)
+
+
+def writers(folder):
+    trainer = make_trainer(folder, "sp_auto", 2, max_steps=1, save_strategy="steps", log_on_each_node=False)
+    args, note = trainer.args, folder / "prepared"
+    trainer.train()
+    with args.main_process_first():
+        found = note.exists()
+        if not found:
+            time.sleep(0.1)
+            note.touch()
+    plain = Trainer(build(CONFIG), args)
+    counts = args.world_size, args.process_index, plain.args.world_size, plain.accelerator.gather(torch.ones(1)).numel()
+    return counts, {args.should_save, args.should_log, trainer.state.is_world_process_zero, not found}
+
+
+def test_one_rank_writes_and_another_trainer_of_the_same_arguments_counts_ranks(ranks, tmp_path):
+    assert ranks(2, writers, tmp_path) == [((1, 0, 2, 2), {True}), ((1, 0, 2, 2), {False})]
+    checkpoint = tmp_path / "checkpoint-1"
+    assert sorted(path.name for path in checkpoint.glob("rng_state*")) == ["rng_state_0.pth", "rng_state_1.pth"]
+    saved = torch.load(checkpoint / "training_args.bin", weights_only=False)
+    assert type(saved) is TrainingArguments
+
+
+@slow
 def test_bf16_is_as_close_to_fp32_as_the_plain_run_is(ranks, tmp_path):
     options = {"deepspeed": zero(2, bf16={"enabled": True}), "bf16": True, "max_steps": 3, "learning_rate": 0.2}
     exact = ranks(1, train, tmp_path, "eager", None, max_steps=3, learning_rate=0.2)[0]["weights"]
@@ -153,6 +205,7 @@ def test_bf16_is_as_close_to_fp32_as_the_plain_run_is(ranks, tmp_path):
     assert distance(sharded) <= 2 * distance(plain) < distance(START) / 2
 
 
+@slow
 @pytest.mark.parametrize(("stage", "data"), [(2, Streamed(14)), (3, None)], ids=["iterable", "map-style"])
 def test_resuming_mid_epoch_and_loading_in_plain_transformers(ranks, tmp_path, stage, data):
     options = {"deepspeed": zero(stage), "data": data, "max_steps": 3 if data else 6}
@@ -235,6 +288,7 @@ def test_a_loader_error_reaches_the_whole_group(ranks, tmp_path):
     ranks(2, failing_loader, tmp_path)
 
 
+@slow
 def test_a_model_with_another_attention_name_trains_as_if_sp_train_were_off(ranks, tmp_path):
     options = {"deepspeed": zero(2, train_batch_size=4)}
     off, on = (ranks(2, train, tmp_path, "sdpa", size, **options)[0] for size in (None, 2))

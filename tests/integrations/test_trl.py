@@ -1,78 +1,161 @@
-"""TRL's stock trainers on groups of two ranks, against a plain run on one rank a group."""
+"""Every trainer class of the installed TRL either equals a plain run on one rank a group, or is refused by name."""
 
-import peft
+import importlib.util
+import logging
+import re
+from pathlib import Path
+from unittest import TestCase
+
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sp_train
-from tests.support.parity import build, text_config
-from tests.support.processors import tiny_processor
-from tests.support.training import arguments, assert_same_training, fresh_engines, whole_weights, zero
-
-WORDS = "the quick brown fox jumps over the lazy dog and runs far away".split()  # noqa: SIM905
-
-
-def text(start, words):
-    return " " + " ".join((WORDS * 2)[start : start + words])
+from sp_train.integrations.trl import TESTED_TRAINERS
+from sp_train.models.sharding import sharding_of
+from tests.integrations.test_trl_rollouts import ROLLOUTS, id_sum
+from tests.integrations.trl_runs import compare, config, load, lora, on_disk, start, text, train, trl_class
+from tests.support.training import zero
 
 
-def train(folder, kind, attention, size, lora=False, **options):
-    import datasets
-    import trl
+def chat(*turns):
+    return [{"role": role, "content": turn} for role, turn in zip(("user", "assistant"), turns, strict=False)]
 
-    fresh_engines()
-    if size:
-        sp_train.enable(size=size)
-    tokenizer = tiny_processor("llama")
-    config = text_config(vocab_size=len(tokenizer))
-    model, more = build(config, attention), {}
-    if kind == "dpo" and not lora:
-        more["ref_model"] = build(text_config(vocab_size=len(tokenizer), rms_norm_eps=1e-3), attention)
-    options = arguments(folder, bf16=False, max_length=None, eval_strategy="epoch", learning_rate=0.5) | options
-    if lora:
-        more["peft_config"] = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
-    if kind == "sft":
-        rows = [{"prompt": text(i, 1 + i % 4), "completion": text(2 * i, 1 + i % 3)} for i in range(8)]
-        trainer_class, args = trl.SFTTrainer, trl.SFTConfig(**options)
-    else:
-        rows = [
-            {"prompt": text(i, 1 + i % 4), "chosen": text(i + 3, 2), "rejected": text(0, 1 + i % 2)} for i in range(8)
-        ]
-        trainer_class, args = trl.DPOTrainer, trl.DPOConfig(**options)
-    datasets.Dataset.from_list(rows).save_to_disk(folder / f"data{torch.distributed.get_rank()}{size}")
-    torch.distributed.barrier()
-    data = datasets.load_from_disk(folder / f"data0{size}")
+
+def row(name, i):
+    prompt, answer = text(i, 1 + i % 4), text(2 * i, 1 + i % 3)
+    pair = {"prompt": prompt, "chosen": answer, "rejected": text(5, 1 + i % 2)}
+    return {
+        "SFT": {"prompt": prompt, "completion": answer},
+        "KTO": {"prompt": prompt, "completion": answer, "label": i % 3 > 0},
+        "GKD": {"messages": chat(prompt, answer)},
+        "Distillation": {"prompt": prompt, "teacher_id": "ab"[i % 2]},
+        "GMPO": {"prompt": prompt},
+    }.get(name, pair)
+
+
+def run(size, folder, path, adapters=False, **options):
+    attention, name = start(size), path.rpartition(".")[2].removesuffix("Trainer")
+    package = ".".join(path.split(".")[:3]) if name in ("CPO", "GKD", "GMPO", "ORPO") else "trl"
+    args = config(f"{package}.{name}Config", folder, **options)
+    model = load(folder, "reward" if name == "Reward" else "policy", attention)
+    more = {"peft_config": lora()} if adapters else {}
+    if name == "DPO" and not adapters:
+        more["ref_model"] = load(folder, "teacher", attention)
+    elif name == "GKD":
+        more["teacher_model"] = str(folder / "teacher")
+    elif name == "Distillation":
+        more["teacher_model"] = {"a": str(folder / "teacher"), "b": load(folder, "teacher", attention)}
+    elif name == "GMPO":
+        more["reward_funcs"] = id_sum
+    data = on_disk([row(name, i) for i in range(8)], folder)
 
     lengths = []  # of the hidden states that reach TRL's head
     for module in filter(None, (model, more.get("ref_model"))):
         module.model.register_forward_hook(lambda _, args, outputs: lengths.append(outputs[0].shape[:2].numel()))
+    tokenizer = AutoTokenizer.from_pretrained(folder / "policy")
     torch.manual_seed(3)
-    trainer = trainer_class(model, args=args, train_dataset=data, eval_dataset=data, processing_class=tokenizer, **more)
-    start = whole_weights(trainer.model)
-    trainer.train()
-    timings = ("runtime", "per_second", "flos")
-    history = [{k: v for k, v in entry.items() if not k.endswith(timings)} for entry in trainer.state.log_history]
-    return start, whole_weights(trainer.model), history, max(lengths)
+    trainer = trl_class(path)(
+        model, args=args, train_dataset=data, eval_dataset=data, processing_class=tokenizer, **more
+    )
+    companions = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
+    companions += getattr(trainer, "teacher_models", {}).values()
+    result = train(trainer, *filter(None, companions))
+    if name in ("CPO", "ORPO"):  # they log the mean logit with padding, where the plain model is ill-defined
+        result["history"] = [{k: v for k, v in entry.items() if "logits/" not in k} for entry in result["history"]]
+    return result | {"length": max(lengths)}
+
+
+EVALUATED = {"eval_strategy": "epoch"}
+SHORT = {"max_steps": 2, "learning_rate": 0.2}
+DISTILLED = {"max_completion_length": 3, "gradient_accumulation_steps": 2, "max_steps": 1, "learning_rate": 2.0}
+DAILY = [
+    (2, "trl.trainer.sft_trainer.SFTTrainer", EVALUATED | {"gradient_accumulation_steps": 2}),
+    (1, "trl.trainer.dpo_trainer.DPOTrainer", EVALUATED | {"adapters": True}),
+]
+SLOW = [
+    (
+        1,
+        "trl.trainer.sft_trainer.SFTTrainer",
+        {"padding_free": True, "max_length": None, "adapters": True, "deepspeed": zero(2)},
+    ),
+    (1, "trl.trainer.dpo_trainer.DPOTrainer", EVALUATED | {"deepspeed": zero(3), "gradient_checkpointing": True}),
+    (2, "trl.trainer.dpo_trainer.DPOTrainer", {"precompute_ref_log_probs": True}),
+    (2, "trl.trainer.kto_trainer.KTOTrainer", {}),
+    (2, "trl.trainer.reward_trainer.RewardTrainer", SHORT | EVALUATED),
+    (2, "trl.trainer.distillation_trainer.DistillationTrainer", DISTILLED),
+    (2, "trl.experimental.cpo.cpo_trainer.CPOTrainer", SHORT),
+    (
+        2,
+        "trl.experimental.gkd.gkd_trainer.GKDTrainer",
+        {"max_new_tokens": 3, "lmbda": 0.5, "seq_kd": True, "learning_rate": 4.0},
+    ),
+    (2, "trl.experimental.gmpo.gmpo_trainer.GMPOTrainer", ROLLOUTS | {"num_iterations": 2}),
+    (2, "trl.experimental.orpo.orpo_trainer.ORPOTrainer", SHORT),
+    (1, "trl.experimental.bema_for_ref_model.dpo_trainer.DPOTrainer", SHORT),
+    (1, "trl.experimental.distillation.DistillationTrainer", DISTILLED | {"deepspeed": zero(3)}),
+    (1, "trl.experimental.kto.KTOTrainer", {"max_steps": 2, "learning_rate": 1.0}),
+]
 
 
 @pytest.mark.parametrize(
-    ("world", "kind", "options"),
-    [
-        (4, "sft", {"gradient_accumulation_steps": 2}),
-        (2, "sft", {"padding_free": True, "lora": True, "deepspeed": zero(2)}),
-        (2, "dpo", {"deepspeed": zero(3)}),
-        (2, "dpo", {"lora": True}),
-        (4, "dpo", {"precompute_ref_log_probs": True}),
-    ],
-    ids=["sft", "sft packed with lora", "dpo with a reference", "dpo with lora", "dpo precomputed"],
+    ("groups", "path", "options"), [*DAILY, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)]
 )
-def test_trl_matches_the_plain_run(ranks, tmp_path, world, kind, options):
-    plain_options = options | {"deepspeed": None}
-    start, weights, history, length = ranks(world // 2, train, tmp_path, kind, "sdpa", None, **plain_options)[0]
-    for _, got_weights, got_history, got_length in ranks(world, train, tmp_path, kind, "sp_auto", 2, **options):
-        trained = [name for name in weights if not torch.equal(weights[name], start[name])]
-        assert_same_training(*({name: each[name] for name in trained} for each in (got_weights, weights, start)))
-        for got, wanted in zip(got_history, history, strict=True):
-            got.pop("grad_norm", None), wanted.pop("grad_norm", None)  # engines report it differently
-            assert got == pytest.approx(wanted, rel=1e-4, abs=1e-5)
-        assert got_length < length / 2
+def test_trl_matches_the_plain_run(ranks, models, groups, path, options):
+    sharded, plain = compare(ranks, groups, run, models, path, plain_options={"deepspeed": None}, **options)
+    if path.endswith(("SFTTrainer", "DPOTrainer")):
+        assert all(result["length"] < plain[0]["length"] / 2 for result in sharded)
+
+
+def installed_trainers():
+    """Read from the sources, so that none is missed for want of an import."""
+    root = Path(importlib.util.find_spec("trl").origin).parent
+    for path in sorted(root.rglob("*.py")):
+        source = path.read_text(encoding="utf-8")
+        module = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+        for name in re.findall(r"^class (\w+)\(\w*Trainer\)", source, re.MULTILINE):
+            if not name.startswith("_"):
+                yield f"{module}.{name}"
+
+
+def test_each_listed_trainer_exists_and_is_compared():
+    online = {"trl.trainer.grpo_trainer.GRPOTrainer", "trl.trainer.rloo_trainer.RLOOTrainer"}  # test_trl_rollouts.py
+    assert {path for _, path, _ in DAILY + SLOW} | online == set(TESTED_TRAINERS) <= set(installed_trainers())
+
+
+def refusals(folder, paths):
+    model = load(folder, "policy", start(2))
+    for path in paths:
+        kind = trl_class(path)
+        with pytest.raises(sp_train.SequenceParallelError, match=f"TRL's {kind.__name__} has not been shown"):
+            type("Mine", (kind,), {})(model=model)
+
+
+@pytest.mark.slow
+def test_every_other_trainer_is_refused_by_name(ranks, models):
+    # OpenEnv's cannot be imported without that package. It is built on AsyncGRPOTrainer, as `Mine` is above.
+    others = [path for path in installed_trainers() if path not in TESTED_TRAINERS and "openenv" not in path]
+    assert others
+    ranks(2, refusals, models, others)
+
+
+def unshardable_teacher(folder):
+    attention = start(2)
+    args = config("trl.DistillationConfig", folder, **DISTILLED, model_init_kwargs={"attn_implementation": attention})
+    data = on_disk([row("Distillation", i) for i in range(4)], folder)
+    teachers = {"a": str(folder / "teacher"), "b": str(folder / "opt")}
+    with TestCase().assertLogs("sp_train", logging.WARNING) as logs:
+        trainer = trl_class("trl.DistillationTrainer")(str(folder / "policy"), teachers, args, data)
+    trainer.train()
+    assert "opt, which cannot be sharded: With layerdrop" in logs.output[0]
+    return [bool(sharding_of(model)) for model in (trainer.model, *trainer.teacher_models.values())]
+
+
+@pytest.mark.slow
+def test_a_teacher_that_cannot_be_sharded_runs_whole(ranks, models):
+    sizes = {"hidden_size": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "layerdrop": 0.1}
+    vocabulary = AutoConfig.from_pretrained(models / "policy").vocab_size
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("opt", vocab_size=vocabulary, **sizes)).save_pretrained(
+        models / "opt"
+    )
+    assert ranks(2, unshardable_teacher, models) == [[True, True, False]] * 2
