@@ -20,17 +20,16 @@ ROLLOUTS = 8
 
 
 def grpo(setup):
-    """Decoding costs both contenders about the same, so the gain depends on the rollouts' length."""
-    prompt = setup.tokens // 4
-    for key, length in (("grpo-short", max(prompt // 64, 1)), ("grpo", prompt // 16)):
-        with tempfile.TemporaryDirectory() as folder:
-            steps = {
-                name: partial(step, trainer_for(setup, folder, prompt, length, share_prefixes=name == OURS))
-                for name in (OURS, UNSHARED)
-            }
-            results = {name: run() for name, run in steps.items()}  # this also warms each up
-            label = f"A whole GRPO step: {ROLLOUTS} rollouts of {length} tokens after a prompt of {prompt:,}"
-            yield timed(key, label, setup, steps, agreement(setup, results))
+    """Decoding costs both contenders about the same, so longer rollouts gain less."""
+    prompt, length = setup.tokens // 4, setup.tokens // 64
+    with tempfile.TemporaryDirectory() as folder:
+        trainers = {
+            name: trainer_for(setup, folder, prompt, length, share_prefixes=name == OURS) for name in (OURS, UNSHARED)
+        }
+        results = {name: first_step(trainer) for name, trainer in trainers.items()}
+        steps = {name: partial(step, trainer) for name, trainer in trainers.items()}
+        label = f"A whole GRPO step: {ROLLOUTS} rollouts of {length} tokens after a prompt of {prompt:,}"
+        yield timed("grpo", label, setup, steps, agreement(setup, results))
 
 
 def trainer_for(setup, folder, prompt, length, **settings):
@@ -70,10 +69,17 @@ def trainer_for(setup, folder, prompt, length, **settings):
     )
 
 
-def step(trainer):
-    """Returns the loss, and a gradient that has come through every layer."""
+def first_step(trainer):
+    """Sets the trainer up. Returns the loss, and a gradient that has come through every layer."""
     gradients = []
     weight = trainer.model.model.layers[0].self_attn.k_proj.weight
     torch.manual_seed(0)
     with register_optimizer_step_pre_hook(lambda *_: gradients.append(weight.grad.float().cpu().clone())):
         return trainer.train().training_loss, *gradients
+
+
+def step(trainer):
+    """The body of the Trainer's loop. Each call of `train` would add its set-up to the time."""
+    trainer.training_step(trainer.model_wrapped, next(iter(trainer.get_train_dataloader())), None)
+    trainer.optimizer.step()
+    trainer.model.zero_grad()
