@@ -13,7 +13,7 @@
 #SBATCH --time=04:00:00
 ##SBATCH --partition=
 ##SBATCH --account=
-# The warning comes this many seconds before the limit. It has to cover one step and one save.
+# The warning comes this many seconds before the limit. It has to cover one micro-batch and one save.
 #SBATCH --signal=B:USR1@900
 #SBATCH --requeue
 #SBATCH --open-mode=append

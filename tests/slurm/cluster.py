@@ -38,11 +38,8 @@ PartitionName=test Nodes=n[1-2] Default=YES State=UP
 """
 
 
-def install():
-    if missing := [package for program, package in PACKAGES.items() if not shutil.which(program, path=PATH)]:
-        env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        subprocess.run(["apt-get", "update", "-qq"], check=True, env=env)
-        subprocess.run(["apt-get", "install", "-y", "-qq", "--no-install-recommends", *missing], check=True, env=env)
+def missing_packages():
+    return [package for program, package in PACKAGES.items() if not shutil.which(program, path=PATH)]
 
 
 class Cluster:

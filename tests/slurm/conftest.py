@@ -1,20 +1,18 @@
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.slurm.cluster import Cluster, install
+from tests.slurm.cluster import Cluster, missing_packages
 
 
 @pytest.fixture(scope="session")
 def cluster():
     if os.geteuid() != 0:
         pytest.skip("a private SLURM cluster needs root, for its daemons and its network namespace")
-    if not shutil.which("apt-get") and not shutil.which("slurmd"):
-        pytest.skip("SLURM is not installed, and these tests install it with apt-get")
-    install()
+    if missing := missing_packages():
+        pytest.skip(f"SLURM is not installed: apt-get install --no-install-recommends {' '.join(missing)}")
     with tempfile.TemporaryDirectory() as folder:  # pytest's own paths can be too long for a socket
         cluster = Cluster(Path(folder))
         try:

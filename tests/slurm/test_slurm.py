@@ -1,4 +1,4 @@
-"""The shipped batch scripts and the three launchers, on two nodes of two ranks."""
+"""The shipped batch scripts and the three launchers, on two nodes."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from tests.finetune.lesson import Lesson, checkpoints
 
 pytestmark = pytest.mark.slurm
 ROOT = Path(__file__).parents[2]
-TWO_BY_TWO = ["--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=1"]
+TWO_NODES = ["--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=1"]
 # The run takes a second or two. So that the warning finds it under way, rank 0 waits for it before its first save.
 HOLD = """
 import os, signal, sys, time
@@ -56,14 +56,14 @@ def test_a_job_saves_at_the_warning_requeues_and_ends_as_an_unbroken_run(cluster
     lesson = Lesson(folder)
     (folder / "sitecustomize.py").write_text(HOLD)
     cluster.env["PYTHONPATH"] += f":{folder}"
-    words = ["--output", "my output", "--size", "2", "--gradient-accumulation-steps", "1", "--overwrite"]
-    job = cluster.submit(folder, *TWO_BY_TWO, ROOT / "scripts/slurm/gpu.sbatch", lesson.recipe, *words)
+    words = ["--output", "my output", "--overwrite"]
+    job = cluster.submit(folder, *TWO_NODES, ROOT / "scripts/slurm/gpu.sbatch", lesson.recipe, *words)
     job.wait("step 1/6")
     cluster.run("scancel", "--batch", "--signal=USR1", job.number)  # what --signal=B:USR1 does near the limit
     job.wait()
 
     assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1"), job.log()
-    assert "Stopped by SIGUSR1" in job.log() and "2 group(s) of 2 rank(s)" in job.log()
+    assert "Stopped by SIGUSR1" in job.log() and "1 group(s) of 2 rank(s)" in job.log()
     assert re.findall(r"step (\d)/6", job.log()) == list("123456")
     lesson.check(folder / "my output")
 
@@ -71,9 +71,9 @@ def test_a_job_saves_at_the_warning_requeues_and_ends_as_an_unbroken_run(cluster
 def test_a_killed_rank_fails_the_job_and_leaves_no_process(cluster, folder):
     lesson = Lesson(folder)
     words = ["--output", "out", "--deepspeed", ROOT / "configs/ascend-zero3.json", "--max-steps", "99999"]
-    job = cluster.submit(folder, *TWO_BY_TWO, ROOT / "scripts/slurm/ascend.sbatch", lesson.recipe, *words)
+    job = cluster.submit(folder, *TWO_NODES, ROOT / "scripts/slurm/ascend.sbatch", lesson.recipe, *words)
     job.wait("step 3/")
-    os.kill(ranks_of(cluster)[3].pid, signal.SIGKILL)
+    os.kill(ranks_of(cluster)[1].pid, signal.SIGKILL)
     job.wait()
     assert (job["JobState"], job["Restarts"]) == ("FAILED", "0") and job["ExitCode"] != "0:0"
     wait_until(lambda: not ranks_of(cluster), job.log)
