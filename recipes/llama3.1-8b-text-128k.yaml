@@ -5,6 +5,7 @@ model: meta-llama/Llama-3.1-8B-Instruct
 output: outputs/llama3.1-8b-text-128k
 size: 8
 deepspeed: zero2
+save_minutes: 30
 data:
   train: data/text.jsonl
   pack: 131072  # no document attends to another

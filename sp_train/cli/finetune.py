@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 import yaml
@@ -14,11 +14,12 @@ import yaml
 from sp_train.data import DataOptions, add_data_arguments
 from sp_train.errors import SequenceParallelError
 from sp_train.finetune.recipe import ATTENTION_NAMES, TRAINING_FIELDS, RecipeError, read_recipe
+from sp_train.hangs.watchdog import HangError
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 # flag: (its place in a recipe, how argparse reads it)
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "--model": ("model", {"metavar": "M", "help": "a model's name on the Hub, or its folder"}),
+    "--model": ("model", {"metavar": "M", "help": "a model or an adapter: its name on the Hub, or its folder"}),
     "--data": ("data.train", {"metavar": "FILE", "nargs": "+", "help": "the conversations to train on"}),
     "--eval-data": ("data.eval", {"metavar": "FILE", "nargs": "+", "help": "held-out conversations"}),
     "--output": ("output", {"metavar": "DIR", "help": "the folder for checkpoints and the final model"}),
@@ -27,6 +28,12 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--deepspeed": ("deepspeed", {"metavar": "JSON", "help": "a file, zero2 (the default), zero3 or zero3-offload"}),
     "--lora": ("lora", {**_SWITCH, "help": "train LoRA adapters on the language model"}),
     "--lora-rank": ("lora.r", {"metavar": "N", "help": "the same, with this rank (default: 16)"}),
+    "--qlora": ("qlora", {**_SWITCH, "help": "LoRA on a language model that is held in 4 bits"}),
+    "--dpo": ("dpo", {**_SWITCH, "help": "preference training, on rows with a chosen and a rejected answer"}),
+    "--dpo-beta": ("dpo.beta", {"metavar": "BETA", "help": "the same, with this beta (default: 0.1)"}),
+    "--config-overrides": ("config_overrides", {"metavar": "YAML", "help": "fields of the model's config to change"}),
+    "--micro-batch-tokens": ("micro_batch_tokens", {"metavar": "N", "help": "regroup a step's samples to this budget"}),
+    "--save-minutes": ("save_minutes", {"metavar": "N", "help": "also save when this long has passed"}),
     "--freeze-vision": ("freeze_vision", {**_SWITCH, "help": "leave the vision tower as it is"}),
     "--trust-remote-code": ("trust_remote_code", {**_SWITCH, "help": "run code that comes with the model"}),
     "--timeout": ("sp_train.timeout", {"metavar": "SECONDS", "type": float, "help": "the longest wait for a rank"}),
@@ -70,17 +77,23 @@ def run(args: argparse.Namespace) -> int:
     logging.getLogger("accelerate.accelerator").addFilter(lambda record: "steps mismatch" not in str(record.msg))
     try:
         code = finetune(recipe, args.permission)
+    except HangError as error:
+        _die(f"sp-train finetune: {error}\n")
     except SequenceParallelError:
         raise  # every rank has it, and all leave together
     except Exception:
-        # The others may be inside a collective, where an orderly shutdown would wait for them. A death wakes them.
-        sys.stdout.flush()
-        sys.stderr.write(f"Rank {os.environ.get('RANK', 0)} failed. {traceback.format_exc()}")  # in one piece
-        sys.stderr.flush()
-        os._exit(1)
+        _die(f"Rank {os.environ.get('RANK', 0)} failed. {traceback.format_exc()}")
     dist.barrier()  # launchers kill the rest when one rank exits with a code, and rank 0 has the last word
     dist.destroy_process_group()
     return code
+
+
+def _die(message: str) -> NoReturn:
+    """The other ranks may be inside a collective, where an orderly shutdown would wait for them. A death wakes them."""
+    sys.stdout.flush()
+    sys.stderr.write(message)  # in one piece
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:
@@ -89,12 +102,14 @@ def _overrides(args: argparse.Namespace) -> dict[str, Any]:
     for name, value in sorted(vars(args).items()):
         if name in DataOptions.__dataclass_fields__:
             overrides.setdefault("data", {})[name] = value
-        elif name == "recipe.lora.r" and overrides.get("lora") is not False:
-            overrides["lora"] = {"r": value}
-        elif name.startswith("recipe.") and name != "recipe.lora.r":
+        elif name in ("recipe.lora.r", "recipe.dpo.beta"):  # these switch their section on, unless a flag says no
+            _, switch, key = name.split(".")
+            if overrides.get(switch) is not False:
+                overrides[switch] = {key: value}
+        elif name.startswith("recipe."):
             *section, key = name.split(".")[1:]
             place = overrides.setdefault(section[0], {}) if section else overrides
-            place[key] = _structured(value, key) if section == ["training"] else value
+            place[key] = _structured(value, key) if section == ["training"] or key == "config_overrides" else value
     return overrides
 
 

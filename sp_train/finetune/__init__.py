@@ -1,1 +1,1 @@
-"""Supervised fine-tuning: the `sp-train finetune` command, from the recipe to the saved model."""
+"""Supervised and preference fine-tuning: the `sp-train finetune` command, from the recipe to the saved model."""

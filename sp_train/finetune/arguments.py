@@ -35,7 +35,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
 }
 
 
-def with_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
+def with_defaults(recipe: Recipe, training: dict[str, Any], trains_adapter: bool) -> dict[str, Any]:
     """Every field that differs from the stock default. `training` holds those that the user chose."""
     kind = device_type()
     fixed = _FIXED | {"use_cpu": (kind == "cpu", "the device is found by itself; DS_ACCELERATOR=cpu picks the CPU")}
@@ -44,11 +44,13 @@ def with_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
             raise RecipeError(f"{name}={training[name]!r} cannot be used: {reason}. Leave it out.")
 
     if training.get("train_sampling_strategy", "random") not in ("random", "sequential"):
-        raise RecipeError('train_sampling_strategy must be "random" or "sequential". To even out lengths, use --pack.')
+        raise RecipeError(
+            'train_sampling_strategy must be "random" or "sequential". To even out lengths, use --micro-batch-tokens.'
+        )
 
     defaults = _DEFAULTS | {
-        "learning_rate": 1e-5 if recipe.lora is None else 1e-4,
-        "bf16": kind != "cpu" and not training.get("fp16") and getattr(torch, kind).is_bf16_supported(),
+        "learning_rate": 1e-4 if trains_adapter else 1e-5,
+        "bf16": not training.get("fp16") and _has_bf16(kind),
     }
     if kind == "npu":
         defaults["optim"] = "adamw_torch"  # needs no fused kernel
@@ -63,6 +65,10 @@ def with_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
         raise RecipeError("Evaluation is switched on, but there is nothing to evaluate on. Pass --eval-data.")
     if recipe.data_options.streaming and training.get("max_steps", 0) <= 0:
         raise RecipeError("A streamed data set has no length, so the run needs one. Pass --max-steps.")
+    if recipe.data_options.streaming and recipe.micro_batch_tokens:
+        raise RecipeError("--micro-batch-tokens needs the samples' lengths ahead, which a stream lacks. Use --pack.")
+    if recipe.dpo and training.get("label_smoothing_factor"):
+        raise RecipeError("label_smoothing_factor belongs to the supervised loss, and not to DPO's. Leave it out.")
 
     values: dict[str, Any] = defaults | training | {name: value for name, (value, _) in fixed.items()}
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
@@ -70,7 +76,16 @@ def with_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
             raise RecipeError(f"{name}={values[name]} is not valid. Set it to 1 or more.")
     if values.get("max_steps") == 0 or values["num_train_epochs"] <= 0:
         raise RecipeError("The run would have no steps. Set max_steps or num_train_epochs above 0.")
+    if recipe.micro_batch_tokens:  # the Trainer counts one micro-batch for each sample, the most that a step can need
+        values["gradient_accumulation_steps"] *= values["per_device_train_batch_size"]
+        values["per_device_train_batch_size"] = 1
     return values
+
+
+def _has_bf16(device: str) -> bool:
+    if device == "cuda":  # older cards only emulate it, and no fused attention kernel takes it there
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device != "cpu" and getattr(torch, device).is_bf16_supported()
 
 
 def training_arguments(recipe: Recipe, values: dict[str, Any], config: dict[str, Any]) -> TrainingArguments:

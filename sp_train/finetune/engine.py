@@ -2,18 +2,16 @@
 
 import copy
 import json
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import deepspeed
-import torch.distributed.distributed_c10d as c10d
+from torch import nn
 
-from sp_train.comm.device import backend_name
 from sp_train.comm.groups import Group
 from sp_train.errors import suggest
 from sp_train.finetune.recipe import RecipeError
-from sp_train.integrations.deepspeed import TOTAL, check_batch_size
+from sp_train.integrations.deepspeed import MICRO, TOTAL, check_batch_size
 from sp_train.integrations.zero_config import zero_config
 from sp_train.settings import read_config
 
@@ -77,11 +75,13 @@ def take_shared_values(config: dict[str, Any], training: dict[str, Any], group: 
     return training
 
 
-def start_deepspeed(timeout: float) -> None:
-    """Hands DeepSpeed the process group that is already up."""
-    # On CPUs this operator would be compiled first, for over a minute, and it assumes that there is one node.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(backend_name())
-    # The engine talks over its own copy of the world, which starts with torch's default timeout, not ours.
-    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
-    set_timeout(timedelta(seconds=timeout), deepspeed.utils.groups._clone_world_group())
+def frozen_engine(model: nn.Module, config: dict[str, Any]) -> nn.Module:
+    """An engine with no optimizer, which holds `model` as the run's `config` holds the model that is trained."""
+    zero: dict[str, Any] = {"stage": 0}
+    if zero_stage(config) == 3:
+        zero = {key: value for key, value in config["zero_optimization"].items() if value != "auto"}
+        zero.pop("offload_optimizer", None)
+    precision = {key: config[key] for key in ("bf16", "fp16", "data_types", "torch_autocast") if key in config}
+    engine, *_ = deepspeed.initialize(model=model, config={MICRO: 1, "zero_optimization": zero, **precision})
+    engine.eval()
+    return engine

@@ -2,54 +2,29 @@
 
     run.json          the settings of the run that owns the folder, and whether it has finished
     checkpoint-N/     written under .staging, flushed to disk, then renamed; renamed back before it is deleted
+    damaged-*/        a checkpoint that failed its check; it is never read or deleted again
     config.json, ...  the final model, moved in from .staging before the run is marked as finished
 
 Only rank 0 calls the methods here.
 """
 
-import fcntl
+import itertools
 import json
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
-from sp_train.finetune.recipe import Recipe, RecipeError
+import filelock
+
+from sp_train.finetune.identity import BOUND, differences
+from sp_train.finetune.recipe import RecipeError
 
 Permission = Literal["resume", "overwrite"] | None
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.safetensors.index.json", "pytorch_model*")
-# Settings, by prefix, that leave the weights as they are, and so may differ when a run goes on.
-_FREE = (
-    *("log", "eval", "save", "report_to", "run_name", "project", "trackio", "disable_tqdm", "hub_", "push_to_hub"),
-    *("per_device_", "gradient_accumulation", "activation_checkpointing", "gradient_checkpointing", "torch_"),
-    *("dataloader_num", "dataloader_p", "dataloader_multi", "ddp_", "include_", "use_cpu", "resume_from"),
-)
-# Settings that a checkpoint would override without a word, or that it could not be loaded under.
-_BOUND = ("lora", "freeze_vision", "learning_rate", "optim", "adam_", "weight_decay", "stream layout")
-
-
-def run_settings(recipe: Recipe, training: dict[str, Any], groups: int) -> dict[str, Any]:
-    """What makes two commands the same run."""
-
-    def source(name: str) -> str:
-        path = Path(name).expanduser()
-        size = f" ({path.stat().st_size} bytes)" if path.is_file() else ""
-        return f"{path.resolve()}{size}" if path.exists() else name
-
-    settings = {
-        "model": source(recipe.model),
-        "data": [source(name) for name in recipe.train_data],
-        **vars(recipe.data_options),
-        "lora": recipe.lora,
-        "freeze_vision": recipe.freeze_vision,
-        **{name: value for name, value in training.items() if not name.startswith(_FREE)},
-    }
-    if recipe.data_options.streaming and (workers := training.get("dataloader_num_workers", 0)) > 1:
-        # Each worker fills whole rounds of micro-batches from its own share of the stream, so these set the order.
-        settings["stream layout"] = f"{workers} workers, rounds of {groups * training['per_device_train_batch_size']}"
-    return json.loads(json.dumps(settings, default=str))
 
 
 class Output:
@@ -58,7 +33,9 @@ class Output:
         self.staging = path / ".staging"
         self.record = path / "run.json"
         self.lock_file = path / ".lock"
-        self._lock: IO | None = None
+        # The kernel drops this lock when the job dies. A soft lock would outlive it, and bar the requeued job.
+        self._lock = filelock.FileLock(self.lock_file, blocking=False, thread_local=False, fallback_to_soft=False)
+        self._claimed = False
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -67,21 +44,26 @@ class Output:
 
     def claim(self, settings: dict[str, Any], permission: Permission) -> Path | None:
         """Takes the folder for this run, or refuses. Returns the checkpoint to go on from. It deletes nothing."""
-        self._judge(settings, permission)  # so that a folder that is refused does not even get a lock file
+        self.judge(settings, permission)  # so that a folder that is refused does not even get a lock file
         self._take_lock()
-        return self._judge(settings, permission)
+        return self.judge(settings, permission)
 
     def would_clear(self, folder: Path) -> bool:
         return folder.resolve() in [path.resolve() for path in (self.path, *self.checkpoints())]
 
-    def begin(self, settings: dict[str, Any], clear: bool) -> None:
+    def begin(self, settings: dict[str, Any], clear: bool, damaged: Sequence[Path] = ()) -> None:
         self.discard_staging()
+        for checkpoint in damaged:  # the run will reach these steps again, and needs their names
+            names = (self.path / f"{'damaged-' * times}{checkpoint.name}" for times in itertools.count(1))
+            checkpoint.rename(next(name for name in names if not name.exists()))
         if clear:
             self._clear()
         self._write_record({"settings": settings, "finished": False})
 
     def publish_checkpoint(self, name: str, limit: int | None, best: str | None) -> None:
-        """Names a staged, flushed checkpoint. Only then are those over `limit` deleted, never it or the best."""
+        """Names a staged checkpoint. Only then are those over `limit` deleted, never it or the best."""
+        flush(self.staging / name)
+        self._delete(self.path / name)  # a stop adds the optimizer's state to a step that was saved without it
         (self.staging / name).rename(self.path / name)
         _fsync(self.path)
         checkpoints = self.checkpoints()
@@ -106,13 +88,12 @@ class Output:
         shutil.rmtree(self.staging, ignore_errors=True)
 
     def close(self) -> None:
-        if self._lock is None:
-            return
-        if not self.record.exists():  # the run never began
+        if self._claimed and not self.record.exists():  # the run never began
             self.lock_file.unlink(missing_ok=True)
-        self._lock.close()
+        self._lock.release(force=True)
 
-    def _judge(self, settings: dict[str, Any], permission: Permission) -> Path | None:
+    def judge(self, settings: dict[str, Any], permission: Permission) -> Path | None:
+        """Refuses a run that may not use the folder. Returns the last checkpoint, if it is to go on from one."""
         if permission == "overwrite":
             return None
         earlier, checkpoints = self._earlier(), self.checkpoints()
@@ -125,13 +106,13 @@ class Output:
             further = ", or --resume to train it further" if checkpoints else ""
             raise RecipeError(f"{self.path} holds a finished run. {ways_out}{further}.")
 
-        before = earlier["settings"]
-        changed = [name for name in before | settings if before.get(name) != settings.get(name)]
-        bound = [name for name in changed if name.startswith(_BOUND)]
+        changed = differences(earlier["settings"], settings)
+        bound = [name for name in changed if name.startswith(BOUND)]
         if checkpoints and (bound or (changed and permission != "resume")):
-            differences = "; ".join(f"{name} was {before.get(name)}, is {settings.get(name)}" for name in changed)
             go_on = f"It cannot go on with another {bound[0]}" if bound else "Pass --resume to go on all the same"
-            raise RecipeError(f"{self.path} holds a run with other settings: {differences}. {ways_out}. {go_on}.")
+            raise RecipeError(
+                f"{self.path} holds a run with other settings: {'; '.join(changed.values())}. {ways_out}. {go_on}."
+            )
         return checkpoints[-1] if checkpoints else None
 
     def _clear(self) -> None:
@@ -145,17 +126,16 @@ class Output:
     def _take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = self.lock_file.open("a")
+            self.lock_file.touch()
         except OSError as error:
             raise RecipeError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output.") from error
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel drops it when we die
-        except (BlockingIOError, PermissionError):
-            lock.close()
+            self._lock.acquire()
+        except filelock.Timeout:
             raise RecipeError(f"Another job is writing to {self.path}. Choose another --output.") from None
         except OSError:
             pass  # some cluster file systems have no locks
-        self._lock = lock
+        self._claimed = True
 
     def _earlier(self) -> dict[str, Any] | None:
         try:

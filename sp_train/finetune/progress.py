@@ -29,6 +29,12 @@ class ProgressBar(TrainerCallback):
             if "train_tokens_per_second" in logs:
                 figures.append(f"{logs['train_tokens_per_second']:,.0f} tokens/s")
             figures.append(f"peak memory {logs['peak_memory_gib']:.1f} GiB")
+            figures.append(f"{logs['model_tflops_per_rank']:.3g} TFLOP/s a rank")
+            figures.append(f"{logs['data_wait_share']:.0%} waiting for data")
+            if "rewards/accuracies" in logs:
+                figures.append(f"chosen wins {logs['rewards/accuracies']:.0%}")
+            if logs["skipped_steps"]:
+                figures.append(f"{logs['skipped_steps']} step(s) skipped so far")
             if self.bar.disable:
                 tqdm.write(f"{step}: {', '.join(figures)}")
             else:

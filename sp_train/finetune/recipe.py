@@ -2,21 +2,27 @@
 
 import dataclasses
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pydantic
 import yaml
+from pydantic import PositiveFloat, PositiveInt
 from transformers import TrainingArguments
 
 from sp_train.data import DataOptions
-from sp_train.errors import SequenceParallelError, suggest
+from sp_train.errors import SequenceParallelError
+from sp_train.validation import refuse_unknown, validated
 
 ATTENTION_NAMES = ("sp_auto", "sp_ulysses", "sp_allgather", "sp_ring")
 TRAINING_FIELDS = {f.name: f.type for f in dataclasses.fields(TrainingArguments) if f.init}
-_DATA_KEYS = ["train", "eval", *(option.name for option in dataclasses.fields(DataOptions))]
+_DATA_KEYS = [
+    "train",
+    "eval",
+    *(f.name for f in dataclasses.fields(DataOptions) if f.name != "preference"),
+]
 _MOVED = {"output_dir": "output", "deepspeed": "deepspeed"}  # TrainingArguments fields that are top-level keys
 
 
@@ -24,8 +30,13 @@ class RecipeError(SequenceParallelError):
     """The recipe, the flags or the output folder cannot be used as they are."""
 
 
+_refuse_unknown = partial(refuse_unknown, error=RecipeError)
+
+
 @dataclass(frozen=True)
 class Recipe:
+    """docs/finetune.md explains each of these."""
+
     model: str
     output: Path
     train_data: list[str]
@@ -39,6 +50,11 @@ class Recipe:
     freeze_vision: bool = False
     trust_remote_code: bool = False
     training: dict[str, Any] = field(default_factory=dict)
+    config_overrides: dict[str, Any] | None = None
+    qlora: dict[str, Any] | None = None
+    dpo: dict[str, Any] | None = None
+    micro_batch_tokens: PositiveInt | None = None
+    save_minutes: PositiveFloat | None = None
 
 
 _TOP_LEVEL: dict[str, Any] = {
@@ -69,15 +85,11 @@ def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
     values["training"] = _training(values.get("training", {}), f'"training:" of {where}')
     values["output"] = values["output"].expanduser()
     if "lora" in values:
-        values["lora"] = _lora(values["lora"], f'"lora:" of {where}')
+        values["lora"] = lora_fields(values["lora"], f'"lora:" of {where}')
+    if "dpo" in values:
+        values["dpo"], data["preference"] = _dpo(values["dpo"], f'"dpo:" of {where}'), True
     train, held_out = (_sources(data.pop(key, None), key) for key in ("train", "eval"))
     return Recipe(train_data=train, eval_data=held_out, data_options=DataOptions(**data), **values)
-
-
-def _refuse_unknown(given: Collection[str], known: Collection[str], where: str) -> None:
-    for key in given:
-        if key not in known:
-            raise RecipeError(f'Unknown key "{key}" in {where}.{suggest(str(key), known)}')
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -107,12 +119,13 @@ class _Loader(yaml.SafeLoader):
 
 
 def _spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Expands `data: FILE` and `lora: true`, so that they merge with the long forms."""
+    """Expands `data: FILE` and switches such as `lora: true`, so that they merge with the long forms."""
     values = dict(values)
     if isinstance(values.get("data"), str | list):
         values["data"] = {"train": values["data"]}
-    if isinstance(values.get("lora"), bool):
-        values["lora"] = {} if values["lora"] else None
+    for key in ("lora", "qlora", "dpo"):
+        if isinstance(values.get(key), bool):
+            values[key] = {} if values[key] else None
     return values
 
 
@@ -126,11 +139,7 @@ def _converted(value: Any, kind: Any, name: str) -> Any:
     choices = typing.get_args(kind) or (kind,)
     if value is False and str in choices and bool not in choices:
         return "no"
-    config = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-    try:
-        return pydantic.TypeAdapter(kind, config=config).validate_python(value)
-    except pydantic.ValidationError as error:
-        raise RecipeError(f"{name}={value!r} is not valid. {error.errors()[0]['msg']}.") from None
+    return validated(value, kind, name, strict=False, error=RecipeError)
 
 
 def _sources(value: Any, key: str) -> list[str]:
@@ -146,11 +155,17 @@ def _training(values: dict[str, Any], where: str) -> dict[str, Any]:
     return {key: _converted(value, TRAINING_FIELDS[key], key) for key, value in values.items()}
 
 
-def _lora(values: dict[str, Any], where: str) -> dict[str, Any]:
+def _dpo(values: dict[str, Any], where: str) -> dict[str, Any]:
+    _refuse_unknown(values, ["beta"], where)
+    return {"beta": _converted(values.get("beta", 0.1), PositiveFloat, "dpo.beta")}
+
+
+def lora_fields(values: dict[str, Any], where: str = '"lora:"') -> dict[str, Any]:
+    """The arguments of peft's `LoraConfig`: `values`, checked, over our defaults."""
     from peft import LoraConfig  # a second or two that full fine-tuning can save
 
     _refuse_unknown(values, [f.name for f in dataclasses.fields(LoraConfig)], where)
-    numbers = {"r": pydantic.PositiveInt, "lora_alpha": int | float, "lora_dropout": float}
+    numbers = {"r": PositiveInt, "lora_alpha": int | float, "lora_dropout": float}
     values = {key: _converted(value, numbers.get(key, Any), f"lora.{key}") for key, value in values.items()}
     rank = values.get("r", 16)
     values = {"r": rank, "lora_alpha": 2 * rank, "task_type": "CAUSAL_LM"} | values

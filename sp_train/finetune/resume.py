@@ -21,7 +21,7 @@ _UNIVERSAL = "global_step_universal"  # the Trainer looks for a folder that star
 
 
 @dataclass(frozen=True)
-class Progress:
+class CheckpointInfo:
     """What a checkpoint has to say about itself before any weights load."""
 
     step: int
@@ -34,7 +34,7 @@ class Progress:
         (checkpoint / "progress.json").write_text(json.dumps(asdict(self), indent=2) + "\n")
 
     @classmethod
-    def read(cls, checkpoint: Path) -> "Progress":
+    def read(cls, checkpoint: Path) -> "CheckpointInfo":
         if not (checkpoint / "progress.json").is_file():
             raise RecipeError(
                 f"{checkpoint} is not a checkpoint of this command. To start from its weights, use --model."

@@ -4,14 +4,29 @@ Accelerate deals micro-batches round-robin, so step k gets samples [k * batch, (
 Only the end of an epoch needs care: there Accelerate would repeat samples until every group has a micro-batch.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
+from transformers import TrainingArguments
+
+from sp_train.comm.groups import current_group
+from sp_train.finetune.recipe import RecipeError
+from sp_train.finetune.regrouping import Regrouping
 
 _FILLER = -1
+
+
+def batch_size(args: TrainingArguments) -> int:
+    """Distinct samples in one step."""
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps * current_group().count
+
+
+def data_seed(args: TrainingArguments) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
 
 
 class EpochOrder(Sampler[int]):
@@ -37,6 +52,45 @@ class EpochOrder(Sampler[int]):
         yield from [_FILLER] * self.fillers
 
 
+class RegroupedOrder(Sampler[tuple[int, ...]]):
+    """The same steps as `order`, each regrouped into micro-batches by their tokens.
+
+    The Trainer counts a micro-batch for each sample. Those that are not needed are empty, and come first in the step.
+    """
+
+    def __init__(self, order: EpochOrder, step: int, regrouping: Regrouping) -> None:
+        self.order, self.step, self.regrouping = order, step, regrouping
+
+    def set_epoch(self, epoch: int) -> None:
+        self.order.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __iter__(self) -> Iterator[tuple[int, ...]]:
+        indices = iter(self.order)
+        while step := list(itertools.islice(indices, self.step)):
+            micro_batches = self.regrouping([index for index in step if index != _FILLER])
+            yield from [()] * (len(step) - len(micro_batches))
+            yield from map(tuple, micro_batches)
+
+
+def train_order(dataset: Any, args: TrainingArguments, regrouping: Regrouping | None) -> Sampler | None:
+    """None for a stream, which has an order of its own."""
+    if isinstance(dataset, IterableDataset):
+        return None
+    keep = len(dataset) - (len(dataset) % batch_size(args) if args.dataloader_drop_last else 0)
+    if keep == 0:
+        raise RecipeError(f"dataloader_drop_last drops all {len(dataset)} samples: a step takes {batch_size(args)}.")
+    seed = data_seed(args) if args.train_sampling_strategy == "random" else None
+    order = EpochOrder(len(dataset), args.per_device_train_batch_size * current_group().count, seed, keep)
+    return order if regrouping is None else RegroupedOrder(order, batch_size(args), regrouping)
+
+
+def eval_order(dataset: Any, args: TrainingArguments) -> EpochOrder:
+    return EpochOrder(len(dataset), args.per_device_eval_batch_size * current_group().count, None, len(dataset))
+
+
 @dataclass
 class WithFillers(Dataset):
     """A filler is an item with no rows, which the collator makes into two tokens with no label."""
@@ -46,8 +100,10 @@ class WithFillers(Dataset):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> Any:
-        return [] if index == _FILLER else self.dataset[index]
+    def __getitems__(self, indices: list[Any]) -> list[Any]:
+        """The items of one micro-batch. `RegroupedOrder` gives it as a single index, which is a tuple."""
+        wanted = indices[0] if isinstance(indices[0], tuple) else indices
+        return [self.dataset[index] for index in wanted if index != _FILLER] or [[]]
 
 
 @dataclass
@@ -57,9 +113,10 @@ class Endless(IterableDataset):
     stream: Any
 
     def __iter__(self) -> Iterator[Any]:
-        delivered = True
-        while delivered:  # a worker's share of a short stream may be empty
-            delivered = False
-            for item in self.stream:
-                delivered = True
-                yield item
+        for epoch in itertools.count():
+            self.stream.set_epoch(epoch)
+            items = iter(self.stream)
+            if (first := next(items, None)) is None:  # a worker's share of a short stream may be empty
+                return
+            yield first
+            yield from items

@@ -1,4 +1,4 @@
-"""SIGTERM or SIGUSR1, sent to any rank, makes the whole job save at the end of the step and stop."""
+"""SIGTERM or SIGUSR1, sent to any rank, makes the whole job save its last whole step and stop."""
 
 import os
 import signal
@@ -7,12 +7,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
+import torch
+import torch.distributed as dist
+
+from sp_train.comm.device import current_device
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
+class Stopped(Exception):
+    """Raised on all ranks at once, between two micro-batches."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+
+
 class StopRequest:
-    """This rank's view. The ranks compare views once a step, since they all have to save at the same one."""
+    """Whether this rank has been told to stop."""
 
     def __init__(self) -> None:
         self._signal = 0
@@ -23,6 +34,13 @@ class StopRequest:
         """0 while nobody has asked."""
         # The `deepspeed` command dies of a signal without passing it on, which would leave its ranks running.
         return self._signal or (signal.SIGTERM if _launchers() != self._launchers else 0)
+
+    def check(self) -> None:
+        """One small collective, which raises `Stopped` on every rank if any has been told to stop."""
+        number = torch.tensor(self.signal_number(), dtype=torch.int32, device=current_device())
+        dist.all_reduce(number, dist.ReduceOp.MAX)
+        if number:
+            raise Stopped(int(number))
 
     @contextmanager
     def listening(self) -> Iterator[None]:

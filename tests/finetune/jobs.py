@@ -1,5 +1,6 @@
 """Runs `sp-train finetune` on ranks that can be killed. They fork from the `ranks` server, so they import nothing."""
 
+import math
 import multiprocessing
 import os
 import resource
@@ -8,7 +9,9 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -85,18 +88,56 @@ def _rank_is(rank):
 def _on(event, action):
     import transformers.trainer
 
-    methods = {event: lambda self, args, state, control, **objects: action(state, objects)}
-    transformers.trainer.DEFAULT_CALLBACKS.append(type("Hook", (transformers.TrainerCallback,), methods))
+    def call(self, args, state, control, **objects):
+        action(state, objects)
+
+    transformers.trainer.DEFAULT_CALLBACKS.append(type("Hook", (transformers.TrainerCallback,), {event: call}))
 
 
-def signal_during(step, rank, number, workers_too=False):
-    """Sends a signal to one rank in the middle of a step."""
+def signal_during(step, rank, number, workers_too=False, event="on_step_begin"):
+    """Sends a signal to one rank as a step begins, or with "on_substep_end" between its micro-batches."""
 
     def send(state, _):
         if state.global_step + 1 == step and _rank_is(rank):
             (os.killpg if workers_too else os.kill)(os.getpid(), number)
 
-    _on("on_step_begin", send)
+    _on(event, send)
+
+
+def stop_after(step, world, *words, midway=False):
+    """Runs a job until `step` is saved. With `midway`, it is stopped with gradients of the next step half summed."""
+    event = "on_substep_end" if midway else "on_step_begin"
+    ended = finetune(world, *words, hooks=[partial(signal_during, step + 1, world - 1, signal.SIGTERM, event=event)])
+    assert ended.codes == [128 + signal.SIGTERM] * world and f"Step {step} is saved" in ended.log, ended.log
+    return ended.log
+
+
+def spoil_steps(steps):
+    """In these steps the loss, and so every gradient, is NaN."""
+    from sp_train.finetune.trainer import Finetuner
+
+    def compute_loss(self, *args, real=Finetuner.compute_loss, **kwargs):
+        objective, factor = self.objective, math.nan if self.state.global_step + 1 in steps else 1
+
+        def spoiled(model, batch):
+            return {"loss": objective(model, batch)["loss"] * factor}
+
+        spoiled.count = objective.count
+        with mock.patch.object(self, "objective", spoiled):
+            return real(self, *args, **kwargs)
+
+    Finetuner.compute_loss = compute_loss
+
+
+def report_micro_batches(path):
+    """Appends the tokens of each row to `path`, a line for each call of the model on the first rank."""
+
+    def note(_, args, inputs):
+        with open(path, "a") as file:
+            print(inputs["attention_mask"].sum(1).tolist(), file=file)
+
+    if _rank_is(0):
+        _on("on_train_begin", lambda _, objects: objects["model"].register_forward_pre_hook(note, with_kwargs=True))
 
 
 def die_at(event, pattern, rank=0):

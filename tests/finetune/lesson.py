@@ -38,8 +38,11 @@ def write_chats(path, rows=ROWS, media=None):
 
 class Lesson:
     def __init__(self, folder):
-        self.model = save_tiny_model("llama", folder / "model")
-        self.data = write_chats(folder / "chats.jsonl")
+        """It takes the model and the data that `folder` has, if any."""
+        self.model, self.data = str(folder / "model"), folder / "chats.jsonl"
+        if not self.data.exists():
+            save_tiny_model("llama", self.model)
+            write_chats(self.data)
         self.recipe = folder / "recipe.yaml"
         training = {"num_train_epochs": EPOCHS, "save_steps": 2}
         training |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": BATCH // 2}
@@ -79,14 +82,57 @@ class Lesson:
         saved = transformers.AutoModelForCausalLM.from_pretrained(output)
         assert_same(dict(saved.named_parameters()), self.plain["weights"])
         state = json.loads((output / "trainer_state.json").read_text())
-        losses = [entry["loss"] for entry in state["log_history"] if "loss" in entry]
-        torch.testing.assert_close(losses, self.plain["losses"], rtol=1e-5, atol=0)
-        assert state["num_input_tokens_seen"] - self.plain["tokens"] in (0, 2, 4)  # two for a filler in either epoch
+        torch.testing.assert_close(logged(output), self.plain["losses"], rtol=1e-5, atol=0)
+        assert state["num_input_tokens_seen"] == self.plain["tokens"]
         if report is not None:
             found = torch.load(report)
             assert found["steps"] == {STEPS}
             for key in ("exp_avg", "exp_avg_sq"):
                 assert_same(found[key], self.plain[key])
+
+
+# For a plain loop that is a few lines long: the file's order, and updates that are the gradients.
+SGD_RATE = 0.1
+SGD = ["--optim", "sgd", "--learning-rate", SGD_RATE, "--lr-scheduler-type", "constant", "--max-grad-norm", 0]
+SGD += ["--train-sampling-strategy", "sequential"]
+
+
+def batches_of(source, model, rows, **options):
+    """The data in file order, `rows` at a time, as the plain model takes it."""
+    data = prepare_data(str(source), load_processor(str(model)), DataOptions(**options))
+    items = [data.dataset[index] for index in range(len(data.dataset))]
+    return [data.collator(items[start : start + rows]) for start in range(0, len(items), rows)]
+
+
+def plain_sgd(model, batches, loss_of=lambda model, batch: model(**batch).loss):
+    """Takes a step on each batch. Returns the losses."""
+    optimizer, losses = torch.optim.SGD(model.train().parameters(), SGD_RATE), []
+    for batch in batches:
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def parameters(model):
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+def assert_same_updates(found, expected, start):
+    """Relative to the change from `start`, of which the weights' own rounding takes some digits."""
+    assert found.keys() == expected.keys()
+    updates = {name: (expected[name] - start[name]).norm() for name in expected}
+    whole = torch.stack(list(updates.values())).norm()
+    assert whole > 0
+    for name, update in updates.items():
+        assert (found[name] - expected[name]).norm() <= 1e-4 * update + 1e-5 * whole, name
+
+
+def logged(output, key="loss"):
+    history = json.loads((output / "trainer_state.json").read_text())["log_history"]
+    return [entry[key] for entry in history if key in entry]
 
 
 def assert_same(found, expected, tolerance=1e-5):
@@ -105,3 +151,9 @@ def checkpoints(output):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def zero_a_page(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(4096))

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,23 +16,24 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
-from sp_train.data import DataOptions, load_processor, prepare_data
 from sp_train.finetune.progress import ProgressBar
 from tests.finetune.jobs import processes_of, report_engine, succeed, wait_until
-from tests.finetune.lesson import STEPS, assert_same, checkpoints, weights, write_chats
+from tests.finetune.lesson import SGD, STEPS, assert_same, batches_of, checkpoints, logged, weights, write_chats
 from tests.support.processors import save_tiny_model
 from tests.support.ranks import free_port
 
 ROOT = Path(__file__).parents[2]
+ONE_ROW = ["--per-device-train-batch-size", 1]
 
 
 @pytest.mark.parametrize(
     ("world", "words", "engine"),
     [
         (2, [], "DeepSpeedZeroOptimizer"),
-        (4, ["--deepspeed", ROOT / "configs/zero3.json", "--per-device-train-batch-size", 1], "_Stage3"),
-        (2, ["--deepspeed", "zero3-offload", "--attention", "sp_ring"], "_Stage3"),
+        pytest.param(4, ["--deepspeed", ROOT / "configs/zero3.json", *ONE_ROW], "_Stage3", marks=pytest.mark.slow),
+        pytest.param(2, ["--deepspeed", "zero3-offload", "--attention", "sp_ring"], "_Stage3", marks=pytest.mark.slow),
     ],
     ids=["default", "zero3, two groups", "offload"],
 )
@@ -43,10 +45,12 @@ def test_it_trains_as_a_plain_loop_does(lesson, output, tmp_path, world, words, 
     lesson.check(output, report)
     found = torch.load(report)
     assert found["engine"].endswith(engine) and found["timeout"] == 555
-    assert len(re.findall(r"step \d/6: loss \d\.\d+, [\d,]+ tokens/s, peak memory \d+\.\d GiB", log)) == STEPS
+    figures = r"loss \d\.\d+, [\d,]+ tokens/s, peak memory \d+\.\d GiB, \S+ TFLOP/s a rank, \d+% waiting for data"
+    assert len(re.findall(rf"step \d/6: {figures}", log)) == STEPS
     assert checkpoints(output) == [4, 6]
 
 
+@pytest.mark.slow
 def test_lora_trains_the_language_model_alone_and_reports_held_out_loss(lesson, output, tmp_path):
     base = save_tiny_model("qwen3_vl", tmp_path / "model")
     chats = write_chats(tmp_path / "chats.jsonl", rows=3, media="image")
@@ -54,18 +58,15 @@ def test_lora_trains_the_language_model_alone_and_reports_held_out_loss(lesson, 
     log = succeed(2, *words, "--lora-rank", 4, "--deepspeed", "zero3")
 
     assert all(".language_model.layers." in name for name in weights(output)) and len(weights(output)) == 2 * 7 * 2
-    data = prepare_data(str(chats), load_processor(str(output)), DataOptions())
+    (batch,) = batches_of(chats, output, rows=3)
     model = peft.PeftModel.from_pretrained(transformers.AutoModelForImageTextToText.from_pretrained(base), output)
-
-    def loss():
-        return sum(model(**data.collator([data.dataset[row]])).loss.item() for row in range(3)) / 3
-
     with model.disable_adapter():
-        before = loss()
+        before = model(**batch).loss.item()
     reported = [float(number) for number in re.findall(r"held-out loss (\S+)", log)]
-    assert reported == pytest.approx([before, loss()], abs=1e-4) and reported[1] < reported[0]
+    assert reported == pytest.approx([before, model(**batch).loss.item()], abs=1e-4) and reported[1] < reported[0]
 
 
+@pytest.mark.slow
 def test_a_frozen_tower_stays_and_the_best_checkpoint_is_the_final_model(lesson, output, tmp_path):
     base = Path(save_tiny_model("smolvlm", tmp_path / "model"))
     chats = write_chats(tmp_path / "chats.jsonl", rows=3, media="image")
@@ -79,6 +80,44 @@ def test_a_frozen_tower_stays_and_the_best_checkpoint_is_the_final_model(lesson,
     assert changed == {name for name in weights(base) if "vision_model" not in name}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 3])  # test_release.py has stage 2
+def test_a_tied_output_layer_is_saved_once(output, tmp_path, stage):
+    base = ROOT / "tests/finetune/released"
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+    words = ["--model", base / "model", "--data", base / "chats.jsonl", "--deepspeed", tmp_path / "ds.json"]
+    succeed(1, *words, "--output", output, "--max-steps", 1)
+    assert weights(output).keys() == weights(output / "checkpoint-1").keys() == weights(base / "model").keys()
+
+
+def slow_down_loading(seconds):
+    from sp_train.finetune.samples import WithFillers
+
+    real = WithFillers.__getitems__
+    WithFillers.__getitems__ = lambda self, indices: time.sleep(seconds) or real(self, indices)
+
+
+@pytest.mark.slow
+def test_the_log_has_the_flops_and_the_wait_for_data(lesson, output):
+    words = ["--model", lesson.model, "--data", lesson.data, "--output", output, "--max-steps", 2, *SGD]
+    succeed(1, *words, "--dataloader-num-workers", 0, hooks=[partial(slow_down_loading, 1.0)])
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(lesson.model, attn_implementation="eager")
+    expected = []
+    for batch in batches_of(lesson.data, lesson.model, rows=1)[:2]:
+        with FlopCounterMode(display=False) as counter:
+            model(**batch).loss.backward()
+        tokens = batch["input_ids"].numel()
+        masked = 2 * 3 * 4 * model.config.hidden_size * tokens * (tokens - 1) // 2  # two layers' scores of later keys
+        expected.append(counter.get_total_flops() - masked)
+    assert logged(output, "total_flos") == pytest.approx([sum(expected)], rel=0.01)  # the norms' weights count too
+    # A step's seconds follow from its FLOPs, and the loader's sleep is among the waiting.
+    speeds, shares = logged(output, "model_tflops_per_rank"), logged(output, "data_wait_share")
+    for flops, speed, share in zip(expected, speeds, shares, strict=True):
+        assert share <= 1 and share * flops / (speed * 1e12) >= 0.99
+
+
+@pytest.mark.slow
 def test_a_wheel_runs_under_the_deepspeed_launcher_and_saves_when_that_is_ended(lesson, output, tmp_path):
     source, installed = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT / "sp_train", source / "sp_train", ignore=shutil.ignore_patterns("__pycache__"))
@@ -113,10 +152,12 @@ def test_a_terminal_gets_one_bar_with_the_figures(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     args, state = SimpleNamespace(disable_tqdm=False), transformers.TrainerState(global_step=3, max_steps=8)
     logs = {"loss": 1.5, "train_tokens_per_second": 12345.0, "peak_memory_gib": 4.0}
+    logs |= {"model_tflops_per_rank": 412.3, "data_wait_share": 0.25, "skipped_steps": 0}
     bar = ProgressBar()
     bar.on_train_begin(args, state, None)
     bar.on_step_end(args, state, None)
     bar.on_log(args, state, None, logs=logs)
     bar.on_train_end(args, state, None)
     printed = capsys.readouterr()
-    assert printed.out == "" and re.search(r"4/8 .*loss 1.5000, 12,345 tokens/s, peak memory 4.0 GiB", printed.err)
+    figures = "loss 1.5000, 12,345 tokens/s, peak memory 4.0 GiB, 412 TFLOP/s a rank, 25% waiting for data"
+    assert printed.out == "" and re.search(f"4/8 .*{figures}", printed.err)

@@ -1,5 +1,7 @@
 """Jobs that are killed, stopped or out of disk end by themselves, and then reach the weights of an unbroken run."""
 
+import json
+import math
 import signal
 from functools import partial
 
@@ -13,9 +15,13 @@ from tests.finetune.jobs import (
     finetune,
     report_engine,
     signal_during,
+    spoil_steps,
+    stop_after,
     succeed,
 )
-from tests.finetune.lesson import STEPS, assert_same, checkpoints, contents, weights
+from tests.finetune.lesson import STEPS, assert_same, checkpoints, contents, logged, weights
+
+pytestmark = pytest.mark.slow
 
 
 def test_one_run_survives_a_kill_at_each_kind_of_moment(lesson, output, tmp_path):
@@ -40,7 +46,7 @@ def test_one_run_survives_a_kill_at_each_kind_of_moment(lesson, output, tmp_path
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_full_disk_leaves_the_previous_checkpoint_intact(lesson, output, rank):
     command = [lesson.recipe, "--output", output, "--save-total-limit", 1]
-    finetune(2, *command, hooks=[partial(signal_during, 2, 0, signal.SIGTERM)])
+    stop_after(2, 2, *command)
     before = contents(output)
     ended = finetune(2, *command, hooks=[partial(fill_disk_after, 2, rank)])
     assert ended.codes == [1, 1]
@@ -51,18 +57,57 @@ def test_a_full_disk_leaves_the_previous_checkpoint_intact(lesson, output, rank)
 def test_signals_save_and_stop_and_dropout_goes_on_unchanged(lesson, output, tmp_path):
     lora = tmp_path / "lora.yaml"
     lora.write_text(f"extends: {lesson.recipe}\nlora: {{r: 4, lora_dropout: 0.3}}")
-    command = [lora, "--save-strategy", "no", "--dataloader-num-workers", 1, "--output"]
+    command = [lora, "--save-strategy", "no", "--dataloader-num-workers", 1, "--eval-data", lesson.data, "--output"]
+    midway = partial(signal_during, event="on_substep_end")
     succeed(2, *command, tmp_path / "unbroken")
 
-    ended = finetune(2, *command, output, hooks=[partial(signal_during, 1, 1, signal.SIGUSR1)])
+    ended = finetune(2, *command, output, hooks=[partial(midway, 2, 1, signal.SIGUSR1)])
     assert (ended.codes, checkpoints(output)) == ([128 + signal.SIGUSR1] * 2, [1]), ended.log
     assert "Stopped by SIGUSR1" in ended.log
     # As a scheduler sends it: also to the worker, which has batches of this step's successor still to make.
-    ended = finetune(2, *command, output, hooks=[partial(signal_during, 4, 0, signal.SIGTERM, workers_too=True)])
+    ended = finetune(2, *command, output, hooks=[partial(midway, 5, 0, signal.SIGTERM, workers_too=True)])
     assert (ended.codes, checkpoints(output)) == ([128 + signal.SIGTERM] * 2, [1, 4]), ended.log
 
     succeed(2, *command, output)
     assert_same(weights(output), weights(tmp_path / "unbroken"), tolerance=0)
+
+
+def test_a_stop_adds_the_optimizer_to_a_checkpoint_that_the_clock_saved_without(lesson, output):
+    command = [lesson.recipe, "--output", output, "--save-steps", 100, "--save-minutes", 1e-9, "--save-only-model"]
+    stop_after(2, 1, *command, midway=True)
+    assert checkpoints(output) == [1, 2]
+    assert [(output / f"checkpoint-{step}/latest").exists() for step in (1, 2)] == [False, True]
+
+
+def test_a_stop_in_the_first_step_leaves_a_folder_that_starts_anew(lesson, output):
+    command = [lesson.recipe, "--output", output]
+    ended = finetune(1, *command, hooks=[partial(signal_during, 1, 0, signal.SIGTERM, event="on_substep_end")])
+    assert (ended.codes, checkpoints(output)) == ([143], []) and "No step had finished" in ended.log
+    succeed(1, *command)
+    lesson.check(output)
+
+
+def test_a_skipped_step_is_logged_and_the_next_loss_is_a_number(lesson, output):
+    log = succeed(2, lesson.recipe, "--output", output, "--size", 1, hooks=[partial(spoil_steps, [2])])
+    assert log.count("Step 2 is skipped") == 1
+    assert [math.isfinite(loss) for loss in logged(output)] == [True, False, True, True]
+    assert logged(output, "skipped_steps") == [0, 1, 1, 1] and math.isfinite(*logged(output, "train_loss"))
+
+
+@pytest.mark.parametrize(
+    ("stage", "steps", "message", "saved"),
+    [
+        (3, range(2, 7), "Steps 2 to 6 were all skipped", [2, 4]),
+        (2, [1, 2, 4, 5], "4 of 6 steps were skipped", [4, 6]),
+        (0, [4], "applied it all the same", [2]),  # with no ZeRO, fp32 gradients are not looked at
+    ],
+)
+def test_a_run_that_diverges_ends_with_an_error(lesson, output, tmp_path, stage, steps, message, saved):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+    command = [lesson.recipe, "--output", output, "--deepspeed", tmp_path / "ds.json"]
+    ended = finetune(1, *command, hooks=[partial(spoil_steps, steps)])
+    assert ended.codes == [1] and message in ended.log and "Traceback" not in ended.log, ended.log
+    assert checkpoints(output) == saved and not (output / "config.json").exists()
 
 
 def test_a_rank_that_raises_in_its_loader_ends_all_groups(lesson, output):

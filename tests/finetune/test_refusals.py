@@ -4,10 +4,16 @@ import contextlib
 import io
 import json
 import shutil
+from dataclasses import replace
+from unittest import mock
 
 import pytest
+import transformers
 
 from sp_train.cli import main
+from sp_train.models import families
+from tests.finetune.lesson import write_chats
+from tests.support.processors import save_tiny_model
 
 CASES = {
     "size": (["--size", "3"], {}, "", "size=3 does not divide the 2 ranks of this job. Set size with --size to 1 or 2"),
@@ -35,6 +41,13 @@ CASES = {
     "stream": (["--streaming"], {}, "", "Pass --max-steps"),
     "evaluation": (["--eval-strategy", "steps"], {}, "", "Pass --eval-data"),
     "no tower": (["--freeze-vision"], {}, "", "no vision tower"),
+    "budget": (["--micro-batch-tokens", "0"], {}, "", "micro_batch_tokens='0' is not valid"),
+    "budget of a stream": (["--streaming", "--max-steps", "1", "--micro-batch-tokens", "9"], {}, "", "Use --pack"),
+    "override": (["--config-overrides", "{max_position_embedding: 9}"], {}, "", "mean 'max_position_embeddings'?"),
+    "override's shape": ([], {}, "config_overrides: {intermediate_size: 8}", "changes the shape of"),
+    "dpo key": ([], {}, "dpo: {bta: 1}", "Did you mean 'beta'?"),
+    "qlora key": ([], {}, "qlora: {bnb_4bit_type: fp4}", "Did you mean 'bnb_4bit_quant_type'?"),
+    "lora target": ([], {}, "lora: {target_modules: [query]}", "LoRA does not fit"),
     "data": (["--data", "missing.jsonl"], {}, "", "missing.jsonl"),
     "output": (["--output", "recipe.yaml/inside"], {}, "", "Cannot write to"),
 }
@@ -68,3 +81,35 @@ def test_it_is_refused_before_weights_load(fresh_ranks, lesson, tmp_path, words,
     for code, printed in fresh_ranks(2, complaint, tmp_path, common + words):
         assert code != 0 and message in printed
     assert not list(tmp_path.glob("out/*"))
+
+
+def complaint_under(adapter, folder, words):
+    """As if the check had found less of Qwen3-VL to be exact."""
+    with mock.patch.dict(families.FAMILIES, qwen3_vl=replace(families.FAMILIES["qwen3_vl"], **adapter)):
+        return complaint(folder, words)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "words", "message"),
+    [
+        ({"refused_inputs": ("pixel_values",)}, [], "The data has 2 image(s)"),
+        ({"packing": False}, ["--pack", "999"], "Leave out --pack"),
+    ],
+)
+def test_what_the_model_would_refuse_in_a_step_is_refused_too(fresh_ranks, tmp_path, adapter, words, message):
+    save_tiny_model("qwen3_vl", tmp_path / "model")
+    (tmp_path / "model/model.safetensors").unlink()
+    write_chats(tmp_path / "chats.jsonl", rows=1, media="image")
+    words = ["--model", "model", "--data", "chats.jsonl", "--output", "out", *words]
+    for code, printed in fresh_ranks(2, complaint_under, adapter, tmp_path, words):
+        assert code == 1 and message in printed.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_samples_past_a_table_of_positions_are_refused(fresh_ranks, lesson, tmp_path):
+    shutil.copytree(lesson.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    sizes = {"n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 300}
+    transformers.GPT2Config(**sizes).save_pretrained(tmp_path / "model")
+    words = ["--model", "model", "--data", str(lesson.data), "--output", "out"]
+    for code, printed in fresh_ranks(2, complaint, tmp_path, words):
+        assert code == 1 and "Pass --max-length 16" in printed

@@ -90,9 +90,7 @@ def test_an_unfinished_run_goes_on_under_its_own_settings_only(tmp_path):
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):
-    hold = (
-        "import fcntl, sys; file = open(sys.argv[1], 'a'); fcntl.lockf(file, fcntl.LOCK_EX); print(flush=True); input()"
-    )
+    hold = "import filelock, sys; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); print(flush=True); input()"
     output = Output(tmp_path)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", hold, output.lock_file], **pipes) as other:

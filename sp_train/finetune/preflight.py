@@ -1,0 +1,58 @@
+"""What a step would refuse, found on a model with no weights."""
+
+import logging
+
+import torch.distributed as dist
+from torch import nn
+
+from sp_train.api import parallelize
+from sp_train.data import PreparedData
+from sp_train.errors import UnsupportedModelError
+from sp_train.finetune.recipe import Recipe, RecipeError
+from sp_train.integrations.peft import refuse_inexact_methods
+from sp_train.models.sharding import Sharding, sharding_of
+
+logger = logging.getLogger(__name__)
+
+
+def check_model(recipe: Recipe, skeleton: nn.Module) -> Sharding:
+    """Shards the skeleton. For a model of an untested type that runs the check, whose verdict is kept."""
+    sharding = sharding_of(parallelize(skeleton))
+    assert sharding is not None
+    model = sharding.parts.model
+    refuse_inexact_methods(model)
+    if recipe.data_options.joins_samples and not sharding.adapter.packing:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} does not give packed documents what each would get alone. Leave out --pack, "
+            "--group-by-prefix and --branch-turns. --micro-batch-tokens fills a micro-batch without them."
+        )
+    if recipe.dpo and getattr(model.config.get_text_config(), "output_router_logits", False):
+        raise RecipeError("DPO adds no loss of the router's. Pass --config-overrides '{output_router_logits: false}'.")
+    return sharding
+
+
+def check_data(data: PreparedData, sharding: Sharding) -> None:
+    model, summary = sharding.parts.model, data.summary
+    media = {"pixel_values": (summary.images, "image"), "pixel_values_videos": (summary.videos, "video")}
+    for name, (count, kind) in media.items():
+        if count and {name, "pixel_values"} & set(sharding.adapter.refused_inputs):
+            raise UnsupportedModelError(
+                f"The data has {count:,} {kind}(s), and {type(model).__name__} has not been shown to be exact with "
+                f'those. Train it on text, or say how to shard it with register_adapter("{model.config.model_type}").'
+            )
+
+    text = model.config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None)
+    if positions is None or summary.longest <= positions:
+        return
+    fact = f"The longest sample has {summary.longest:,} tokens, and the model has {positions:,} positions"
+    tables = [module for module in sharding.parts.decoder.children() if isinstance(module, nn.Embedding)]
+    if any(table is not model.get_input_embeddings() for table in tables) and not hasattr(text, "rope_parameters"):
+        raise RecipeError(f"{fact}, in a table that has no more. Pass --max-length {positions}.")
+    if dist.get_rank() == 0:
+        logger.warning(
+            "%s. To extend it, set rope_parameters and max_position_embeddings with --config-overrides. To stay inside "
+            "them, pass --max-length.%s",
+            fact,
+            " Its images and videos may take fewer positions than tokens." if sharding.adapter.positions else "",
+        )
