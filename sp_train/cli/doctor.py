@@ -1,6 +1,7 @@
 """`sp-train doctor`: what this job runs on, and whether its kernel and its collectives give right results."""
 
 import argparse
+import os
 import platform
 from collections.abc import Callable, Sequence
 from importlib import metadata
@@ -9,19 +10,22 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from sp_train.comm.broadcast import HostBroadcast
 from sp_train.comm.device import current_device, device_type
 from sp_train.comm.groups import Group, build_group
 from sp_train.comm.launch import join, node_of_each_rank
 from sp_train.comm.probes import Probe, Probes
 from sp_train.errors import SequenceParallelError
-from sp_train.kernels import KERNEL_NAMES, Scores
-from sp_train.kernels.check import THOROUGH, Shape, compare
-from sp_train.kernels.select import FUSED, KERNELS, choose
+from sp_train.kernels import KERNEL_NAMES, Scores, select_kernel
+from sp_train.kernels.check import THOROUGH, CallKind, compare
+from sp_train.kernels.select import FUSED, KERNELS
+from sp_train.kernels.timing import measure
 
 T = TypeVar("T")
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-PACKAGES = "sp_train torch transformers accelerate deepspeed peft flash-attn flash-attn-4 torch-npu megatron-core"
+PACKAGES = ["sp_train", "torch", "transformers", "accelerate", "deepspeed", "peft"]
+PACKAGES += ["flash-attn", "flash-attn-3", "flash-attn-4", "torch-npu", "megatron-core"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +49,11 @@ def run(args: argparse.Namespace) -> int:
 
     report = Report()
     describe_job(report)
-    check_kernel(report, args.kernel, Shape(current_device(), dtype, args.head_dim, args.head_dim))
-    check_collectives(report, build_group(size, args.timeout), dtype, args.megabytes or (8 if on_cpu else 256))
+    check_kernel(report, args.kernel, CallKind(current_device(), dtype, args.head_dim, args.head_dim))
+    group = build_group(size, args.timeout)
+    check_collectives(report, group, dtype, args.megabytes or (8 if on_cpu else 256))
+    if group.size > 1:
+        check_host_group(report, group, args.timeout)
     report.say(f"\nFAILED: {', '.join(report.failed)}" if report.failed else "\nAll checks passed.")
 
     dist.barrier()  # launchers end the other ranks as soon as one fails, and rank 0 has the last word
@@ -89,7 +96,7 @@ class Report:
 def describe_job(report: Report) -> None:
     report.say("Versions")
     report.fact("python", f"{platform.python_version()} on {platform.platform()}")
-    for package in PACKAGES.split():
+    for package in PACKAGES:
         report.fact(package, _version(package))
     report.say("\nDevices")
     report.row("ranks", f"{dist.get_world_size()} on {len(set(node_of_each_rank()))} node(s), {dist.get_backend()}")
@@ -97,24 +104,29 @@ def describe_job(report: Report) -> None:
     if device.type == "cpu":
         report.fact("device", f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s) a rank")
         return
-    properties = getattr(torch, device.type).get_device_properties(device)
+    properties = torch.get_device_module(device).get_device_properties(device)
     report.fact("device", f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB")
     if device.type == "cuda":
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         report.fact("libraries", f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}")
 
 
-def check_kernel(report: Report, name: str, shape: Shape) -> None:
-    report.say(f"\nKernel, in {shape.dtype} at head width {shape.dim}")
-    empty, scores = torch.empty(0, 1, shape.dim, dtype=shape.dtype, device=shape.device), Scores(1.0)
-    for candidate in FUSED[shape.device.type]:
-        report.fact(candidate, KERNELS[candidate].refuses(empty, empty, scores) or "available")
-    kernel, problem = _attempt(choose, empty, empty, scores, name)
+def check_kernel(report: Report, name: str, kind: CallKind) -> None:
+    report.say(f"\nKernels, in {kind.dtype} at head width {kind.dim} (forward and backward, on the slowest rank)")
+    empty, scores = torch.empty(0, 1, kind.dim, dtype=kind.dtype, device=kind.device), Scores(1.0)
+    on_cpu = kind.device.type == "cpu"  # elsewhere the reference is too slow to time
+    for candidate in (*FUSED[kind.device.type], *["reference"] * on_cpu):
+        seconds, problem = None, KERNELS[candidate].refuses(empty, empty, scores)
+        if problem is None:
+            seconds, problem = _attempt(measure, KERNELS[candidate], kind)
+        slowest = max(_from_each_rank(seconds or 0.0))
+        report.fact(candidate, problem or f"{slowest * 1e3:.2f} ms")
+    kernel, problem = _attempt(select_kernel, empty, empty, scores, name)
     if not report.check("chosen", problem):
         return
     report.fact("chosen", kernel.name)
     for mask, segments in THOROUGH.items():
-        findings, problem = _attempt(compare, kernel, shape, [(mask, segments)])
+        findings, problem = _attempt(compare, kernel, kind, [(mask, segments)])
         wrong = ", ".join(str(finding) for finding in findings or () if not finding.passed)
         if report.check(mask, problem or wrong):
             worst = max(_from_each_rank(max(finding.error for finding in findings)))
@@ -132,6 +144,20 @@ def check_collectives(report: Report, group: Group, dtype: torch.dtype, megabyte
         if report.check(name, problem):
             rates = [rate for rate in _from_each_rank(probe.bandwidth()) if rate]
             report.row(name, f"ok, {min(rates) / 1e9:.3g} GB/s" if rates else "ok")
+
+
+def check_host_group(report: Report, group: Group, timeout: float) -> None:
+    """Batches go from host to host over gloo, which picks its network by itself and ignores NCCL's settings."""
+    report.say("\nHost group (gloo). If it hangs or fails, set GLOO_SOCKET_IFNAME to the network between the nodes.")
+    report.fact("GLOO_SOCKET_IFNAME", os.environ.get("GLOO_SOCKET_IFNAME", "not set: it uses the host name's address"))
+    message = torch.arange(2**16)
+
+    def broadcast() -> None:
+        if not torch.equal(HostBroadcast(group, timeout)(message if group.rank == 0 else -message), message):
+            raise ValueError("it delivered wrong values")
+
+    if report.check("host broadcast", _attempt(broadcast)[1]):
+        report.row("host broadcast", "ok")
 
 
 def _verified(build: Callable[[], Probe]) -> Probe:

@@ -12,7 +12,7 @@ from torch import Tensor
 from sp_train.comm import collectives
 from sp_train.comm.device import current_device, synchronize
 from sp_train.comm.groups import Group
-from sp_train.comm.transfers import start_all_to_all
+from sp_train.comm.transfers import start_all_gather, start_reduce_scatter, start_send_receive
 
 
 class Probe(NamedTuple):
@@ -45,14 +45,14 @@ class Probes:
         return {
             "all-to-all": lambda: self._all_to_all(lambda source, target: self.block),
             "all-to-all, uneven": lambda: self._all_to_all(lambda source, target: (source + target) % 3 * self.block),
+            # The first rank's two buffers are empty, which older releases of HCCL refuse.
+            "all-to-all, empty": lambda: self._all_to_all(lambda source, target: source * target)._replace(sent=0),
             "ring step": self._ring_step,
             "all-gather": self._all_gather,
             "reduce-scatter": self._reduce_scatter,
             "all-reduce": lambda: self._all_reduce(self.dtype),
             "all-reduce, float32": lambda: self._all_reduce(torch.float32),
-            "engine all-gather": self._engine_all_gather,
-            "engine reduce-scatter": self._engine_reduce_scatter,
-            "engine broadcast": self._broadcast,
+            "broadcast": self._broadcast,
             "lengths, int64": self._integers,
         }
 
@@ -67,38 +67,23 @@ class Probes:
     def _ring_step(self) -> Probe:
         me, size = self.group.rank, self.group.size
         before, after, count = (me - 1) % size, (me + 1) % size, self.block * size
-        send, receive = ([count * (rank == peer) for rank in range(size)] for peer in (after, before))
         mine, expected = self._message(me, after, count), self._message(before, me, count)
-        return Probe(lambda: start_all_to_all(mine, send, receive, self.group).wait(), expected, mine.nbytes)
+        return Probe(lambda: start_send_receive(mine, after, count, before, self.group).wait(), expected, mine.nbytes)
 
     def _all_gather(self) -> Probe:
-        mine, counts = self._message(self.group.rank, 0, self.block), [self.block] * self.group.size
-        return Probe(lambda: collectives.all_gather(mine, counts, self.group), self._gathered(), self._to_others)
+        mine = self._message(self.group.rank, 0, self.block)
+        expected = torch.cat([self._message(rank, 0, self.block) for rank in range(self.group.size)])
+        return Probe(lambda: start_all_gather(mine, self.group).wait(), expected, self._to_others)
 
     def _reduce_scatter(self) -> Probe:
-        """As the backward of our all-gather."""
         term, total = self._terms(self.dtype)
-        mine = term.new_zeros(self.block, requires_grad=True)
-        gathered = collectives.all_gather(mine, [self.block] * self.group.size, self.group)
         expected = total.chunk(self.group.size)[self.group.rank]
-        return Probe(lambda: torch.autograd.grad(gathered, mine, term, retain_graph=True)[0], expected, self._to_others)
+        return Probe(lambda: start_reduce_scatter(term, self.group).wait(), expected, self._to_others)
 
     def _all_reduce(self, dtype: torch.dtype) -> Probe:
         term, total = self._terms(dtype)
         sent = 2 * (self.group.size - 1) * self.block * dtype.itemsize
         return Probe(lambda: collectives.all_reduce(term, self.group), total, sent)
-
-    def _engine_all_gather(self) -> Probe:
-        """The back end's own, by which ZeRO and FSDP gather weights. PyTorch 2.14 renamed it."""
-        collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        mine, expected = self._message(self.group.rank, 0, self.block), self._gathered()
-        return Probe(lambda: self._into(expected, collective, mine), expected, self._to_others)
-
-    def _engine_reduce_scatter(self) -> Probe:
-        collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        term, total = self._terms(self.dtype)
-        expected = total.chunk(self.group.size)[self.group.rank]
-        return Probe(lambda: self._into(expected, collective, term), expected, self._to_others)
 
     def _broadcast(self) -> Probe:
         buffer = self._message(self.group.rank, 0, self.block)
@@ -118,17 +103,9 @@ class Probes:
     def _to_others(self) -> int:
         return (self.group.size - 1) * self.block * self.dtype.itemsize
 
-    def _into(self, like: Tensor, collective: Callable[..., object], mine: Tensor) -> Tensor:
-        result = torch.empty_like(like)
-        collective(result, mine, group=self.group.handle)
-        return result
-
     def _message(self, source: int, target: int, count: int) -> Tensor:
         places = torch.arange(count, dtype=torch.int32, device=current_device())
         return ((places + 7 * source + 3 * target) % 251).to(self.dtype)
-
-    def _gathered(self) -> Tensor:
-        return torch.cat([self._message(rank, 0, self.block) for rank in range(self.group.size)])
 
     def _terms(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """This rank's term and the sum of all. Two ranks add to each place, so the sum is small in any group."""

@@ -1,24 +1,27 @@
 """Compares a kernel with the reference, on the device that it will run on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from sp_train.errors import SequenceParallelError
 from sp_train.kernels.contract import Kernel, Scores
 from sp_train.kernels.reference import Reference
 from sp_train.layout.segments import Segments
 
+T = TypeVar("T")
+
 # Several unequal segments and several heads, so that a wrong alignment or order of `lse` cannot hide.
 TINY = {
-    "causal": Segments((0, 5, 24, 40), (0, 9, 28, 61), None, 0),
+    "causal": Segments((0, 5, 24, 160), (0, 9, 28, 300), None, 0),
     "window": Segments((0, 5, 24, 40), (0, 9, 28, 61), 6, 2),
 }
+# Enough keys for a kernel to split them over the device.
+DECODING = {"decoding": Segments((0, 1, 2, 3), (0, 9, 1100, 1400), None, 0)}
 THOROUGH = {
     "causal": Segments((0, 1, 300, 430), (0, 7, 306, 1100), None, 0),
     "window": Segments((0, 1, 300, 430), (0, 7, 306, 1100), 150, 0),
@@ -27,7 +30,7 @@ THOROUGH = {
 }
 
 
-class Shape(NamedTuple):
+class CallKind(NamedTuple):
     """What decides which code a kernel runs, apart from the mask."""
 
     device: torch.device
@@ -36,6 +39,20 @@ class Shape(NamedTuple):
     value_dim: int
     softcap: bool = False
     dropout: bool = False
+    decoding: bool = False
+
+    @staticmethod
+    def of(q: Tensor, v: Tensor, scores: Scores) -> "CallKind":
+        options = bool(scores.softcap), scores.dropout > 0, scores.decoding
+        return CallKind(q.device, q.dtype, q.shape[-1], v.shape[-1], *options)
+
+    def scores(self) -> Scores:
+        """An example."""
+        softcap, dropout = 2.0 if self.softcap else None, 0.5 if self.dropout else 0.0
+        return Scores(1.3 * self.dim**-0.5, softcap, dropout=dropout, seed=2**62 + 1, decoding=self.decoding)
+
+    def __str__(self) -> str:
+        return f"{self.device}, in {self.dtype} at head width {self.dim}{', in decoding' * self.decoding}"
 
 
 class Finding(NamedTuple):
@@ -52,53 +69,51 @@ class Finding(NamedTuple):
 
 
 @cache
-def check_once(kernel: Kernel, shape: Shape) -> None:
-    """Stops the job if the kernel disagrees with the reference on a tiny input."""
+def first_use_problem(kernel: Kernel, kind: CallKind) -> str | None:
+    """How the kernel fails on a tiny input, or None if it agrees with the reference."""
+    masks = TINY | DECODING if kind.decoding else TINY
+    try:
+        findings = in_isolation(partial(compare, masks=masks.items()), kernel, kind)
+    except Exception as error:  # whatever a driver or a library raises
+        return f"fails on a tiny input ({type(error).__name__}: {error})"
+    wrong = [str(finding) for finding in findings if not finding.passed]
+    return f"disagrees with the reference: {', '.join(wrong)}" if wrong else None
 
-    def run() -> list[Finding]:
-        torch.get_device_module(shape.device).set_device(shape.device)
-        return compare(kernel, shape, TINY.items())
 
-    def stop(problem: str) -> SequenceParallelError:
-        return SequenceParallelError(
-            f"On {shape.device}, in {shape.dtype} at head width {shape.dim}, the {kernel.name} kernel {problem}. Set "
-            '"kernel" to another one ("reference" serves every call), and report this with the output of '
-            "`sp-train doctor`."
-        )
+def in_isolation(function: Callable[[Kernel, CallKind], T], kernel: Kernel, kind: CallKind) -> T:
+    """A fresh thread has none of the caller's autograd, autocast, checkpointing or tracing state, and leaves none."""
 
-    # A fresh thread has none of the caller's autograd, autocast, checkpointing or tracing state, and leaves none.
+    def run() -> T:
+        torch.get_device_module(kind.device).set_device(kind.device)
+        return function(kernel, kind)
+
     with ThreadPoolExecutor(1) as thread:
-        try:
-            findings = thread.submit(run).result()
-        except Exception as error:
-            raise stop(f"fails on a tiny input ({type(error).__name__}: {error})") from error
-    if wrong := [str(finding) for finding in findings if not finding.passed]:
-        raise stop(f"disagrees with the reference: {', '.join(wrong)}")
+        return thread.submit(run).result()
 
 
-def compare(kernel: Kernel, shape: Shape, masks: Iterable[tuple[str, Segments]]) -> list[Finding]:
+def compare(kernel: Kernel, kind: CallKind, masks: Iterable[tuple[str, Segments]]) -> list[Finding]:
     """The errors of forward, merge and backward under each named mask. It draws on no global generator."""
-    scores = Scores(scale=1.3 * shape.dim**-0.5, softcap=2.0 if shape.softcap else None)
-    limit = max(3 * torch.finfo(shape.dtype).eps, 1e-3 if shape.device.type != "cpu" else 1e-5)  # allows for TF32
+    kernel, scores = kernel.for_tiny_inputs(), replace(kind.scores(), dropout=0.0)
+    limit = max(3 * torch.finfo(kind.dtype).eps, 1e-3 if kind.device.type != "cpu" else 1e-5)  # allows for TF32
     findings = []
     for mask, segments in masks:
-        inputs = _inputs(shape, segments)
+        inputs = _inputs(kind, segments)
         expected = _results(Reference(), [x.double() for x in inputs], segments, scores)
-        actual = _results(kernel, [x.to(shape.device) for x in inputs], segments, scores)
-        for name, want, got in zip(("out", "lse", "dq", "dk", "dv"), expected, actual, strict=True):
+        actual = _results(kernel, [x.to(kind.device) for x in inputs], segments, scores)
+        for name, want, got in zip(("out", "lse", "dq", "dk", "dv"), expected, actual, strict=False):
             error = (got.cpu().double() - want).norm() / want.norm()
             findings.append(Finding(f"{name} ({mask})", error.item(), limit))
-        if shape.dropout:
-            findings.append(Finding(f"dropout ({mask})", _dropout_error(kernel, shape, segments, scores), limit))
+        if kind.dropout and not kind.decoding:
+            findings.append(Finding(f"dropout ({mask})", _dropout_error(kernel, kind, segments), limit))
     return findings
 
 
-def _inputs(shape: Shape, segments: Segments) -> list[Tensor]:
+def _inputs(kind: CallKind, segments: Segments) -> list[Tensor]:
     """`dout`, q, k and v, then another block's `out` and `lse` to merge with, on the host."""
     queries, keys, generator = segments.cu_q[-1], segments.cu_k[-1], torch.Generator().manual_seed(0)
-    of_q, of_out = (queries, 4, shape.dim), (queries, 4, shape.value_dim)
-    sizes = of_out, of_q, (keys, 2, shape.dim), (keys, 2, shape.value_dim), of_out, (queries, 4)
-    return [torch.randn(size, generator=generator, dtype=torch.float32, device="cpu").to(shape.dtype) for size in sizes]
+    of_q, of_out = (queries, 4, kind.dim), (queries, 4, kind.value_dim)
+    sizes = of_out, of_q, (keys, 2, kind.dim), (keys, 2, kind.value_dim), of_out, (queries, 4)
+    return [torch.randn(size, generator=generator, dtype=torch.float32, device="cpu").to(kind.dtype) for size in sizes]
 
 
 def _results(kernel: Kernel, inputs: Sequence[Tensor], segments: Segments, scores: Scores) -> Iterator[Tensor]:
@@ -106,13 +121,14 @@ def _results(kernel: Kernel, inputs: Sequence[Tensor], segments: Segments, score
     out, lse = kernel.forward(q, k, v, segments, scores)
     out, lse = kernel.merge(out, lse, other_out, other_lse.to(lse.dtype))
     yield from (out, lse)
-    yield from kernel.backward(dout, q, k, v, out.to(q.dtype), lse, segments, scores)
+    if not scores.decoding:
+        yield from kernel.backward(dout, q, k, v, out.to(q.dtype), lse, segments, scores)
 
 
-def _dropout_error(kernel: Kernel, shape: Shape, segments: Segments, scores: Scores) -> float:
+def _dropout_error(kernel: Kernel, kind: CallKind, segments: Segments) -> float:
     """`out` is linear in v, so `dout . out = dv . v` if backward draws the mask that forward drew."""
-    q, k, v = (x.to(shape.device) for x in _inputs(shape, segments)[1:4])
-    scores = replace(scores, dropout=0.5, seed=2**62 + 1)
+    q, k, v = (x.to(kind.device) for x in _inputs(kind, segments)[1:4])
+    scores = kind.scores()
     out, lse = kernel.forward(q, k, v, segments, scores)
     dv = kernel.backward(out.to(q.dtype), q, k, v, out.to(q.dtype), lse, segments, scores)[2]
     return abs(((dv.cpu().double() * v.cpu().double()).sum() / out.cpu().double().square().sum()).item() - 1)

@@ -24,6 +24,11 @@ class Scores:
     dropout: float = 0.0
     seed: int = 0  # below 2**63. The dropout mask is a function of this and the shapes; global generators stay put.
     deterministic: bool = False
+    decoding: bool = False  # no backward follows, and a segment usually has one query
+
+
+def deterministic(scores: Scores) -> bool:
+    return scores.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
 class Kernel(ABC):
@@ -64,6 +69,10 @@ class Kernel(ABC):
         term, dk, dv = self.backward(*arguments)
         dq.add_(term)
         return dk, dv
+
+    def for_tiny_inputs(self) -> "Kernel":
+        """This kernel, set up so that the check's tiny inputs reach the code that long ones do."""
+        return self
 
     def merge(self, out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
         """Joins the results over two disjoint sets of keys, in `lse`'s precision. Either may have rows with no keys.

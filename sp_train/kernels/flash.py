@@ -1,4 +1,4 @@
-"""What the FlashAttention kernels share: flash-attn 2 and 4, and the copy of flash-attn 2 inside PyTorch."""
+"""What the FlashAttention kernels share: flash-attn 2, 3 and 4, and the copy of flash-attn 2 inside PyTorch."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from sp_train.kernels.band import window
-from sp_train.kernels.contract import Kernel, Scores
-from sp_train.kernels.shapes import round_up, widen
+from sp_train.kernels.contract import Scores
+from sp_train.kernels.pieces import Piece, PiecewiseKernel, within_limits
+from sp_train.kernels.shapes import aligned, round_up
 from sp_train.layout.segments import Segments
 
 
@@ -27,18 +28,23 @@ class Varlen(NamedTuple):
     right: int | None
 
     @staticmethod
-    def of(segments: Segments, device: torch.device) -> "Varlen":
-        # The maxima need only be upper bounds. A max_q of 1 takes a decoding path that reorders the heads of `lse`,
-        # and max_k stands in for an unbounded right side, so it must reach as far as the queries do.
+    def of(segments: Segments, device: torch.device, decoding: bool = False) -> "Varlen":
+        bounds = window(segments)
+        if decoding and segments.max_q == 1:
+            # The single-query path splits the keys over the GPU and packs grouped heads. It wants no right bound.
+            return Varlen(*segments.on(device), 1, segments.max_k, False, bounds[0], None)
+        # The maxima need only be upper bounds. Training stays off the single-query path, which its check does not
+        # cover. And max_k stands in for an unbounded right side, so it must reach as far as the queries do.
         max_q = max(segments.max_q, 2)
         max_k = max(segments.max_k, max_q)
-        bounds = window(segments)
         causal = bounds == (None, 0)
         return Varlen(*segments.on(device), max_q, max_k, causal, *((None, None) if causal else bounds))
 
 
-class Flash(Kernel):
-    """Subclasses see one head width, a multiple of 8, rows aligned to 16 bytes, and `lse` as `[heads, queries]`."""
+class Flash(PiecewiseKernel):
+    """Subclasses see the head widths of `_widths`, rows aligned to 16 bytes, and `lse` as `[heads, queries]`."""
+
+    most_segments = 65535  # they are one dimension of a CUDA grid
 
     def refuses(self, q: Tensor, v: Tensor, scores: Scores) -> str | None:
         if q.device.type != "cuda":
@@ -53,25 +59,30 @@ class Flash(Kernel):
             return f"needs a head width of at most 256, not {width}"
         return self._refuses(capability(q.device), width, scores)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
-        q_in, k_in, v_in = (aligned(x, head_width(q, v)) for x in (q, k, v))
-        out, lse = self._forward(q_in, k_in, v_in, Varlen.of(segments, q.device), scores)
+    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Piece]:
+        return list(within_limits(segments, self.most_segments, max(len(q), len(k))))
+
+    def forward_piece(
+        self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
+        width, value_width = self._widths(q, v)
+        inputs = aligned(q, width), aligned(k, width), aligned(v, value_width)
+        out, lse = self._forward(*inputs, Varlen.of(segments, q.device, scores.decoding), scores)
         return out[..., : v.shape[2]], lse.T
 
-    def backward(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        segments: Segments,
-        scores: Scores,
+    def backward_piece(
+        self, tensors: Sequence[Tensor], segments: Segments, scores: Scores
     ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors = *(aligned(x, head_width(q, v)) for x in (dout, q, k, v, out)), lse.T.contiguous()
-        dq, dk, dv = self._backward(tensors, Varlen.of(segments, q.device), scores)
+        dout, q, k, v, out, lse = tensors
+        width, value_width = self._widths(q, v)
+        dout_in, v_in, out_in = (aligned(x, value_width) for x in (dout, v, out))
+        inputs = dout_in, aligned(q, width), aligned(k, width), v_in, out_in, lse.T.contiguous()
+        dq, dk, dv = self._backward(inputs, Varlen.of(segments, q.device), scores)
         return dq[..., : q.shape[2]], dk[..., : k.shape[2]], dv[..., : v.shape[2]]
+
+    def _widths(self, q: Tensor, v: Tensor) -> tuple[int, int]:
+        """What q and k, and what v, are padded to."""
+        return head_width(q, v), head_width(q, v)
 
     @abstractmethod
     def _refuses(self, capability: tuple[int, int], width: int, scores: Scores) -> str | None: ...
@@ -100,17 +111,6 @@ def version_2_refuses(capability: tuple[int, int], width: int, scores: Scores) -
 
 def head_width(q: Tensor, v: Tensor) -> int:
     return round_up(max(q.shape[-1], v.shape[-1]), 8)
-
-
-def aligned(x: Tensor, width: int) -> Tensor:
-    """The kernels load 16 bytes at a time, and do not all check that they may."""
-    x = widen(x, width)
-    fits = x.storage_offset() % 8 == 0 and all(stride and stride % 8 == 0 for stride in x.stride()[:-1])
-    return x if fits else x.clone(memory_format=torch.contiguous_format)
-
-
-def deterministic(scores: Scores) -> bool:
-    return scores.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_train.kernels.contract import Scores
-from sp_train.kernels.flash import Flash, Varlen, deterministic, rng_state, seeded, version_2_refuses
+from sp_train.kernels import flash
+from sp_train.kernels.contract import Scores, deterministic
+from sp_train.kernels.flash import Flash, Varlen, head_width, rng_state, seeded, version_2_refuses
 
 
 class _Package(Flash):
@@ -20,21 +21,24 @@ class _Package(Flash):
     requirement: str
     module: str
     functions: tuple[str, str]
+    known_by = frozenset({"window_size_left", "kwargs"})  # a release that we can call has one of these parameters
 
     @property
     def interface(self) -> ModuleType:
         return importlib.import_module(self.module)
 
     @cached_property
+    def parameters(self) -> list[Mapping[str, inspect.Parameter]]:
+        """Of forward and of backward. A function that is registered as a custom operator shows *args and **kwargs."""
+        return [inspect.signature(getattr(self.interface, name)).parameters for name in self.functions]
+
+    @cached_property
     def unusable(self) -> str | None:
         try:
-            parameters = [inspect.signature(getattr(self.interface, name)).parameters for name in self.functions]
+            supported = all(self.known_by & {*names} for names in self.parameters)
         except Exception as error:  # a build for another torch or CUDA fails in many ways
             return f"needs {self.requirement}, which does not load here ({type(error).__name__}: {error})"
-        # A function that is registered as a custom operator shows only *args and **kwargs.
-        if not all("window_size_left" in names or "kwargs" in names for names in parameters):
-            return f"needs {self.requirement}, and an older release is installed"
-        return None
+        return None if supported else f"needs {self.requirement}, and an older release is installed"
 
 
 class Flash2(_Package):
@@ -64,12 +68,43 @@ class Flash2(_Package):
         return grads
 
     def _options(self, varlen: Varlen, scores: Scores) -> dict[str, Any]:
-        return _options(varlen, scores) | {
-            "window_size_left": -1 if varlen.left is None else varlen.left,
-            "window_size_right": -1 if varlen.right is None else varlen.right,
-            "dropout_p": scores.dropout,
-            "alibi_slopes": None,
-        }
+        return _options(varlen, scores, unbounded=-1) | {"dropout_p": scores.dropout, "alibi_slopes": None}
+
+
+class Flash3(_Package):
+    name = "flash3"
+    requirement = "flash-attn 3 (built from flash-attention's folder hopper/)"
+    module = "flash_attn_interface"
+    functions = "_flash_attn_forward", "_flash_attn_backward"
+    known_by = frozenset({"cu_seqlens_q", "kwargs"})
+
+    def _refuses(self, capability: tuple[int, int], width: int, scores: Scores) -> str | None:
+        if capability[0] != 9:
+            return "needs a Hopper GPU"
+        if scores.dropout:
+            return "has no dropout"
+        if deterministic(scores) and width > 192:
+            return f"has no deterministic backward for a head width of {width}"
+        return self.unusable
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, scores: Scores) -> Sequence[Tensor]:
+        splits = 0 if varlen.max_q == 1 else 1  # of the keys; 0 lets the kernel decide
+        return self._call(0, {"q": q, "k": k, "v": v, "num_splits": splits}, varlen, scores)[:2]
+
+    def _backward(self, tensors: Sequence[Tensor], varlen: Varlen, scores: Scores) -> Sequence[Tensor]:
+        grads = [x.new_empty(x.shape) for x in tensors[1:4]]
+        names = "dout", "q", "k", "v", "out", "softmax_lse", "dq", "dk", "dv", "deterministic"
+        self._call(1, dict(zip(names, (*tensors, *grads, deterministic(scores)), strict=True)), varlen, scores)
+        return grads
+
+    def _call(self, which: int, arguments: dict[str, Any], varlen: Varlen, scores: Scores) -> Sequence[Tensor]:
+        parameters, options = self.parameters[which], _options(varlen, scores, unbounded=-1)
+        if "window_size" in parameters:  # as released with flash-attn 2.8, where most arguments have no default
+            options["window_size"] = options.pop("window_size_left"), options.pop("window_size_right")
+            options = {name: None for name, each in parameters.items() if each.default is each.empty} | options
+        elif which == 1:
+            options["is_causal"] = options.pop("causal")
+        return getattr(self.interface, self.functions[which])(**options | arguments)
 
 
 class Flash4(_Package):
@@ -83,9 +118,12 @@ class Flash4(_Package):
             return "needs a Hopper or a data-centre Blackwell GPU"
         if scores.dropout:
             return "has no dropout"
-        if capability[0] > 9 and width > 128:
-            return f"needs a head width of at most 128 on this GPU, not {width}"
         return self.unusable
+
+    def _widths(self, q: Tensor, v: Tensor) -> tuple[int, int]:
+        if head_width(q, v) <= 128 or flash.capability(q.device)[0] == 9:
+            return super()._widths(q, v)
+        return (192, 128) if q.shape[2] <= 192 and v.shape[2] <= 128 else (256, 256)  # Blackwell's only wide kernels
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, scores: Scores) -> Sequence[Tensor]:
         q, k, v = q.detach(), k.detach(), v.detach()  # it exports them through DLPack, which refuses requires_grad
@@ -96,7 +134,7 @@ class Flash4(_Package):
         return self.interface._flash_attn_bwd(**named, **_options(varlen, scores), deterministic=deterministic(scores))
 
 
-def _options(varlen: Varlen, scores: Scores) -> dict[str, Any]:
+def _options(varlen: Varlen, scores: Scores, unbounded: int | None = None) -> dict[str, Any]:
     return {
         "cu_seqlens_q": varlen.cu_q,
         "cu_seqlens_k": varlen.cu_k,
@@ -104,7 +142,7 @@ def _options(varlen: Varlen, scores: Scores) -> dict[str, Any]:
         "max_seqlen_k": varlen.max_k,
         "softmax_scale": scores.scale,
         "causal": varlen.causal,
-        "window_size_left": varlen.left,
-        "window_size_right": varlen.right,
+        "window_size_left": unbounded if varlen.left is None else varlen.left,
+        "window_size_right": unbounded if varlen.right is None else varlen.right,
         "softcap": scores.softcap or 0.0,
     }

@@ -1,5 +1,6 @@
 """Small changes of shape that fused kernels ask for."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -9,6 +10,13 @@ def widen(x: Tensor, width: int) -> Tensor:
     if x.shape[-1] < width:
         x = pad(x, (0, width - x.shape[-1]))
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def aligned(x: Tensor, width: int) -> Tensor:
+    """As `widen`. CUDA kernels load 16 bytes at a time, and do not all check that they may."""
+    x = widen(x, width)
+    fits = x.storage_offset() % 8 == 0 and all(stride and stride % 8 == 0 for stride in x.stride()[:-1])
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -16,7 +16,7 @@ class TorchCuda(Flash):
 
     def _refuses(self, capability: tuple[int, int], width: int, scores: Scores) -> str | None:
         if scores.softcap:
-            return "has no soft-capping (flash-attn and flash-attn-4 have)"
+            return "has no soft-capping (the flash-attn packages have)"
         if not torch.backends.cuda.is_flash_attention_available():
             return "is missing from this build of PyTorch"
         return version_2_refuses(capability, width, scores)

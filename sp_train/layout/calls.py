@@ -21,8 +21,8 @@ class KernelCall:
     merges: bool = False  # whether an earlier call on the same buffer of keys may have some of these queries
 
 
-class _Band(NamedTuple):
-    """A rectangle of scores, less the corners that a window cuts off: one of a kernel's segments."""
+class _Segment(NamedTuple):
+    """A rectangle of scores, less the corners that a window cuts off."""
 
     queries: list[tuple[int, int]]  # runs of rows
     k_start: int
@@ -37,41 +37,41 @@ def kernel_calls(mask: Mask | Ranges, queries: Tensor, keys: Tensor) -> tuple[Ke
     """
     (queries, q_order), (keys, k_order) = sort(queries), sort(keys)
 
-    def call(bands: list[_Band], merges: bool) -> KernelCall:
-        q_runs = Ranges(*torch.tensor([run for band in bands for run in band.queries]).unbind(1))
-        k_runs = Ranges(*torch.tensor([(band.k_start, band.k_end) for band in bands]).unbind(1))
-        cu_q = accumulate((sum(end - start for start, end in band.queries) for band in bands), initial=0)
-        cu_k = accumulate((band.k_end - band.k_start for band in bands), initial=0)
-        segments = Segments(tuple(cu_q), tuple(cu_k), *bands[0].window)
+    def call(parts: list[_Segment], merges: bool) -> KernelCall:
+        q_runs = Ranges(*torch.tensor([run for part in parts for run in part.queries]).unbind(1))
+        k_runs = Ranges(*torch.tensor([(part.k_start, part.k_end) for part in parts]).unbind(1))
+        cu_q = accumulate((sum(end - start for start, end in part.queries) for part in parts), initial=0)
+        cu_k = accumulate((part.k_end - part.k_start for part in parts), initial=0)
+        segments = Segments(tuple(cu_q), tuple(cu_k), *parts[0].window)
         return KernelCall(Rows(q_order[q_runs.flatten()]), Rows(k_order[k_runs.flatten()]), segments, merges)
 
     calls: list[KernelCall] = []
     for term in Mask.of(mask)[queries].terms:
         merges = bool(calls)
-        calls += [call(bands, merges) for bands in _batches(_bands(term.among(keys)))]
+        calls += [call(parts, merges) for parts in _batches(_segments(term.among(keys)))]
     return tuple(calls)
 
 
-def _batches(bands: list[_Band]) -> list[list[_Band]]:
-    """Bands share a call if they share a window but no key, so no call copies a key twice."""
-    by_window: dict[tuple[int | None, int | None], list[list[_Band]]] = {}
-    for band in sorted(bands, key=lambda band: band.k_start):
-        batches = by_window.setdefault(band.window, [])
-        batch = next((batch for batch in batches if batch[-1].k_end <= band.k_start), None)
+def _batches(parts: list[_Segment]) -> list[list[_Segment]]:
+    """Segments share a call if they share a window but no key, so no call copies a key twice."""
+    by_window: dict[tuple[int | None, int | None], list[list[_Segment]]] = {}
+    for part in sorted(parts, key=lambda part: part.k_start):
+        batches = by_window.setdefault(part.window, [])
+        batch = next((batch for batch in batches if batch[-1].k_end <= part.k_start), None)
         if batch is None:
-            batches.append([band])
+            batches.append([part])
         else:
-            batch.append(band)
+            batch.append(part)
     return [batch for batches in by_window.values() for batch in batches]
 
 
-def _bands(mask: Ranges) -> list[_Band]:
+def _segments(mask: Ranges) -> list[_Segment]:
     if not bool((mask.hi > mask.lo).any()):
         return []
-    first = torch.tensor(_band_starts(mask))
+    first = torch.tensor(_segment_starts(mask))
     last = torch.cat([first[1:], torch.tensor([len(mask)])]) - 1
     corners = torch.stack([first, last, mask.lo[first], mask.hi[first], mask.lo[last], mask.hi[last]], dim=1)
-    bands = []
+    parts = []
     unmasked: dict[tuple[int, int], list[tuple[int, int]]] = {}  # queries that see the same keys, wherever they lie
     for top, bottom, top_lo, top_hi, bottom_lo, bottom_hi in corners.tolist():
         if top_lo == top_hi:
@@ -81,19 +81,19 @@ def _bands(mask: Ranges) -> list[_Band]:
         if left is None and right is None:
             unmasked.setdefault((top_lo, top_hi), []).append((top, bottom + 1))
         else:
-            bands.append(_Band([(top, bottom + 1)], top_lo, bottom_hi, (left, right)))
+            parts.append(_Segment([(top, bottom + 1)], top_lo, bottom_hi, (left, right)))
 
     # A lone query on a lone key is right under any window, and any lone query is causal. So they join a larger call.
-    usual = bands[0].window if bands else (None, 0)
+    usual = parts[0].window if parts else (None, 0)
     for (k_start, k_end), runs in unmasked.items():
         lone = runs[-1][1] - runs[0][0] == 1
         window = (None, None) if not lone else usual if k_end - k_start == 1 else (None, 0)
-        bands.append(_Band(runs, k_start, k_end, window))
-    return bands
+        parts.append(_Segment(runs, k_start, k_end, window))
+    return parts
 
 
-def _band_starts(mask: Ranges) -> list[int]:
-    """Down a band, `lo` rests and then steps by one, while `hi` steps by one and then rests. All else starts anew."""
+def _segment_starts(mask: Ranges) -> list[int]:
+    """Down a segment, `lo` rests and then steps by one, while `hi` steps by one and then rests."""
     lo_step, hi_step, blind = mask.lo.diff(), mask.hi.diff(), mask.lo == mask.hi
     smooth = ((lo_step | hi_step) >> 1 == 0) & ~blind[1:] & ~blind[:-1]
     slopes = torch.where(smooth, 2 * lo_step + hi_step, -1).masked_fill(blind[1:] & blind[:-1], 0)

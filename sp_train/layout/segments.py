@@ -23,6 +23,9 @@ class Segments:
     right: int | None = None
     _uploaded: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict, compare=False, repr=False)
 
+    def __len__(self) -> int:
+        return len(self.cu_q) - 1
+
     @cached_property
     def max_q(self) -> int:
         return max(end - start for start, end in pairwise(self.cu_q))

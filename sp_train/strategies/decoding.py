@@ -8,14 +8,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sp_train.comm.collectives import all_gather
 from sp_train.comm.groups import Group
-from sp_train.kernels import Kernel, Scores, select_kernel
+from sp_train.comm.transfers import start_all_gather
+from sp_train.kernels import Scores, select_kernel
+from sp_train.kernels.varlen import follow_autocast, with_new_seed
 from sp_train.layout.calls import kernel_calls
 from sp_train.layout.heads import Heads
 from sp_train.layout.mask import Mask
 from sp_train.layout.plan import Block
 from sp_train.layout.ranges import Ranges
+from sp_train.profiling import stage
 from sp_train.strategies.blocks import BlockAttention
 
 
@@ -43,10 +45,8 @@ def decode(
     kernel: str = "auto",
 ) -> Tensor:
     """Attention of `q`, `[queries, heads, dim]`, over all ranks' keys, in one collective. All ranks get one result."""
-    if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    if scores.dropout:
-        scores = replace(scores, seed=hash((int(torch.randint(2**62, (), device="cpu")), group.rank)))
+    q, k, v = follow_autocast(q, k, v)
+    scores = with_new_seed(replace(scores, decoding=True), group.rank)
     heads = Heads(0, q.shape[1], q.shape[1] // k.shape[1])
     attention = BlockAttention(select_kernel(q, v, scores, kernel), scores, heads, torch.arange(len(q)))
     sizes = [len(block.keys) for block in blocks]
@@ -56,19 +56,16 @@ def decode(
         for block, block_k, block_v in zip(blocks, k.split(sizes), v.split(sizes), strict=True):
             mine = attention.forward(q, block_k, block_v, block, mine)
         assert mine is not None
-        out, lse = mine
-        packed = torch.cat([out.to(lse.dtype), lse[..., None]], dim=2)
-        out, lse = _merge(attention.kernel, all_gather(packed[None], [1] * group.size, group))
-        if sinks is not None:  # one more key, whose value is zero
-            out = out * (lse - sinks).sigmoid()[..., None]
-    return out.to(q.dtype)
+        everyone = torch.cat([mine[0], mine[1][..., None]], dim=2)[None]
+        if group.size > 1:
+            everyone = start_all_gather(everyone, group).wait()
+        with stage("merge"):
+            return _merge(everyone[..., :-1], everyone[..., -1:], sinks).to(q.dtype)
 
 
-def _merge(kernel: Kernel, parts: Tensor) -> tuple[Tensor, Tensor]:
-    """Folds `[ranks, queries, heads, dim + 1]` in half until one part is left: log2(ranks) calls of the kernel."""
-    outs, lses = parts[..., :-1], parts[..., -1]
-    while half := len(outs) // 2:
-        halves = (x[start : start + half].flatten(0, 1) for start in (0, half) for x in (outs, lses))
-        out, lse = (x.unflatten(0, (half, -1)) for x in kernel.merge(*halves))
-        outs, lses = (torch.cat([out, outs[-1:]]), torch.cat([lse, lses[-1:]])) if len(outs) % 2 else (out, lse)
-    return outs[0], lses[0]
+def _merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> Tensor:
+    """Merges `[ranks, queries, heads, dim]` at once. A head's sink is one more key, whose value is zero."""
+    if sinks is not None:
+        lses = torch.cat([lses, sinks[:, None].expand_as(lses[:1])])
+    weights = lses.softmax(0)[: len(outs)].nan_to_num_()  # NaN where a query sees no key on any rank
+    return (weights * outs).sum(0)

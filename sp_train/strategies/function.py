@@ -11,8 +11,10 @@ from torch.autograd.function import once_differentiable
 
 from sp_train.comm.groups import Group
 from sp_train.kernels import Kernel, Scores, select_kernel
+from sp_train.kernels.varlen import follow_autocast, with_new_seed
 from sp_train.layout.heads import Heads
 from sp_train.layout.plan import Plan
+from sp_train.memory.offload import HostStore, Offloaded
 from sp_train.strategies.blocks import BlockAttention, PositionBias, precise
 from sp_train.strategies.ring import ring_backward, ring_forward
 from sp_train.strategies.ulysses import Ulysses
@@ -22,15 +24,15 @@ from sp_train.strategies.ulysses import Ulysses
 class SavedAttention:
     """Carries a checkpointed layer's result from forward to recomputation, which then sends and runs nothing."""
 
-    tensors: tuple[Tensor, ...] | None = None  # `out`, then each chunk's `lse`
-    offload: bool = False
+    host: HostStore | None = None  # where the tensors wait, if not on their device
+    tensors: Sequence[Tensor | Offloaded] = ()  # `out`, then each chunk's `lse`
 
     def put(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors = tuple(x.detach().to("cpu" if self.offload else x.device, non_blocking=True) for x in tensors)
+        self.tensors = [self.host.put(x) if self.host else x.detach() for x in tensors]
 
-    def pop(self, device: torch.device) -> list[Tensor]:
-        tensors, self.tensors = self.tensors or (), None
-        return [x.to(device, non_blocking=True) for x in tensors]
+    def pop(self) -> list[Tensor]:
+        tensors, self.tensors = self.tensors, ()
+        return [x if isinstance(x, Tensor) else x.get() for x in tensors]
 
 
 @torch.compiler.disable
@@ -51,13 +53,10 @@ def attend(
 
     `sinks` is `[heads]`. Its gradient, like that of shared rows, is this rank's share.
     """
-    if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    q, k, v = follow_autocast(q, k, v)
     if scores.dropout:
-        # Drawn on the host, which checkpointing rewinds. The rank is mixed in, so that ranks with the same seed get
-        # different dropout masks.
-        rank = dist.get_rank() if isinstance(group.handle, dist.ProcessGroup) else group.index * group.size + group.rank
-        scores = replace(scores, seed=hash((int(torch.randint(2**62, (), device="cpu")), rank)))
+        real = isinstance(group.handle, dist.ProcessGroup)
+        scores = with_new_seed(scores, dist.get_rank() if real else group.index * group.size + group.rank)
     needs = scores if bias is None else replace(scores, bias=lambda q_rows, k_rows: torch.zeros(()))
     ulysses = Ulysses(plan, group, q.shape[1], k.shape[1])
     setup = _Setup(plan, group, ulysses, select_kernel(q, v, needs, kernel), scores, bias)
@@ -106,7 +105,7 @@ class _Attention(torch.autograd.Function):
             return [out]
 
         if kept is not None and kept.tensors:
-            out, *lses = kept.pop(q.device)
+            out, *lses = kept.pop()
         else:
             shape = *q.shape[:2], v.shape[2]
             (out,) = setup.ulysses.run([(q, "q"), (k, "kv"), (v, "kv")], compute, [(shape, "out")])

@@ -74,6 +74,14 @@ def assert_blocks_add_up(kernel, **shape):
     assert_matches(actual, inputs, whole, scores)
 
 
+def assert_decodes(kernel, **shape):
+    segments, scores = segments_of([(1, 50), (1, 7), (1, 3000)], None, 0), Scores(0.2, decoding=True)
+    inputs = draw(segments, **shape)
+    expected = dense_results(*inputs, segments, scores)
+    for name, got in zip(("out", "lse"), kernel.forward(*inputs[1:], segments, scores), strict=True):
+        assert (got - expected[name]).norm() <= torch.finfo(inputs[0].dtype).eps * expected[name].norm(), name
+
+
 def assert_dropout_right(kernel, **shape):
     """With an identity for v, the output is the dropped probabilities. So the mask can be read, and given to dense."""
     segments, rate = segments_of([(30, 30), (20, 34)], None, 0), 0.25

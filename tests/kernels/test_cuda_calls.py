@@ -6,11 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sp_train.kernels import Scores, select
-from sp_train.kernels.flash_attn import Flash2, Flash4
+from sp_train.kernels import Scores, efficient, flash, select
+from sp_train.kernels.check import CallKind, first_use_problem
+from sp_train.kernels.cudnn import Cudnn
+from sp_train.kernels.efficient import Efficient
+from sp_train.kernels.flash_attn import Flash2, Flash3, Flash4
 from sp_train.kernels.torch_cuda import TorchCuda
-from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_dropout_right, assert_right
-from tests.support.cuda_kernels import GENERATOR, cuda_stand_ins
+from sp_train.layout.ranges import banded
+from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_decodes, assert_dropout_right, assert_right
+from tests.support.cuda_kernels import CALLS, FLASH3_OF_2_8, GENERATOR, cuda_stand_ins
 from tests.support.dense import segments_of
 
 BF16 = torch.bfloat16
@@ -22,12 +26,14 @@ def stand_ins(monkeypatch):
         yield
 
 
-@pytest.fixture(params=[TorchCuda, Flash2, Flash4])
-def kernel(request, stand_ins):
-    return request.param()
+@pytest.fixture(params=[TorchCuda, Cudnn, Efficient, Flash2, Flash3, Flash4])
+def kernel(request, stand_ins, monkeypatch):
+    monkeypatch.setattr(efficient, "TILE", 200)
+    return request.param().for_tiny_inputs()
 
 
-@pytest.mark.parametrize("mask", [name for name in MASKS if name not in ("causal square", "causal rectangle")])
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", MASKS)
 def test_masks(kernel, mask):
     assert_right(kernel, MASKS[mask], heads=2, kv_heads=1, dim=8, dtype=BF16)
 
@@ -37,7 +43,7 @@ def test_odd_widths_and_unaligned_views(kernel, dim, value_dim):
     assert_blocks_add_up(kernel, dim=dim, value_dim=value_dim, dtype=BF16)
 
 
-@pytest.mark.parametrize("kernel", [Flash2, Flash4], indirect=True)
+@pytest.mark.parametrize("kernel", [Flash2, Flash3, Flash4], indirect=True)
 def test_softcap(kernel):
     assert_right(kernel, segments_of([(30, 40)], None, 0), Scores(0.5, softcap=1.5), dtype=BF16)
 
@@ -49,33 +55,95 @@ def test_dropout_leaves_the_generator_alone(kernel):
     assert torch.equal(GENERATOR.get_state(), state)
 
 
+def test_the_check_at_first_use_passes_and_reaches_cudnn(kernel):
+    assert first_use_problem(type(kernel)(), CallKind(torch.device("cpu"), BF16, 8, 8)) is None
+    assert any(isinstance(call, tuple) for call in CALLS) == (kernel.name == "cudnn")
+
+
+@pytest.mark.parametrize("kernel", [TorchCuda, Flash2, Flash3, Flash4], indirect=True)
+def test_only_decoding_takes_the_single_query_path(kernel):
+    assert_decodes(kernel, dtype=BF16)
+    assert CALLS == ["single query"]
+    assert_right(kernel, MASKS["decoding"], dtype=BF16)
+    assert CALLS[1:] == ["flash", "flash"]
+
+
+@pytest.mark.parametrize("kernel", [TorchCuda, Cudnn, Efficient], indirect=True)
+def test_more_segments_than_a_cuda_grid_holds(kernel, monkeypatch):
+    monkeypatch.setattr(flash.Flash, "most_segments", 2)
+    assert_right(kernel, segments_of([(3, 5)] * 5 + [(130, 131), (4, 4)], None, 0), dtype=BF16)
+
+
+def test_flash3_as_released_with_flash_attn_2_8(stand_ins, monkeypatch):
+    monkeypatch.setitem(sys.modules, Flash3.module, FLASH3_OF_2_8)
+    assert Flash3().unusable is None
+    assert_right(Flash3(), segments_of([(30, 40), (9, 9)], 5, 2), dtype=BF16)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (160, 160)])
+def test_flash4_on_blackwell_gets_widths_that_it_has(monkeypatch, dim, value_dim):
+    with cuda_stand_ins(monkeypatch, (10, 0)):
+        assert_right(Flash4(), segments_of([(30, 40)], None, 0), dim=dim, value_dim=value_dim, dtype=BF16)
+
+
+def test_the_memory_efficient_kernel_takes_fp32_and_wide_heads(stand_ins):
+    assert_right(Efficient(), segments_of([(30, 40), (9, 9)], None, 0), dim=512, dtype=BF16)
+    assert first_use_problem(Efficient(), CallKind(torch.device("cpu"), torch.float32, 20, 12)) is None
+
+
+@pytest.mark.parametrize("kernel", [TorchCuda(), Cudnn(64, 128)], ids=lambda kernel: kernel.name)
+def test_torch_infers_the_same_shapes(kernel):
+    """Its own `meta` functions, in place of our stand-ins. That of the memory-efficient backward is broken."""
+    q, k = (torch.empty(333, heads, 16, dtype=BF16, device="meta") for heads in (4, 2))
+    segments = segments_of([(33, 33), (300, 300)], None, 0)
+    out, lse = kernel.forward(q, k, k, segments, Scores(1.0))
+    grads = kernel.backward(q, q, k, k, out.to(BF16), lse, segments, Scores(1.0))
+    assert [x.shape for x in (out, lse, *grads)] == [q.shape, q.shape[:2], q.shape, k.shape, k.shape]
+
+
+def test_cudnn_gets_nearly_all_of_any_long_document_in_few_shapes():
+    def tiles(tokens):
+        q = torch.empty(tokens, 1, 8, device="meta")
+        return [piece.segments for piece in Cudnn().pieces(q, q, segments_of([(tokens, tokens)], None, 0))]
+
+    assert [len(tiles(tokens)) for tokens in (2**15, 2**17)] == [1, 1]
+    shapes = set()
+    for tokens in range(100_000, 131_072, 997):
+        fixed = [s for s in tiles(tokens) if s.max_q.bit_count() == s.max_k.bit_count() == 1]
+        shapes |= {(s.max_q, s.max_k, s.right) for s in fixed}
+        assert sum(banded(s.cu_q, s.cu_k, s.left, s.right).work.sum() for s in fixed) > 0.95 * tokens**2 / 2
+    assert len(shapes) <= 21
+
+
 @pytest.mark.parametrize(
     ("capability", "installed", "call", "expected"),
     [
-        ((9, 0), (2, 4), {}, "flash4"),
-        ((9, 0), (2, 4), {"dropout": 0.1}, "torch_cuda"),
-        ((9, 0), (2,), {"softcap": 30.0}, "flash2"),
-        ((9, 0), (2, 4), {"softcap": 30.0, "dropout": 0.1}, "reference"),
-        ((9, 0), (), {}, "torch_cuda"),
+        ((9, 0), (2, 3, 4), {}, "flash4 flash3 torch_cuda cudnn flash2 efficient"),
+        ((9, 0), (2, 3, 4), {"dropout": 0.1}, "torch_cuda flash2"),
+        ((9, 0), (2, 3), {"softcap": 30.0}, "flash3 flash2"),
+        ((9, 0), (2, 3, 4), {"softcap": 30.0, "dropout": 0.1}, "reference"),
+        ((9, 0), (), {}, "torch_cuda cudnn efficient"),
+        ((9, 0), (3,), {"deterministic": True, "dim": 256}, "torch_cuda efficient"),
         ((9, 0), (), {"softcap": 30.0}, "reference"),
-        ((9, 0), (2, 4), {"bias": lambda rows, keys: None}, "reference"),
-        ((9, 0), (2, 4), {"dtype": torch.float32}, "reference"),
-        ((9, 0), (2, 4), {"dim": 264}, "reference"),
-        ((10, 0), (4,), {"dim": 160}, "torch_cuda"),
-        ((8, 0), (2, 4), {"dim": 256, "dropout": 0.1}, "torch_cuda"),
+        ((9, 0), (2, 3, 4), {"bias": lambda rows, keys: None}, "reference"),
+        ((9, 0), (2, 3, 4), {"dtype": torch.float32}, "efficient"),
+        ((9, 0), (2, 3, 4), {"dim": 512}, "efficient"),
+        ((10, 0), (3, 4), {"dim": 256}, "flash4 torch_cuda efficient"),
+        ((8, 0), (3, 4), {"dim": 256, "dropout": 0.1}, "torch_cuda"),
         ((8, 9), (2, 4), {"dim": 256, "dropout": 0.1}, "reference"),
+        ((7, 5), (2, 4), {"dtype": torch.float16}, "efficient"),
         ((7, 5), (2, 4), {}, "reference"),
     ],
 )
-def test_the_choice_on_a_gpu(monkeypatch, capability, installed, call, expected):
+def test_the_candidates_on_a_gpu(monkeypatch, capability, installed, call, expected):
     call = dict(call)
     q = SimpleNamespace(device=torch.device("cuda", 0), dtype=call.pop("dtype", BF16), shape=(call.pop("dim", 128),))
     with cuda_stand_ins(monkeypatch, capability):
-        for version, kernel in {2: Flash2(), 4: Flash4()}.items():
+        for version, kernel in {2: Flash2(), 3: Flash3(), 4: Flash4()}.items():
             monkeypatch.setitem(select.KERNELS, kernel.name, kernel)
             if version not in installed:
                 monkeypatch.setitem(sys.modules, kernel.module, None)
-        assert select.choose(q, q, Scores(1.0, **call), "auto").name == expected
+        assert [kernel.name for kernel in select.candidates(q, q, Scores(1.0, **call))] == expected.split()
 
 
 def test_an_old_flash_attn_is_refused(monkeypatch):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from sp_train.cli import doctor, main
+from sp_train.kernels import timing
 from sp_train.kernels.select import KERNELS
 from tests.kernels.test_select import IgnoresTheWindow
 from tests.support.npu import emulated_npu, fetch_wheel
@@ -21,7 +22,8 @@ SMALL = ["doctor", "--head-dim", "8", "--megabytes", "0.01"]
 
 
 def run_doctor(*words):
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(printed):
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed), patch.dict(timing.TOKENS, cpu=16):
         return main([*SMALL, *words]), printed.getvalue()
 
 
@@ -47,6 +49,7 @@ def run_on_the_emulator():
         return run_doctor("--dtype", "bf16")
 
 
+@pytest.mark.slow
 def test_under_a_real_launcher():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     job = subprocess.run([*launcher, "-m", "sp_train", *SMALL], capture_output=True, text=True)
@@ -55,17 +58,22 @@ def test_under_a_real_launcher():
     assert re.search(rf"torch +{re.escape(torch.__version__.partition('+')[0])}", job.stdout)
     assert re.search(r"ranks +2 on 1 node", job.stdout)
     assert job.stdout.count("forward and backward within") == 4
-    assert job.stdout.count("GB/s") == 10
+    assert job.stdout.count("GB/s") == 8
 
 
-@pytest.mark.parametrize(("world", "words"), [(3, ["--dtype", "bf16"]), (4, ["--size", "2", "--dtype", "fp16"])])
+@pytest.mark.parametrize(
+    ("world", "words"),
+    [(2, []), pytest.param(4, ["--size", "2", "--dtype", "fp16"], marks=pytest.mark.slow)],
+)
 def test_a_sound_job_passes(ranks, world, words):
     (code, report), *others = ranks(world, run_doctor, *words)
     assert code == 0, report
-    assert re.search(r"chosen +torch_cpu", report)
+    assert re.search(r"torch_cpu +[\d.]+ ms\n +reference +[\d.]+ ms\n +chosen +torch_cpu", report)
+    assert re.search(r"GLOO_SOCKET_IFNAME +lo\n +host broadcast +ok", report)
     assert all(code == 0 and "Versions" not in printed for code, printed in others)
 
 
+@pytest.mark.slow
 def test_faults_are_traced_to_their_rank_and_fail_all(ranks):
     results = ranks(3, run_with_faults_on_rank_1)
     assert [code for code, _ in results] == [1, 1, 1]
@@ -74,15 +82,15 @@ def test_faults_are_traced_to_their_rank_and_fail_all(ranks):
     assert re.search(r"window +ok \(ranks 0, 2\)\n +window +FAILED: out \(window\) is off by .* \(rank 1\)", report)
     assert re.search(r"all-reduce +FAILED: .*wrong values \(rank 1\)", report)
     assert re.search(r"broadcast +FAILED: RuntimeError: no such type\n", report)
-    assert "FAILED: window, two-sided window, all-reduce, engine broadcast\n" in report
+    assert "FAILED: window, two-sided window, all-reduce, broadcast, host broadcast\n" in report
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [(["--size", "2"], "Use one of 1, 3"), (["--kernel", "flash2"], "needs CUDA tensors")]
+    ("words", "message"), [(["--size", "3"], "Use one of 1, 2"), (["--kernel", "flash2"], "needs CUDA tensors")]
 )
 def test_settings_that_cannot_work(ranks, words, message):
-    results = ranks(3, run_doctor, *words)
-    assert [code for code, _ in results] == [1, 1, 1]
+    results = ranks(2, run_doctor, *words)
+    assert [code for code, _ in results] == [1, 1]
     assert message in results[0][1]
 
 

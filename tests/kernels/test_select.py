@@ -64,21 +64,32 @@ class GivesNan(Accelerated):
 
 
 def test_the_names():
-    assert KERNEL_NAMES == ("flash2", "flash4", "torch_cuda", "torch_cpu", "ascend", "reference")
+    assert KERNEL_NAMES == (
+        "flash2",
+        "flash3",
+        "flash4",
+        "cudnn",
+        "torch_cuda",
+        "efficient",
+        "torch_cpu",
+        "ascend",
+        "reference",
+    )
 
 
 def test_each_choice_is_logged_once_and_the_slow_one_warns(caplog):
-    select._announce.cache_clear()
+    select._choose.cache_clear()
+    select._warn_of_reference.cache_clear()
     with caplog.at_level(logging.INFO, "sp_train"):
         names = [select_kernel(EMPTY, EMPTY, Scores(1.0, softcap=cap)).name for cap in (None, 2.0, None, 3.0)]
     assert names == ["torch_cpu", "reference"] * 2
-    assert [record.levelname for record in caplog.records] == ["INFO", "WARNING"]
+    assert [record.levelname for record in caplog.records] == ["INFO", "WARNING", "INFO"]
     assert "torch_cpu has no soft-capping" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("flash2", "needs CUDA"), ("ascend", "needs NPU"), ("torch_cpu", "dropout"), ("flash3", "one of flash2, flash4")],
+    [("flash2", "needs CUDA"), ("ascend", "needs NPU"), ("torch_cpu", "dropout"), ("flash5", "Did you mean 'flash")],
 )
 def test_a_named_kernel_that_cannot_serve_says_why(name, reason):
     with pytest.raises(SequenceParallelError, match=reason):

@@ -10,19 +10,22 @@ from unittest.mock import patch
 
 import torch
 
-from sp_train.kernels import Scores, flash
+from sp_train.kernels import Scores, cudnn, flash
 from sp_train.kernels.reference import Reference
 from sp_train.layout.segments import Segments
 
 GENERATOR = torch.Generator()  # the device's default one
+CALLS = []  # what has run: a path of flash attention, or the shape that cuDNN had to plan
 
 
 def _segments(q, k, v, cu_q, cu_k, max_q, max_k, causal, left, right):
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
-    assert q.shape[2] == k.shape[2] == v.shape[2] <= 256 and q.shape[2] % 8 == 0
+    assert q.shape[2] == k.shape[2] <= 256 and q.shape[2] % 8 == 0
+    assert q.shape[2] == v.shape[2] or (q.shape[2], v.shape[2]) == (192, 128)
     assert all(x.stride(2) == 1 and x.data_ptr() % 16 == x.stride(0) % 8 == x.stride(1) % 8 == 0 for x in (q, k, v))
     assert cu_q.dtype == cu_k.dtype == torch.int32 and cu_q.diff().max() <= max_q and cu_k.diff().max() <= max_k
-    assert max_q > 1, "the decoding path reorders lse"
+    assert len(cu_q) - 1 <= flash.Flash.most_segments
+    CALLS.append("single query" if max_q == 1 and not causal and right in (None, -1) else "flash")
     assert all(side is None or side < 2**31 for side in (left, right))
     left, right = (side if side is not None and 0 <= side < max_k else None for side in (left, 0 if causal else right))
     if left is not None and right is None:
@@ -37,7 +40,7 @@ def _forward(q, k, v, mask, scale, softcap=0.0, dropout=0.0):
 
 
 def _backward(dout, q, k, v, out, lse, mask, scale, softcap=0.0, dropout=0.0, rng_state=None):
-    assert dout.dtype == out.dtype == q.dtype and dout.shape == out.shape == q.shape
+    assert dout.dtype == out.dtype == q.dtype and dout.shape == out.shape == (*q.shape[:2], v.shape[2])
     assert lse.dtype == torch.float32 and lse.shape == (q.shape[1], len(q)) and lse.is_contiguous()
     seed, offset = rng_state.tolist() if dropout else (0, 0)
     scores = Scores(scale, softcap, dropout=dropout, seed=seed + offset)
@@ -62,9 +65,40 @@ def _flash2_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, 
         target.copy_(grad)
 
 
+def _flash3_forward(q, k, v, k_new=None, out_=None, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+                    softmax_scale, causal, window_size_left=-1, window_size_right=-1, softcap=0.0, num_splits=1):
+    assert None not in (window_size_left, window_size_right, softcap)
+    mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window_size_left, window_size_right
+    return *_forward(q, k, v, mask, softmax_scale, softcap), None, None
+
+
+def _flash3_backward(dout, q, k, v, out, softmax_lse, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dq,
+                     dk, dv, softmax_scale, is_causal, window_size_left, window_size_right, softcap, deterministic):
+    _flash2_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+                     max_seqlen_k, 0.0, softmax_scale, is_causal, window_size_left, window_size_right, softcap, None,
+                     deterministic)
+
+
+def _flash3_forward_2_8(q, k, v, k_new, v_new, qv, out, cu_seqlens_q, cu_seqlens_k, cu_seqlens_k_new, seqused_q,
+                        seqused_k, max_seqlen_q, max_seqlen_k, page_table, kv_batch_idx, leftpad_k, rotary_cos,
+                        rotary_sin, seqlens_rotary, q_descale, k_descale, v_descale, softmax_scale, causal,
+                        window_size=(-1, -1), attention_chunk=0, softcap=0.0, num_splits=1):
+    mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, *window_size
+    return *_forward(q, k, v, mask, softmax_scale, softcap), None, None
+
+
+def _flash3_backward_2_8(dout, q, k, v, out, softmax_lse, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k, max_seqlen_q,
+                         max_seqlen_k, dq, dk, dv, softmax_scale, causal, window_size=(-1, -1), softcap=0.0,
+                         deterministic=False):
+    _flash2_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+                     max_seqlen_k, 0.0, softmax_scale, causal, *window_size, softcap, None, deterministic)
+
+
 def _flash4_forward(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, softcap,
                     window_size_left, window_size_right, return_lse=False):
     mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window_size_left, window_size_right
+    on_blackwell = flash.capability(q.device)[0] > 9
+    assert not on_blackwell or q.shape[2] <= 128 or (q.shape[2], v.shape[2]) in [(192, 128), (256, 256)]
     out, lse = _forward(q, k, v, mask, softmax_scale, softcap)
     return out, lse if return_lse else None, None, None, None
 
@@ -89,15 +123,73 @@ def _aten_backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, c
 # fmt: on
 
 
+def _cudnn_mask(q, k, causal):
+    assert k.shape[2] > 1 and q.dtype in (torch.float16, torch.bfloat16) and q.shape[3] % 8 == 0
+    assert not causal or q.shape[2] == k.shape[2], "its causal mask is aligned top-left"
+    CALLS.append((q.shape, q.stride(), k.shape, k.stride(), causal))
+    return Segments((0, q.shape[2]), (0, k.shape[2]), None, 0 if causal else None)
+
+
+def _cudnn_forward(q, k, v, bias, compute_lse, dropout=0.0, causal=False, *, scale):
+    assert compute_lse and bias is None and not dropout
+    out, lse = Reference().forward(*(x[0].transpose(0, 1) for x in (q, k, v)), _cudnn_mask(q, k, causal), Scores(scale))
+    results = out.to(q.dtype).transpose(0, 1)[None], lse.T.contiguous()[None, :, :, None]
+    return *results, None, None, q.shape[2], k.shape[2], None, None, None
+
+
+def _cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, dropout, causal, *, scale):
+    assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous() and (max_q, max_k) == (q.shape[2], k.shape[2])
+    *rows, lse = (x[0].transpose(0, 1) for x in (dout, q, k, v, out, lse))
+    grads = Reference().backward(*rows, lse[..., 0], _cudnn_mask(q, k, causal), Scores(scale))
+    return tuple(grad.to(q.dtype).transpose(0, 1)[None] for grad in grads)
+
+
+def _efficient_call(q, k, v, bias, cu_q, cu_k, max_q, max_k, mask_type, scale):
+    assert len(q) == 1 and q.shape[2] == k.shape[2] == v.shape[2], "before torch 2.14 it has no grouped heads"
+    assert all(x.stride(3) == 1 and x.data_ptr() % 16 == x.stride(1) % 8 == x.stride(2) % 8 == 0 for x in (q, k, v))
+    assert max_q <= q.shape[1] and max_k <= k.shape[1] and mask_type in (0, 2)
+    if bias is not None:
+        assert cu_q is None and bias.dtype == q.dtype and bias.shape == (1, q.shape[2], q.shape[1], k.shape[1])
+        assert bias.stride(3) == 1 and bias.stride(2) % 8 == 0
+    borders = ((0, x.shape[1]) if cu is None else tuple(cu.tolist()) for x, cu in ((q, cu_q), (k, cu_k)))
+    scores = Scores(scale, bias=None if bias is None else lambda rows, keys: bias[0, :, rows, keys])
+    return Segments(*borders, None, 0 if mask_type else None), scores
+
+
+def _efficient_forward(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask_type, compute_lse=False, *, scale):
+    segments, scores = _efficient_call(q, k, v, bias, cu_q, cu_k, max_q, max_k, mask_type, scale)
+    out, lse = Reference().forward(q[0], k[0], v[0], segments, scores)
+    padded = torch.full((len(segments), q.shape[2], -(-max_q // 32) * 32 * compute_lse), torch.nan)
+    for index, (rows, _) in enumerate(segments.spans()):
+        padded[index, :, : rows.stop - rows.start] = lse[rows].T
+    return out.to(q.dtype)[None], padded, torch.empty(0), torch.empty(0), max_q, max_k
+
+
+def _efficient_backward(dout, q, k, v, bias, out, cu_q, cu_k, max_q, max_k, lse, *options, scale, num_splits_key=None):
+    segments, scores = _efficient_call(q, k, v, bias, cu_q, cu_k, max_q, max_k, options[3], scale)
+    assert out.is_contiguous() and lse.is_contiguous() and lse.shape[2] % 32 == 0
+    counts = [rows.stop - rows.start for rows, _ in segments.spans()]
+    assert all(padded[:, count:].isposinf().all() for padded, count in zip(lse, counts, strict=True))
+    lse = torch.cat([padded[:, :count].T for padded, count in zip(lse, counts, strict=True)])
+    grads = Reference().backward(dout[0], q[0], k[0], v[0], out[0], lse, segments, scores)
+    return *(grad.to(q.dtype)[None] for grad in grads), None
+
+
+FLASH3_OF_2_8 = SimpleNamespace(_flash_attn_forward=_flash3_forward_2_8, _flash_attn_backward=_flash3_backward_2_8)
 PACKAGES = {
     "flash_attn.flash_attn_interface": SimpleNamespace(
         _flash_attn_varlen_forward=_flash2_forward, _flash_attn_varlen_backward=_flash2_backward
     ),
+    "flash_attn_interface": SimpleNamespace(_flash_attn_forward=_flash3_forward, _flash_attn_backward=_flash3_backward),
     "flash_attn.cute.interface": SimpleNamespace(_flash_attn_fwd=_flash4_forward, _flash_attn_bwd=_flash4_backward),
 }
 OPERATORS = {
     "_flash_attention_forward": _aten_forward,
     "_flash_attention_backward": _aten_backward,
+    "_scaled_dot_product_cudnn_attention": _cudnn_forward,
+    "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
+    "_efficient_attention_forward": _efficient_forward,
+    "_efficient_attention_backward": _efficient_backward,
 }
 
 
@@ -106,6 +198,8 @@ def cuda_stand_ins(monkeypatch, capability=(9, 0)):
     for name, package in PACKAGES.items():
         monkeypatch.setitem(sys.modules, name, package)
     monkeypatch.setattr(flash, "capability", lambda device: capability)
+    monkeypatch.setattr(cudnn, "cudnn_version", lambda: 91900)
+    CALLS.clear()
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
         patch.object(torch.cuda, "default_generators", {None: GENERATOR}),

@@ -15,7 +15,7 @@ import torch
 
 from sp_train.kernels import select
 from sp_train.kernels.ascend import Ascend, Limits
-from sp_train.kernels.check import check_once
+from sp_train.kernels.check import first_use_problem
 from tests.support.npu_operators import Operators
 
 VERSION = "2.14.0"
@@ -108,4 +108,4 @@ def emulated_npu(limits=None, float64=False):
             yield operators
     finally:
         _running.pop()
-        check_once.cache_clear()
+        first_use_problem.cache_clear()

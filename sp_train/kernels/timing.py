@@ -1,0 +1,93 @@
+"""Times kernels on the user's own device, once: the figures are kept on disk, and shared by the ranks of a job."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+import torch.distributed as dist
+
+from sp_train.kernels.check import CallKind
+from sp_train.kernels.contract import Kernel
+from sp_train.layout.segments import Segments
+
+TOKENS = {"cpu": 256}  # on other devices:
+ACCELERATOR_TOKENS = 16384  # enough to fill a large GPU, in under a gigabyte
+REPEATS = 3
+PACKAGES = "sp_train", "torch", "flash-attn", "flash-attn-3", "flash-attn-4"
+
+Timings = dict[str, float]  # seconds, by kernel
+
+
+def measure(kernel: Kernel, kind: CallKind) -> float:
+    """Seconds for forward and backward: the geometric mean of one long document and of 16 short ones.
+
+    For decoding, seconds for the forward of one query on as many keys.
+    """
+    tokens, scores = TOKENS.get(kind.device.type, ACCELERATOR_TOKENS), kind.scores()
+    generator = torch.Generator(kind.device).manual_seed(0)
+    dout, q, k, v = (
+        torch.randn(tokens, heads, dim, generator=generator, dtype=kind.dtype, device=kind.device)
+        for heads, dim in [(8, kind.value_dim), (8, kind.dim), (2, kind.dim), (2, kind.value_dim)]
+    )
+    if kind.decoding:
+        last = Segments((0, 1), (0, tokens), None, 0)
+        return _best_time(lambda: kernel.forward(q[:1], k, v, last, scores), kind.device)
+
+    def seconds(documents: int) -> float:
+        borders = tuple(range(0, tokens + 1, tokens // documents))
+        segments = Segments(borders, borders, None, 0)
+
+        def step() -> None:
+            out, lse = kernel.forward(q, k, v, segments, scores)
+            kernel.backward(dout, q, k, v, out.to(q.dtype), lse, segments, scores)
+
+        return _best_time(step, kind.device)
+
+    return geometric_mean([seconds(1), seconds(16)])
+
+
+def remembered(kernels: Sequence[Kernel], kind: CallKind, time_them: Callable[[], Timings]) -> Timings:
+    """The timings on disk, or else new ones. Those of the first rank to have any hold for the job, with no waiting."""
+    key = _fingerprint(kernels, kind)
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sp_train", "kernels", f"{key}.json")
+    try:
+        stored = json.loads(path.read_text())
+    except (OSError, ValueError):  # none yet, or another rank is writing it
+        stored = None
+    timings = stored or time_them()
+    if timings and dist.is_initialized():
+        assert dist.group.WORLD is not None
+        store = dist.group.WORLD.get_group_store()
+        timings = json.loads(store.compare_set(f"sp_train/kernels/{key}", "", json.dumps(timings)))
+    if timings != stored:
+        with suppress(OSError):  # a read-only home only costs the timing again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(timings))
+    return timings
+
+
+def _best_time(run: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(1 + REPEATS):
+        torch.get_device_module(device).synchronize(device)
+        start = time.perf_counter()
+        run()
+        torch.get_device_module(device).synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times[1:])  # the first call plans or compiles
+
+
+def _fingerprint(kernels: Sequence[Kernel], kind: CallKind) -> str:
+    """Of all that the timings depend on. A device counts by its model, so that like ranks share them."""
+    device = kind.device
+    model = "cpu" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+    versions = [found.version for package in PACKAGES for found in metadata.distributions(name=package)]
+    facts = model, kind[1:], [kernel.name for kernel in kernels], versions
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
