@@ -38,12 +38,14 @@ def packed_batches(tokens, device):
 
 def forward_step(config, batches, model):
     batch = split_batch(next(batches), config)
+    for_experts = {"padding_mask": batch["padding_mask"]} if "padding_mask" in batch else {}
     losses = model(
         batch["tokens"],
         batch["position_ids"],
         batch["attention_mask"],
         labels=batch["labels"],
         packed_seq_params=batch["packed_seq_params"],
+        **for_experts,
     )
     return losses, partial(token_loss, loss_mask=batch["loss_mask"], config=config)
 

@@ -1,118 +1,48 @@
-"""What test_megatron.py runs on each rank, once a version of Megatron has been made importable there."""
+"""What test_megatron.py runs on each rank, once a version of Megatron has been made importable there.
 
-from dataclasses import fields
-from functools import partial
-from itertools import pairwise
+A check returns a reason if this version lacks what it is about.
+"""
+
+import inspect
+import re
+from dataclasses import make_dataclass
 from pathlib import Path
 from unittest.mock import patch
 
+import megatron.core
 import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.utils import get_batch_on_this_cp_rank
 
 from recipes import megatron_gpt as recipe
 from sp_train import BatchMismatchError, SequenceParallelError
 from sp_train.megatron import core_attention, parallelize_spec, split_batch, token_loss
+from sp_train.megatron.config import APPLIED, HARMLESS, OF_ATTENTION
+from tests.megatron.models import (
+    DOCUMENTS,
+    HAS_SINKS,
+    SAMPLES,
+    SETTINGS,
+    TOKENS,
+    assert_exact,
+    configure,
+    hidden_keys,
+    initialize,
+    matches_stock,
+    ours,
+    samples,
+    stock,
+)
 from tests.support.traffic import count_traffic
-
-TOKENS, DOCUMENTS, SAMPLES = 27, (0, 11, 12, 27), 4  # no length is a multiple of anything that Megatron needs
-HAS_SINKS = "softmax_type" in {field.name for field in fields(TransformerConfig)}
-
-
-def configure(tp, cp, **options):
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(tp, context_parallel_size=cp)
-    defaults = {
-        "num_layers": 2,
-        "hidden_size": 32,
-        "num_attention_heads": 4,
-        "num_query_groups": 2,
-        "init_method_std": 0.3,  # so that attention is far from uniform
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
-        "use_cpu_initialization": True,
-        "calculate_per_token_loss": True,
-        "finalize_model_grads_func": finalize_model_grads,
-        "hierarchical_context_parallel_sizes": [2, 2] if cp == 4 else None,
-    }
-    return TransformerConfig(tensor_model_parallel_size=tp, context_parallel_size=cp, **defaults | options)
-
-
-def build(config, spec):
-    torch.manual_seed(0)
-    return GPTModel(config, spec, recipe.VOCABULARY, 64, position_embedding_type="rope")
-
-
-def samples():
-    """Labels are spread unevenly, so that any average but the per-token one shows."""
-    generator = torch.Generator().manual_seed(1)
-    tokens, labels = torch.randint(recipe.VOCABULARY, (2, SAMPLES, TOKENS), generator=generator)
-    loss_mask = (torch.arange(TOKENS) >= 6 * torch.arange(SAMPLES)[:, None]).float()
-    return {"tokens": tokens, "labels": labels, "loss_mask": loss_mask}
-
-
-def hidden_keys(tokens, window=None):
-    behind = torch.arange(tokens)[:, None] - torch.arange(tokens)
-    return ((behind < 0) | (behind > (window[0] if window else tokens)))[None, None]
-
-
-def stock(tp, documents, **options):
-    """Stock attention on each document alone, under plain autograd: no context parallelism, DDP or schedule."""
-    window = None if HAS_SINKS else options.pop("window_size", None)  # older stock attention needs it as a mask
-    options = {name: value for name, value in options.items() if not name.startswith(("cp_", "recompute_"))}
-    model, batch, total = build(configure(tp, 1, **options), get_gpt_layer_local_spec()), samples(), 0
-    assert isinstance(model.decoder.layers[0].self_attention.core_attention, DotProductAttention)
-    for start, end in pairwise(documents):
-        tokens, labels, loss_mask = (x[:, start:end].contiguous() for x in batch.values())
-        positions = torch.arange(end - start).expand_as(tokens)
-        total += (model(tokens, positions, hidden_keys(end - start, window), labels=labels) * loss_mask).sum()
-    loss = total / batch["loss_mask"].sum()
-    loss.backward()
-    return loss.detach(), {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-def ours(tp, cp, extra, **options):
-    """One step of Megatron's DDP and schedule over the same samples."""
-    config = configure(tp, cp, **options)
-    gpt = build(config, parallelize_spec(get_gpt_layer_local_spec()))
-    model, rows = DistributedDataParallel(config, DistributedDataParallelConfig(), gpt), 2 - ("cu_seqlens" in extra)
-    groups, index = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
-    starts = range(index * rows, SAMPLES, groups * rows)
-    reports = get_forward_backward_func()(
-        forward_step_func=partial(recipe.forward_step, config),
-        data_iterator=({name: x[at : at + rows] for name, x in samples().items()} | extra for at in starts),
-        model=model,
-        num_microbatches=len(starts),
-        seq_length=TOKENS,
-        micro_batch_size=rows,
-    )
-    totals = sum(report["lm loss"] for report in reports)
-    dist.all_reduce(totals, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
-    return totals[0] / totals[1], {name: parameter.main_grad for name, parameter in gpt.named_parameters()}
-
-
-def assert_exact(result, expected):
-    (loss, grads), (expected_loss, expected_grads) = result, expected
-    torch.testing.assert_close(loss, expected_loss, rtol=1e-5, atol=0)
-    assert grads.keys() == expected_grads.keys()
-    whole = torch.cat([grad.flatten() for grad in expected_grads.values()]).norm()
-    for name, grad in expected_grads.items():
-        assert (grads[name] - grad).norm() <= 1e-5 * grad.norm() + 1e-7 * whole, name
-
-
-def matches_stock(tp, cp, packed, **options):
-    extra = {"cu_seqlens": torch.tensor(DOCUMENTS)} if packed else {}
-    assert_exact(ours(tp, cp, extra, **options), stock(tp, DOCUMENTS if packed else (0, TOKENS), **options))
 
 
 def sinks_and_alternating_windows_match_stock():
@@ -122,6 +52,7 @@ def sinks_and_alternating_windows_match_stock():
     matches_stock(2, 2, True, softmax_type="learnable", window_size=(4, 0), window_attn_skip_freq=2)
     matches_stock(1, 2, False, softmax_type="off-by-one", window_size=(4, 0), window_attn_skip_freq=[0, 1])
     saved = attention(configure(2, 2, softmax_type="learnable")).sharded_state_dict()["softmax_offset"]
+    assert saved.data.tensor_model_parallel  # so that gradient clipping counts every rank's
     assert (saved.global_shape, saved.global_offset) == ((4,), (2 * parallel_state.get_tensor_model_parallel_rank(),))
 
 
@@ -130,6 +61,60 @@ def a_mask_of_documents_matches_stock():
     document = torch.bucketize(torch.arange(TOKENS), torch.tensor(DOCUMENTS), right=True)
     mask = hidden_keys(TOKENS) | (document[:, None] != document)
     assert_exact(ours(2, 2, {"attention_mask": mask}, cp_comm_type="a2a"), stock(2, DOCUMENTS))
+
+
+def pipeline_stages_match_stock():
+    stages = {"pipeline_model_parallel_size": 2, "pipeline_dtype": torch.float32}
+    for packed in (False, True):
+        matches_stock(1, 2, packed, **stages, variable_seq_lengths=True, moe_token_dispatcher_type="alltoall")
+    config = configure(1, 2, **stages)
+    assert split_batch({"tokens": torch.ones(2, 28)}, config)["tokens"].shape == (
+        2,
+        28 // 2,
+    )  # as the next stage expects
+    with pytest.raises(SequenceParallelError, match=r"pads 27 tokens to 28.* variable_seq_lengths=True"):
+        split_batch(samples(), config)
+
+
+def soft_capping_matches_stock():
+    if "attn_logit_softcapping" not in SETTINGS:
+        return "it has no soft-capping"
+    matches_stock(1, 4, True, attn_logit_softcapping=1.5)
+    matches_stock(2, 2, False, attn_logit_softcapping=1.5, apply_query_key_layer_scaling=True, cp_comm_type="a2a")
+
+
+LATENT = {"multi_latent_attention": True, "num_query_groups": 4, "q_lora_rank": 16, "kv_lora_rank": 12}
+LATENT |= {"qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 8, "kv_channels": 8, "add_bias_linear": False}
+EXPERTS = {"num_moe_experts": 4, "moe_token_dispatcher_type": "alltoall", "add_bias_linear": False}
+
+
+def latent_attention_matches_stock():
+    matches_stock(1, 4, False, **LATENT, cp_comm_type="a2a")
+    if megatron.core.__version__.startswith("0.12"):
+        with pytest.raises(SequenceParallelError, match="latent attention"):
+            split_batch({"tokens": torch.ones(1, TOKENS), "cu_seqlens": DOCUMENTS}, configure(1, 2, **LATENT))
+    else:
+        matches_stock(1, 2, True, **LATENT, rope_type="rope")
+
+
+def experts_match_stock():
+    stages = {"pipeline_model_parallel_size": 2, "pipeline_dtype": torch.float32, "variable_seq_lengths": True}
+    matches_stock(1, 2, True, **EXPERTS, **stages, expert_model_parallel_size=2)
+
+    gathering = EXPERTS | {"moe_token_dispatcher_type": "allgather", "expert_model_parallel_size": 4}
+    packed = {"tokens": torch.ones(1, TOKENS), "cu_seqlens": DOCUMENTS}
+    for options, message in (EXPERTS | {"moe_expert_capacity_factor": 1.0}, "capacity"), (gathering, "alltoall"):
+        with pytest.raises(SequenceParallelError, match=message):
+            split_batch(packed, configure(1, 2, **options))
+
+    balanced = EXPERTS | {"moe_aux_loss_coeff": 1.0}
+    if "padding_mask" in inspect.signature(GPTModel.forward).parameters:  # then padding is no part of the balance
+        assert_exact(
+            ours(1, 2, {}, rows=1, **balanced), ours(1, 1, {}, rows=1, attention=lambda spec: spec, **balanced)
+        )
+    else:
+        with pytest.raises(SequenceParallelError, match="balance the experts over the padding"):
+            split_batch(packed, configure(1, 2, **balanced))
 
 
 def recomputation_repeats_dropout():
@@ -145,10 +130,9 @@ def the_example_in_the_docs_matches_stock():
     kept = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "init_method_std")
     kept += ("hidden_dropout", "attention_dropout", "use_cpu_initialization")
     names = {"architecture": {name: getattr(plain, name) for name in kept}, "vocabulary": recipe.VOCABULARY}
-    names |= globals() | {"tokens": 64}
-    torch.manual_seed(0)
+    names |= vars(recipe) | {"tokens": 64}
     exec(page.split("```python\n")[1].partition("```")[0], names)
-    losses, reduce = names["forward_step"](iter([samples()]), names["model"])
+    losses, reduce = names["forward_step"](iter([samples()]), initialize(names["model"]))
     totals = reduce(losses)[2]["lm loss"].clone()
     dist.all_reduce(totals)
     torch.testing.assert_close(totals[0] / totals[1], wanted, rtol=1e-5, atol=0)
@@ -186,7 +170,9 @@ def batches_split_as_megatron_splits_them():
     batch |= {"position_ids": torch.arange(24).expand(SAMPLES, -1), "attention_mask": hidden_keys(24)}
     local = split_batch(batch | {"source": "web"}, config)
     assert (local.pop("source"), local.pop("packed_seq_params")) == ("web", None)
-    torch.testing.assert_close(local, get_batch_on_this_cp_rank(dict(batch)))
+    newer = {"dynamic_cp": False, "cp_group": parallel_state.get_context_parallel_group()}
+    keywords = newer if "dynamic_cp" in inspect.signature(get_batch_on_this_cp_rank).parameters else {}
+    torch.testing.assert_close(local, get_batch_on_this_cp_rank(dict(batch), **keywords))
 
     config = configure(2, 2, sequence_parallel=True)
     local = split_batch(
@@ -208,6 +194,8 @@ def wrong_settings_are_refused():
         *[core_attention.CoreAttention] * 2,
     ]
 
+    sparse = get_gpt_layer_local_spec()
+    sparse.submodules.self_attention.submodules.core_attention = ModuleSpec(torch.nn.Identity)
     holes = torch.zeros(1, 1, 6, 12, dtype=torch.bool)
     config = configure(1, 2)
     holes[..., 4] = parallel_state.get_context_parallel_rank() == 1
@@ -216,6 +204,7 @@ def wrong_settings_are_refused():
         (lambda: token_loss(ones, ones, configure(1, 2, finalize_model_grads_func=None)), "finalize_model_grads"),
         (lambda: token_loss(ones, ones.T, config), "loss_mask must be"),
         (lambda: parallelize_spec(spec.submodules.mlp), "no core_attention"),
+        (lambda: parallelize_spec(sparse), "core_attention is torch.nn.modules.linear.Identity"),
         (lambda: parallelize_spec(spec, kernel="flahs2"), "Did you mean 'flash2'"),
         (lambda: attention(config, cp_comm_type="allgather"), "Did you mean 'all_gather'"),
         (lambda: attention(config, cp_comm_type="a2a+p2p"), "hierarchical_context_parallel_sizes"),
@@ -233,6 +222,38 @@ def wrong_settings_are_refused():
     if not HAS_SINKS:
         with pytest.raises(SequenceParallelError, match="mtp_num_layers"):
             attention(configure(1, 2, mtp_num_layers=1))
+
+
+def attention_settings_are_applied_harmless_or_refused():
+    config = configure(1, 2)
+    for name in SETTINGS & {"qk_clip", "log_max_attention_logit", "fp8_dot_product_attention", "attention_cp_layout"}:
+        with (
+            patch.object(config, name, "on"),
+            pytest.raises(SequenceParallelError, match=f"{name}='on' is an attention"),
+        ):
+            attention(config)
+    future = make_dataclass("Future", [("attn_temperature", float, 1.0)], bases=(TransformerConfig,))
+    shape = {"num_layers": 1, "hidden_size": 32, "num_attention_heads": 4, "context_parallel_size": 2}
+    attention(future(**shape))
+    with pytest.raises(SequenceParallelError, match=r"attn_temperature=2.0 .* Leave it at 1.0"):
+        attention(future(**shape, attn_temperature=2.0))
+
+    # Whatever Megatron's own two attentions read is in a list, or has a name that gets it refused.
+    extension = (Path(megatron.core.__file__).parent / "extensions/transformer_engine.py").read_text()
+    sources = (
+        inspect.getsource(DotProductAttention) + re.search(r"(?s)class TEDotProductAttention.*?\n\n\n", extension)[0]
+    )
+    read = set(re.findall(r"config\.(\w+)", sources)) & SETTINGS
+    shown_by_the_tensors = {"apply_rope_fusion", "bf16", "fp16", "kv_channels", "num_query_groups", "sequence_parallel"}
+    applied = {
+        "deterministic_mode",
+        "init_method",
+        "params_dtype",
+        "perform_initialization",
+        "tensor_model_parallel_size",
+    }
+    assert {name for name in read if not OF_ATTENTION.match(name)} <= shown_by_the_tensors | applied
+    assert "attention_dropout" in read and all(map(OF_ATTENTION.match, APPLIED | HARMLESS))
 
 
 def the_recipe_learns_the_same_at_any_context_size():

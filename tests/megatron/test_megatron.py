@@ -1,25 +1,28 @@
 """The real megatron-core on four CPU ranks: context parallelism gives what stock attention gives without it."""
 
 import importlib
+import os
+import subprocess
 import sys
 from functools import partial
 
 import pytest
 
-from tests.support.megatron import install, use_on_cpu
+from tests.support.megatron import ROOT, install, python_3_12, use_on_cpu
 from tests.support.ranks import Ranks
 
 pytestmark = pytest.mark.megatron
-OLDEST, NEWEST = "0.12.1", "0.16.1"  # the one that Ascend's MindSpeed pairs with, and the last for Python 3.11
+OLDEST, LAST_FOR_3_11, NEWEST = "0.12.1", "0.16.1", "0.21.0"  # Ascend's MindSpeed pairs with the oldest
+HAS_3_12 = sys.version_info >= (3, 12)
 
 
 def _on_ranks(path, name, *args, **kwargs):
     if str(path) not in sys.path:
         use_on_cpu(path)
-    getattr(importlib.import_module("tests.megatron.checks"), name)(*args, **kwargs)
+    return getattr(importlib.import_module("tests.megatron.checks"), name)(*args, **kwargs)
 
 
-@pytest.fixture(scope="module", params=[OLDEST, NEWEST])
+@pytest.fixture(scope="module", params=[OLDEST, NEWEST if HAS_3_12 else LAST_FOR_3_11])
 def run(request):
     """`run(name, ...)` calls a function of checks.py on ranks that have this version."""
     pool = Ranks()
@@ -52,9 +55,26 @@ def test_loss_and_gradients_match_stock_attention(run, tp, cp, packed, options):
         "comm_types_pick_their_strategy",
         "batches_split_as_megatron_splits_them",
         "the_example_in_the_docs_matches_stock",
+        "pipeline_stages_match_stock",
+        "soft_capping_matches_stock",
+        "latent_attention_matches_stock",
+        "experts_match_stock",
         "wrong_settings_are_refused",
+        "attention_settings_are_applied_harmless_or_refused",
         "the_recipe_learns_the_same_at_any_context_size",
     ],
 )
 def test_that(run, check):
-    run(check)
+    if reason := run(check)[0]:
+        pytest.skip(reason)
+
+
+@pytest.mark.skipif(HAS_3_12, reason="the tests above have run it")
+def test_the_newest_release_on_python_3_12():
+    if (python := python_3_12()) is None:
+        pytest.skip(f"megatron-core {NEWEST} needs Python 3.12, and this machine has neither python3.12 nor micromamba")
+    pytest_there = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--confcutdir", "tests/megatron"]
+    pytest_there += [__file__, "-m", "megatron", "-k", NEWEST]
+    preload = {"SP_TRAIN_TEST_PRELOAD": "torch._dynamo,torch.distributed.fsdp,torch.distributed.checkpoint,sp_train"}
+    done = subprocess.run(pytest_there, cwd=ROOT, env=os.environ | preload, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
