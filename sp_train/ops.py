@@ -2,20 +2,22 @@
 
 Every backward is its forward's adjoint, but for `slice_with_whole_gradient`. Shards are contiguous and in rank order.
 Unless `lengths` says otherwise, a dimension is cut as by `tensor_split`: the first ranks get one more.
+`lengths` is a count of tokens for each rank. `group` is a process group, by default the one that `enable` built.
 """
 
-import zlib
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sp_train.comm.collectives import all_gather, all_to_all, gather_integers
-from sp_train.comm.groups import Group, resolve_group
-from sp_train.operator.arguments import ArgumentError, is_count, require
+from sp_train.arguments import is_count, require
+from sp_train.comm.agreement import Entries, gather_sizes
+from sp_train.comm.collectives import all_gather
+from sp_train.comm.groups import Group, rank_and_size, resolve_group
+from sp_train.comm.heads import Splits, heads_to_tokens, tokens_to_heads
 
 __all__ = [
     "gather_heads_scatter_sequence",
@@ -33,10 +35,13 @@ Lengths = Sequence[int] | None
 
 
 def slice_sequence(x: Tensor, dim: int = 1, *, lengths: Lengths = None, group: Ranks = None) -> Tensor:
-    """This rank's shard of a tensor that every rank holds. Its gradient is zero outside the shard."""
-    ranks, dim = resolve_group(group), _dim("dim", dim, x)
-    sizes = _cuts("lengths", lengths, x.shape[dim], ranks)
-    return x if ranks.size == 1 else x.narrow(dim, sum(sizes[: ranks.rank]), sizes[ranks.rank])
+    """This rank's shard of a tensor that every rank holds: `[..., tokens, ...]` -> `[..., local tokens, ...]` at `dim`.
+
+    Its gradient is zero outside the shard. It does not communicate.
+    """
+    (rank, size), dim = rank_and_size(group), _dim("dim", dim, x)
+    sizes = _split_sizes("lengths", lengths, x.shape[dim], size)
+    return x if size == 1 else x.narrow(dim, sum(sizes[:rank]), sizes[rank])
 
 
 def slice_with_whole_gradient(
@@ -44,12 +49,15 @@ def slice_with_whole_gradient(
 ) -> Tensor:
     """As `slice_sequence`, but backward gathers the shards' gradients on every rank, times `grad_scale`."""
     ranks, dim = resolve_group(group), _dim("dim", dim, x)
-    sizes = _cuts("lengths", lengths, x.shape[dim], ranks)
+    sizes = _split_sizes("lengths", lengths, x.shape[dim], ranks.size)
     return x if ranks.size == 1 and grad_scale == 1 else _WholeGradient.apply(x, dim, sizes, grad_scale, ranks)
 
 
 def gather_sequence(x: Tensor, dim: int = 1, *, lengths: Lengths = None, group: Ranks = None) -> Tensor:
-    """All ranks' shards, end to end. Each rank's `lengths` save the small collective that finds them."""
+    """All ranks' shards, end to end: `[..., local tokens, ...]` -> `[..., tokens, ...]` at `dim`.
+
+    Passing `lengths` saves the small collective that finds them.
+    """
     ranks = resolve_group(group)
     sizes = _held("lengths", lengths, x, "dim", dim, ranks)
     return x if ranks.size == 1 else all_gather(x.movedim(dim, 0), sizes, ranks).movedim(0, dim)
@@ -58,11 +66,14 @@ def gather_sequence(x: Tensor, dim: int = 1, *, lengths: Lengths = None, group: 
 def gather_sequence_scatter_heads(
     x: Tensor, seq_dim: int = 1, head_dim: int = 2, *, lengths: Lengths = None, group: Ranks = None
 ) -> Tensor:
-    """`[batch, local tokens, heads, dim]` -> `[batch, tokens, local heads, dim]`, for any number of heads."""
+    """`[batch, local tokens, heads, dim]` -> `[batch, tokens, local heads, dim]`, for any number of heads.
+
+    `seq_dim` and `head_dim` say where the tokens and the heads are. `lengths` saves the collective that finds them.
+    """
     ranks = resolve_group(group)
     tokens = _held("lengths", lengths, x, "seq_dim", seq_dim, ranks)
-    heads = _cuts("heads", None, x.shape[_dim("head_dim", head_dim, x)], ranks)
-    return _trade(x, head_dim, heads, seq_dim, tokens, ranks)
+    heads = _split_sizes("heads", None, x.shape[_dim("head_dim", head_dim, x)], ranks.size)
+    return _exchange(tokens_to_heads, x, (seq_dim, head_dim), tokens, heads, ranks)
 
 
 def gather_heads_scatter_sequence(
@@ -74,30 +85,32 @@ def gather_heads_scatter_sequence(
     heads: int | None = None,
     group: Ranks = None,
 ) -> Tensor:
-    """The inverse of `gather_sequence_scatter_heads`. The number of all `heads` saves the collective that finds it."""
+    """`[batch, tokens, local heads, dim]` -> `[batch, local tokens, heads, dim]`, undoing the function above.
+
+    `lengths` says how the tokens are cut. The number of all `heads` saves the collective that finds it.
+    """
     ranks = resolve_group(group)
     require(heads is None or is_count(heads), "heads", heads, "the number of heads on all ranks together")
-    shares = _held(
-        "heads", None if heads is None else _cuts("heads", None, heads, ranks), x, "head_dim", head_dim, ranks
-    )
-    tokens = _cuts("lengths", lengths, x.shape[_dim("seq_dim", seq_dim, x)], ranks)
-    return _trade(x, seq_dim, tokens, head_dim, shares, ranks)
+    promised = None if heads is None else _split_sizes("heads", None, heads, ranks.size)
+    shares = _held("heads", promised, x, "head_dim", head_dim, ranks)
+    tokens = _split_sizes("lengths", lengths, x.shape[_dim("seq_dim", seq_dim, x)], ranks.size)
+    return _exchange(heads_to_tokens, x, (seq_dim, head_dim), tokens, shares, ranks)
 
 
 def pad(
     x: Tensor, dim: int = 1, *, value: float = 0, multiple: int | None = None, group: Ranks = None
 ) -> tuple[Tensor, int]:
-    """`x` padded at its end to a `multiple` (by default of the group's size), and how much was added."""
-    dim, multiple = _dim("dim", dim, x), resolve_group(group).size if multiple is None else multiple
+    """`x` padded with `value` at the end of `dim` to a `multiple` (by default the group's size), and by how much."""
+    dim, multiple = _dim("dim", dim, x), rank_and_size(group)[1] if multiple is None else multiple
     require(is_count(multiple) and multiple > 0, "multiple", multiple, "a whole number above 0")
     padding = -x.shape[dim] % multiple
-    return torch.nn.functional.pad(
-        x, (0, 0) * (x.ndim - 1 - dim) + (0, padding), value=value
-    ) if padding else x, padding
+    if not padding:
+        return x, 0
+    return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, padding), value=value), padding
 
 
 def unpad(x: Tensor, padding: int, dim: int = 1) -> Tensor:
-    """`x` without its last `padding` entries."""
+    """`x` without its last `padding` entries along `dim`."""
     length = x.shape[_dim("dim", dim, x)]
     require(is_count(padding) and padding <= length, "padding", padding, f"a whole number from 0 to {length}")
     return x.narrow(dim, 0, length - padding) if padding else x
@@ -122,18 +135,21 @@ class _WholeGradient(torch.autograd.Function):
         return gather_sequence(grad * scale, dim, lengths=lengths, group=group), None, None, None, None
 
 
-def _trade(x: Tensor, scatter: int, cuts: list[int], gather: int, sizes: list[int], group: Group) -> Tensor:
-    """Cuts one dimension into `cuts` and joins the ranks' `sizes` of another, in one all-to-all."""
-    require(scatter % x.ndim != gather % x.ndim, "head_dim", gather, "another dimension than seq_dim")
+def _exchange(
+    direction: Callable[..., list[Tensor]],
+    x: Tensor,
+    dims: tuple[int, int],
+    tokens: list[int],
+    heads: list[int],
+    group: Group,
+) -> Tensor:
+    """One all-to-all. `dims` are those of the tokens and the heads, of which each rank has `tokens` or `heads`."""
+    require(dims[0] % x.ndim != dims[1] % x.ndim, "head_dim", dims[1], "another dimension than seq_dim")
     if group.size == 1:
         return x
-    pieces = x.split(cuts, scatter)
-    shapes = [list(pieces[group.rank].shape) for _ in sizes]
-    for shape, size in zip(shapes, sizes, strict=True):
-        shape[gather] = size
-    send, receive = [piece.numel() for piece in pieces], [prod(shape) for shape in shapes]
-    flat = all_to_all(torch.cat([piece.flatten() for piece in pieces]), send, receive, group)
-    return torch.cat([piece.view(shape) for piece, shape in zip(flat.split(receive), shapes, strict=True)], gather)
+    splits = Splits(tokens, [range(*ends) for ends in pairwise(accumulate(heads, initial=0))])
+    (result,) = direction([(x.movedim(dims, (0, 1)), splits)], group)
+    return result.movedim((0, 1), dims).contiguous()
 
 
 def _dim(name: str, dim: int, x: Tensor) -> int:
@@ -142,11 +158,11 @@ def _dim(name: str, dim: int, x: Tensor) -> int:
     return dim % x.ndim
 
 
-def _cuts(name: str, lengths: Lengths, total: int, group: Group) -> list[int]:
+def _split_sizes(name: str, lengths: Lengths, total: int, size: int) -> list[int]:
     if lengths is None:
-        return [total // group.size + (rank < total % group.size) for rank in range(group.size)]
-    fits = len(lengths) == group.size and all(map(is_count, lengths)) and sum(lengths) == total
-    require(fits, name, lengths, f"{group.size} counts, one for each rank, that add up to {total}")
+        return [total // size + (rank < total % size) for rank in range(size)]
+    fits = len(lengths) == size and all(map(is_count, lengths)) and sum(lengths) == total
+    require(fits, name, lengths, f"{size} counts, one for each rank, that add up to {total}")
     return list(lengths)
 
 
@@ -157,13 +173,9 @@ def _held(name: str, sizes: Lengths, x: Tensor, dim_name: str, dim: int, group: 
         fits = len(sizes) == group.size and all(map(is_count, sizes)) and sizes[group.rank] == mine
         require(fits, name, sizes, f"{group.size} counts that give rank {group.rank} the {mine} that it holds")
         return list(sizes)
-    shape = list(x.shape)
-    mine = shape.pop(dim) if -x.ndim <= dim < x.ndim else -1  # raised below, once the others have been told
-    everyone = gather_integers([mine, zlib.crc32(repr((shape, x.dtype)).encode())], group)
-    _dim(dim_name, dim, x)
-    if any(digest != everyone[0][1] or size < 0 for size, digest in everyone):
-        raise ArgumentError(
-            f"x must have the same dtype and shape on every rank, but for {dim_name}={dim}. "
-            f"Rank {group.rank} has {x.dtype} {list(x.shape)}."
-        )
-    return [size for size, _ in everyone]
+
+    def describe() -> tuple[list[int], Entries]:
+        index, shape = _dim(dim_name, dim, x), list(x.shape)
+        return [shape.pop(index)], {"the dtype of x": x.dtype, f"the shape of x apart from {dim_name}": shape}
+
+    return [size for (size,) in gather_sizes(describe, 1, group)]

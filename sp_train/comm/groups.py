@@ -27,15 +27,18 @@ class Group:
 
     @classmethod
     def of(cls, handle: dist.ProcessGroup) -> "Group":
-        """Wraps a process group that someone else has made. It is taken to lie in one node."""
-        return cls(handle, dist.get_rank(handle), (0,) * dist.get_world_size(handle))
+        """Wraps a process group that someone else has made. The first time, its ranks tell each other their nodes."""
+        if handle not in _nodes:
+            _nodes[handle] = tuple(node_of_each_rank(handle))
+        return cls(handle, dist.get_rank(handle), _nodes[handle])
 
     def __deepcopy__(self, memo: dict) -> "Group":
         return self  # a copy of a model talks to the same ranks
 
 
-# Communicators are dear, so each size is built once for as long as the default process group lives.
+# Communicators are expensive, so each size is built once for as long as the default process group lives.
 _built: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, float], Group]] = WeakKeyDictionary()
+_nodes: WeakKeyDictionary[dist.ProcessGroup, tuple[int, ...]] = WeakKeyDictionary()
 _current: Group | None = None
 
 
@@ -48,7 +51,7 @@ def build_group(size: int, timeout: float) -> Group:
         handle, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout))
         columns = [list(range(first, dist.get_world_size(), size)) for first in range(size)]
         across, _ = dist.new_subgroups_by_enumeration(columns, timeout=timedelta(seconds=timeout))
-        nodes = tuple(node_of_each_rank()[index * size : (index + 1) * size])
+        nodes = _nodes[handle] = tuple(node_of_each_rank()[index * size : (index + 1) * size])
         built[size, timeout] = Group(handle, rank, nodes, index, dist.get_world_size() // size, across)
     return built[size, timeout]
 
@@ -70,3 +73,11 @@ def resolve_group(group: "Group | dist.ProcessGroup | None") -> Group:
     if group is None:
         return current_group()
     return group if isinstance(group, Group) else Group.of(group)
+
+
+def rank_and_size(group: "Group | dist.ProcessGroup | None") -> tuple[int, int]:
+    """Of a `group=` argument. Unlike `resolve_group`, it never communicates, so a rank may call it alone."""
+    if isinstance(group, dist.ProcessGroup):
+        return dist.get_rank(group), dist.get_world_size(group)
+    ranks = resolve_group(group)
+    return ranks.rank, ranks.size

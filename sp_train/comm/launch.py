@@ -1,6 +1,6 @@
 """How ranks find each other, under `deepspeed`, `torchrun`, bare `srun`, or as one plain process."""
 
-import hashlib
+import math
 import os
 import re
 import shutil
@@ -11,8 +11,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from sp_train.comm.device import backend_name, current_device, device_type
+from sp_train.comm.device import backend_name, device_type
+from sp_train.comm.failures import on_every_rank
 from sp_train.errors import SequenceParallelError
+
+# HCCL keeps time by itself, whatever torch is told. These are the seconds that every Ascend chip accepts.
+HCCL_TIMEOUTS = {"HCCL_EXEC_TIMEOUT": (68, 17340), "HCCL_CONNECT_TIMEOUT": (120, 7200)}
 
 
 def join(timeout: float, *, cpu: bool = False) -> None:
@@ -22,6 +26,8 @@ def join(timeout: float, *, cpu: bool = False) -> None:
     `timeout` is in seconds, and bounds the rendezvous and every later collective of the default group.
     With `cpu`, the job leaves the machine's accelerators alone.
     """
+    if not cpu:
+        _configure_backend(timeout)
     if dist.is_initialized():
         return
     if "RANK" not in os.environ:
@@ -39,17 +45,26 @@ def join(timeout: float, *, cpu: bool = False) -> None:
     )
 
 
-def node_of_each_rank() -> list[int]:
-    """For each rank of the world its node, numbered in order of first appearance. All ranks must call it."""
+def node_of_each_rank(ranks: dist.ProcessGroup | None = None) -> list[int]:
+    """The node of each of the `ranks`, by default the job's, numbered in order of appearance. All must call it."""
+    if dist.get_world_size(ranks) == 1:
+        return [0]
     # Host names alone do not tell nodes apart: containers on different nodes may share one.
     variables = ("SLURM_NODEID",) if _under_srun() else ("GROUP_RANK", "CROSS_RANK")  # torchrun's, deepspeed's
-    name = repr((socket.gethostname(), [os.environ.get(variable) for variable in variables]))
-    digest = bytearray(hashlib.blake2b(name.encode(), digest_size=8).digest())
-    mine = torch.frombuffer(digest, dtype=torch.int32).to(current_device())  # HCCL does not gather int64
-    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, mine)
-    numbers: dict[tuple[int, ...], int] = {}
-    return [numbers.setdefault(tuple(node), len(numbers)) for node in torch.stack(everyone).tolist()]
+    names = on_every_rank(lambda: (socket.gethostname(), *map(os.environ.get, variables)), ranks)
+    numbers: dict[object, int] = {}
+    return [numbers.setdefault(name, len(numbers)) for name in names]
+
+
+def _configure_backend(timeout: float) -> None:
+    """Sets what NCCL and HCCL read only from the environment, when they first connect. The user's own values stay."""
+    if device_type() == "cuda":
+        # ZeRO-3 and FSDP prefetch on one communicator while attention sends on another. Unless NCCL keeps such
+        # kernels in the order of their launch, two devices can each wait for the one that the other has not begun.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    elif device_type() == "npu":
+        for name, (least, most) in HCCL_TIMEOUTS.items():
+            os.environ.setdefault(name, str(min(max(math.ceil(timeout), least), most)))
 
 
 def _under_srun() -> bool:

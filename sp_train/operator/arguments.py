@@ -1,50 +1,77 @@
 """The arguments of one call, and the checks that a rank can make alone."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
+from pydantic import BeforeValidator, Field
 from torch import Tensor
 
-from sp_train.errors import SequenceParallelError, suggest
+from sp_train.arguments import ArgumentError, CuSeqlens, read_cu_seqlens, require
+from sp_train.errors import suggest
 from sp_train.layout.cost import STRATEGIES
+from sp_train.validation import check_fields
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-Borders = Tensor | Sequence[int]
 
 
-class ArgumentError(SequenceParallelError, ValueError):
-    """A shape, dtype or option is wrong. The message names the argument."""
+def _builtin(value: object) -> object:
+    """NumPy's numbers count as Python's, and a list as a tuple."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+_Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_builtin)]
+_Count = Annotated[int, Field(ge=0), BeforeValidator(_builtin)]
 
 
 @dataclass(frozen=True)
-class Arguments:
-    """What `attention` was given. docs/operator.md explains each."""
+class AttentionOptions:
+    """The arguments of `attention` that are not tensors."""
+
+    strategy: str
+    causal: bool
+    kv_sharded: bool
+    equal_lengths: bool
+    window: Annotated[tuple[_Count | None, _Count | None], BeforeValidator(_builtin)] | None
+    softcap: Annotated[_Number, Field(gt=0)] | None
+    scale: _Number | None
+    dropout: Annotated[_Number, Field(ge=0, lt=1)]
+    deterministic: bool
+    joint_position: Literal["front", "rear"]
+    head_degree: _Count | None
+
+
+class ShardSizes(NamedTuple):
+    """The sizes that may differ from rank to rank."""
+
+    queries: int
+    keys: int
+    mask_rows: int  # of a 4D mask
+
+
+@dataclass(frozen=True)
+class AttentionArguments:
+    """What `attention` was given."""
 
     q: Tensor
     k: Tensor
     v: Tensor
-    strategy: str
-    causal: bool
     attention_mask: Tensor | None
-    cu_seqlens: Borders | None
-    cu_seqlens_k: Borders | None
-    kv_sharded: bool
-    equal_lengths: bool
-    window: tuple[int | None, int | None] | None
-    softcap: float | None
+    cu_seqlens: CuSeqlens | None
+    cu_seqlens_k: CuSeqlens | None
     sinks: Tensor | None
     alibi_slopes: Tensor | None
-    scale: float | None
-    dropout: float
-    deterministic: bool
     joint: tuple[Tensor, Tensor, Tensor] | None
-    joint_position: str
-    head_degree: int | None
+    options: AttentionOptions
+
+    @property
+    def sizes(self) -> ShardSizes:
+        mask = self.attention_mask
+        return ShardSizes(self.q.shape[1], self.k.shape[1], mask.shape[2] if mask is not None and mask.ndim == 4 else 0)
 
     @property
     def joint_tokens(self) -> tuple[int, int]:
@@ -54,27 +81,29 @@ class Arguments:
     @property
     def needs_lengths(self) -> bool:
         """Against whole keys, a rank needs to know where its queries lie only if some score depends on that."""
-        by_position = self.window, self.cu_seqlens, self.alibi_slopes
+        options = self.options
+        by_position = options.window, self.cu_seqlens, self.alibi_slopes
         by_row = getattr(self.attention_mask, "ndim", None) == 4
-        return bool(self.kv_sharded or self.causal or by_row or any(option is not None for option in by_position))
+        return bool(options.kv_sharded or options.causal or by_row or any(x is not None for x in by_position))
 
     def common(self) -> dict[str, Any]:
         """All that has to be the same on every rank, by the name that an error gives it."""
         differentiable = self.q, self.k, self.v, self.sinks, *(self.joint or ())
         plain = "strategy causal kv_sharded window softcap scale dropout joint_position head_degree"
+        whole_keys = None if self.options.kv_sharded else self.k.shape[1]
         return {
             "the batch size, heads, width or dtype of q": (len(self.q), *self.q.shape[2:], self.q.dtype),
             "the heads or width of k and v": (*self.k.shape[2:], *self.v.shape[2:]),
-            "the length of k, which kv_sharded=False says is whole": None if self.kv_sharded else self.k.shape[1],
+            "the length of k, which kv_sharded=False says is whole": whole_keys,
             "whether q, k and v require gradients": torch.is_grad_enabled()
             and any(x is not None and x.requires_grad for x in differentiable),
             "attention_mask": None if (mask := self.attention_mask) is None else _mask_kind(mask),
-            "cu_seqlens": borders("cu_seqlens", self.cu_seqlens),
-            "cu_seqlens_k": borders("cu_seqlens_k", self.cu_seqlens_k),
+            "cu_seqlens": read_cu_seqlens("cu_seqlens", self.cu_seqlens),
+            "cu_seqlens_k": read_cu_seqlens("cu_seqlens_k", self.cu_seqlens_k),
             "sinks": self.sinks is None,
             "alibi_slopes": self.alibi_slopes is None,
             "joint": self.joint_tokens,
-            **{name: getattr(self, name) for name in plain.split()},
+            **{name: getattr(self.options, name) for name in plain.split()},
         }
 
     def check(self, size: int) -> None:
@@ -95,23 +124,13 @@ class Arguments:
                 raise ArgumentError(f"{name} requires a gradient, but attention computes none for it. Detach it.")
 
     def _check_options(self, size: int) -> None:
-        if self.strategy not in STRATEGIES:
-            raise ArgumentError(f"strategy={self.strategy!r} is unknown.{suggest(str(self.strategy), STRATEGIES)}")
-        for name in ("causal", "kv_sharded", "equal_lengths", "deterministic"):
-            require(isinstance(getattr(self, name), bool), name, getattr(self, name), "True or False")
-        require(self.joint_position in ("front", "rear"), "joint_position", self.joint_position, '"front" or "rear"')
-        require(self.scale is None or _is_number(self.scale), "scale", self.scale, "a finite number")
-        cap = self.softcap
-        require(cap is None or (_is_number(cap) and cap > 0), "softcap", cap, "a number above 0, or None")
-        require(_is_number(self.dropout) and 0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
-        if (window := self.window) is not None:
-            pair = isinstance(window, tuple | list) and len(window) == 2
-            bounds = pair and all(bound is None or is_count(bound) for bound in window)
-            require(bounds, "window", window, "(left, right), each a count of tokens or None for no bound")
-        if (degree := self.head_degree) is not None:
-            divides = is_count(degree) and degree > 0 and size % degree == 0
-            require(divides, "head_degree", degree, f"a divisor of the group's {size} ranks")
-        cu_q, cu_k = borders("cu_seqlens", self.cu_seqlens), borders("cu_seqlens_k", self.cu_seqlens_k)
+        check_fields(self.options, error=ArgumentError)
+        strategy, degree = self.options.strategy, self.options.head_degree
+        if strategy not in STRATEGIES:
+            raise ArgumentError(f"strategy={strategy!r} is unknown.{suggest(strategy, STRATEGIES)}")
+        divides = degree is None or (degree > 0 and size % degree == 0)
+        require(divides, "head_degree", degree, f"a divisor of the group's {size} ranks")
+        cu_q, cu_k = (read_cu_seqlens(name, getattr(self, name)) for name in ("cu_seqlens", "cu_seqlens_k"))
         if cu_k is not None and (cu_q is None or len(cu_q) != len(cu_k)):
             raise ArgumentError("cu_seqlens_k needs a cu_seqlens with as many entries: the samples come in pairs.")
 
@@ -150,30 +169,6 @@ class Arguments:
         require(len(mask) == batch and mask.shape[1] in widths, name, mask, wanted)
         binary = mask.dtype == torch.bool or bool(((mask == 0) | (mask == 1)).all())
         require(binary, name, mask, "true or 1 for a token and false or 0 for padding. An additive mask is 4D")
-
-
-def borders(name: str, value: Borders | None) -> tuple[int, ...] | None:
-    if value is None:
-        return None
-    entries = value.tolist() if hasattr(value, "tolist") else value
-    counts = isinstance(entries, list | tuple) and len(entries) > 1 and all(map(is_count, entries))
-    rising = counts and entries[0] == 0 and all(start <= end for start, end in pairwise(entries))
-    require(rising, name, value, "a 1D run of integers that starts at 0 and never falls")
-    return tuple(map(int, entries))
-
-
-def require(holds: bool, name: str, value: Any, wanted: str) -> None:
-    if not holds:
-        shown = f"{value.dtype} {list(value.shape)} on {value.device}" if isinstance(value, Tensor) else repr(value)
-        raise ArgumentError(f"{name} must be {wanted}. Got {shown[:200]}.")
-
-
-def is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _mask_kind(mask: Tensor) -> tuple:

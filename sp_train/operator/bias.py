@@ -3,37 +3,42 @@
 import torch
 from torch import Tensor
 
+from sp_train.batch.presharded import HeldPlan
 from sp_train.comm.groups import Group
 from sp_train.comm.transfers import start_all_to_all
-from sp_train.operator.geometry import JOINT, Geometry, Prepared
+from sp_train.operator.shards import ContiguousShards
 from sp_train.strategies.blocks import PositionBias, precise
 
 
-def alibi(slopes: Tensor, dtype: torch.dtype, geometry: Geometry, prepared: Prepared) -> PositionBias:
+def alibi(
+    slopes: Tensor, dtype: torch.dtype, q_shards: ContiguousShards, k_shards: ContiguousShards, held: HeldPlan
+) -> PositionBias:
     """`-slope * distance`, measured from the bottom-right diagonal of the query's sample."""
-    q_borders, k_borders = (torch.tensor(side.borders, device="cpu") for side in (geometry.queries, geometry.keys))
-    slopes = slopes.detach().to(precise(dtype)).expand(geometry.batch, -1)
+    cu_q, cu_k = (torch.tensor(side.cu_seqlens, device="cpu") for side in (q_shards, k_shards))
+    slopes = slopes.detach().to(precise(dtype)).expand(q_shards.batch, -1)
 
     def bias(queries: Tensor, keys: Tensor, heads: range) -> Tensor:
-        queries, keys = prepared.queries.source[queries], prepared.keys.source[keys]
-        diagonal = queries + (k_borders - q_borders)[torch.searchsorted(q_borders, queries, right=True)]
+        queries, keys = held.queries.unpadded.flat_index[queries], held.keys.unpadded.flat_index[keys]
+        diagonal = queries + (cu_k - cu_q)[torch.searchsorted(cu_q, queries, right=True)]
         distance = (diagonal.to(slopes.device)[:, None] - keys.to(slopes.device)).abs()
-        return -slopes[queries // geometry.queries.total, heads.start : heads.stop].T[:, :, None] * distance
+        return -slopes[queries // q_shards.total, heads.start : heads.stop].T[:, :, None] * distance
 
     return bias
 
 
-def dense_mask(mask: Tensor, local_rows: bool, geometry: Geometry, prepared: Prepared, group: Group) -> PositionBias:
+def dense_mask(
+    mask: Tensor, local_rows: bool, q_shards: ContiguousShards, held: HeldPlan, group: Group
+) -> PositionBias:
     """Cuts tiles from a `[batch, heads, queries, all keys]` mask. Any of the first three sizes may be 1."""
-    q_total, k_total = geometry.queries.total, geometry.keys.total
+    q_total, k_total = q_shards.total, mask.shape[3]
     if local_rows:
-        mask, row_of = _rows_of_shard(mask.detach(), geometry, prepared.plan.layout.head_degree, group)
+        mask, row_of = _rows_of_shard(mask.detach(), q_shards, held.plan.layout.head_degree, group)
     else:
         row_of = torch.arange(q_total, device="cpu") % max(mask.shape[2], 1)
-    mask = mask.detach().expand(geometry.batch, -1, -1, -1).transpose(0, 1)
+    mask = mask.detach().expand(q_shards.batch, -1, -1, -1).transpose(0, 1)
 
     def bias(queries: Tensor, keys: Tensor, heads: range) -> Tensor:
-        queries, keys = prepared.queries.source[queries][:, None], prepared.keys.source[keys]
+        queries, keys = held.queries.unpadded.flat_index[queries][:, None], held.keys.unpadded.flat_index[keys]
         of_heads = mask if len(mask) == 1 else mask[heads.start : heads.stop]
         tile = of_heads[:, queries // q_total, row_of[queries % q_total], keys % k_total]
         if not tile.is_floating_point():
@@ -44,16 +49,18 @@ def dense_mask(mask: Tensor, local_rows: bool, geometry: Geometry, prepared: Pre
     return bias
 
 
-def _rows_of_shard(mask: Tensor, geometry: Geometry, degree: int, group: Group) -> tuple[Tensor, Tensor]:
-    """Ulysses hands a rank the queries of its peers, so it needs their rows too. Returns those, and where each is."""
-    rank, tokens = geometry.rank, geometry.queries
+def _rows_of_shard(mask: Tensor, shards: ContiguousShards, degree: int, group: Group) -> tuple[Tensor, Tensor]:
+    """Ulysses hands a rank the queries of its peers, so it needs their rows too. Returns those, and each query's."""
+    first = group.rank - group.rank % degree
+    peers = range(first, first + degree)
     with torch.device("cpu"):
-        owner, column = tokens.columns(rank)
+        columns = [shards.columns(peer) for peer in peers]
+        row_of = torch.zeros(shards.total + 1, dtype=torch.int64)  # the last entry is for NOWHERE
+        rows = torch.arange(sum(map(len, columns))).split(list(map(len, columns)))
+    for index in (*range(degree), group.rank - first):  # this rank's come last, so that the joint rows are its own
+        row_of[columns[index]] = rows[index]
     if degree == 1:
-        return mask, column
-    peers = range(rank - rank % degree, rank - rank % degree + degree)
-    counts = [held + tokens.joint if peer in peers else 0 for peer, held in enumerate(tokens.held)]
-    rows = mask.movedim(2, 0).to(mask.dtype if mask.is_floating_point() else torch.int8).repeat(degree, 1, 1, 1)
-    gathered = start_all_to_all(rows, [counts[rank]] * degree, [counts[peer] for peer in peers], group, peers).wait()
-    starts = torch.tensor([0, *counts], device="cpu").cumsum(0)
-    return gathered.movedim(0, 2), starts[owner.masked_fill(owner == JOINT, rank)] + column
+        return mask, row_of
+    sent = mask.movedim(2, 0).to(mask.dtype if mask.is_floating_point() else torch.int8).repeat(degree, 1, 1, 1)
+    gathered = start_all_to_all(sent, [mask.shape[2]] * degree, list(map(len, columns)), group, peers).wait()
+    return gathered.movedim(0, 2), row_of

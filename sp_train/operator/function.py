@@ -1,21 +1,24 @@
-"""`sp_train.attention`: checks, learns the geometry, and hands the rows that take part to the strategies."""
+"""`sp_train.attention`: checks, learns the shards' lengths, and hands the rows that take part to the strategies."""
 
 from dataclasses import replace
 from functools import reduce
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sp_train.arguments import CuSeqlens
+from sp_train.batch.presharded import AttentionSetup
+from sp_train.comm.agreement import Entries, gather_sizes
 from sp_train.comm.collectives import all_gather
 from sp_train.comm.groups import Group, resolve_group
 from sp_train.kernels import Scores
-from sp_train.layout.cost import ACCELERATOR, CPU
-from sp_train.operator.arguments import ArgumentError, Arguments, Borders, borders
+from sp_train.operator.arguments import AttentionArguments, AttentionOptions, ShardSizes
 from sp_train.operator.bias import alibi, dense_mask
-from sp_train.operator.exchange import Held, exchange_lengths, gather_padding
-from sp_train.operator.geometry import Geometry, Tokens, prepare
+from sp_train.operator.masks import has_local_rows, padding_edges, with_padding, with_samples
 from sp_train.operator.scope import Scope, current_scope
+from sp_train.operator.shards import ContiguousShards, plan_shards
 from sp_train.settings import current_settings
 from sp_train.strategies.blocks import PositionBias
 from sp_train.strategies.function import attend
@@ -30,8 +33,8 @@ def attention(
     strategy: str = "auto",
     causal: bool = False,
     attention_mask: Tensor | None = None,
-    cu_seqlens: Borders | None = None,
-    cu_seqlens_k: Borders | None = None,
+    cu_seqlens: CuSeqlens | None = None,
+    cu_seqlens_k: CuSeqlens | None = None,
     kv_sharded: bool = True,
     equal_lengths: bool = False,
     window: tuple[int | None, int | None] | None = None,
@@ -42,14 +45,40 @@ def attention(
     dropout: float = 0.0,
     deterministic: bool | None = None,
     joint: tuple[Tensor, Tensor, Tensor] | None = None,
-    joint_position: str = "front",
+    joint_position: Literal["front", "rear"] = "front",
     head_degree: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """This rank's rows of attention over the whole sequence. Every rank of the group must call it.
 
-    `q`, `k` and `v` are `[batch, local_tokens, heads, dim]`: contiguous shards in rank order, of any lengths.
-    Returns `[batch, local_tokens, heads, value_dim]`, plus the `joint` rows. docs/operator.md explains the options.
+    The ranks hold contiguous shards in rank order, of any lengths. docs/operator.md has the details.
+
+    Args:
+        q: `[batch, local queries, heads, dim]`.
+        k: `[batch, local keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
+        v: `[batch, local keys, kv_heads, value_dim]`.
+        strategy: "auto", "ulysses", "allgather" or "ring".
+        causal: Hides later keys. With unequal numbers of queries and keys, it aligns bottom-right.
+        attention_mask: `[batch, local keys]`, true for a token. Or `[batch or 1, heads or 1, rows, all keys]`,
+            boolean or additive, whose rows are all queries, this rank's, or 1.
+        cu_seqlens: Cumulative lengths of the samples that are packed in a whole row, from 0 to its length.
+        cu_seqlens_k: The same for the keys, where theirs differ.
+        kv_sharded: False if every rank holds all keys and values.
+        equal_lengths: A promise that all ranks' shapes are equal, which saves the exchange of lengths.
+        window: `(left, right)` keys that a query sees, inclusive. None on a side is unbounded.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: `[heads]`, one more logit in each softmax.
+        alibi_slopes: `[heads]` or `[batch, heads]`. Adds `-slope * distance` to the scores.
+        scale: Multiplies the scores. By default `dim ** -0.5`.
+        dropout: The rate, on the probabilities.
+        deterministic: Asks the kernel for a reproducible backward. By default, as given to `enable`.
+        joint: `(q, k, v)` of tokens that every rank holds whole, and that attend together with the sharded ones.
+        joint_position: Whether those come before ("front") or after ("rear") the sharded ones.
+        head_degree: How many ranks run Ulysses in a two-dimensional layout. By default, as given to `enable`.
+        group: The process group that shares the sequence. By default, the one that `enable` built.
+
+    Returns:
+        `[batch, local queries + joint queries, heads, value_dim]`. A query that sees no key gives zeros.
     """
     settings, scope = current_settings(), current_scope()
     if scope is not None and group in (None, scope.group.handle):
@@ -61,32 +90,38 @@ def attention(
     elif head_degree is None and ranks.size == (settings.size or ranks.size) and group is None:
         head_degree = settings.head_degree_for(ranks.size)
     deterministic = settings.deterministic if deterministic is None else deterministic
-    given = Arguments(
-        q, k, v, strategy, causal, attention_mask, cu_seqlens, cu_seqlens_k, kv_sharded, equal_lengths, window,
-        softcap, sinks, alibi_slopes, scale, dropout, deterministic, joint, joint_position, head_degree,
+    options = AttentionOptions(
+        strategy, causal, kv_sharded, equal_lengths, window, softcap, scale, dropout, deterministic, joint_position,
+        head_degree,
     )  # fmt: skip
+    given = AttentionArguments(q, k, v, attention_mask, cu_seqlens, cu_seqlens_k, sinks, alibi_slopes, joint, options)
     if given.needs_lengths:
         out = _sharded(given, ranks, *_lengths(given, ranks, scope))
     else:
         given.check(ranks.size)
-        out = _sharded(given, _alone(ranks), [Held.of(given)], (q.shape[1],), (k.shape[1],))
+        out = _sharded(given, _alone(ranks), [given.sizes], (q.shape[1],), (k.shape[1],))
     return _agree_on_joint_rows(out, given, ranks) if dropout and given.joint_tokens[0] else out
 
 
 def _lengths(
-    given: Arguments, group: Group, scope: Scope | None
-) -> tuple[list[Held], tuple[int, ...], tuple[int, ...]]:
+    given: AttentionArguments, group: Group, scope: Scope | None
+) -> tuple[list[ShardSizes], tuple[int, ...], tuple[int, ...]]:
     """What each rank holds, and how many of its queries and keys are not a split's padding."""
-    if group.size > 1 and scope is None and not given.equal_lengths:
-        held = exchange_lengths(given, group)
+
+    def describe() -> tuple[ShardSizes, Entries]:
+        given.check(group.size)
+        return given.sizes, given.common()
+
+    if group.size > 1 and scope is None and not given.options.equal_lengths:
+        held = [ShardSizes(*sizes) for sizes in gather_sizes(describe, len(ShardSizes._fields), group)]
     else:
         given.check(group.size)
-        held = [Held.of(given)] * group.size
+        held = [given.sizes] * group.size
     queries, keys, _ = zip(*held, strict=True)
     if scope is not None and scope.sequences:
         queries = scope.lengths("q", queries[0])
-        keys = scope.lengths("k", keys[0]) if given.kv_sharded else keys
-    return held, queries, keys if given.kv_sharded else keys[:1]
+        keys = scope.lengths("k", keys[0]) if given.options.kv_sharded else keys
+    return held, queries, keys if given.options.kv_sharded else keys[:1]
 
 
 def _alone(group: Group) -> Group:
@@ -95,118 +130,58 @@ def _alone(group: Group) -> Group:
 
 
 def _sharded(
-    given: Arguments, group: Group, held: list[Held], q_lengths: tuple[int, ...], k_lengths: tuple[int, ...]
+    given: AttentionArguments,
+    group: Group,
+    sizes: list[ShardSizes],
+    q_lengths: tuple[int, ...],
+    k_lengths: tuple[int, ...],
 ) -> Tensor:
-    q, mask, settings = given.q, given.attention_mask, current_settings()
-    batch, front = len(q), given.joint_position == "front"
-    q_held, k_held, mask_rows = zip(*held, strict=True)
-    queries = Tokens(q_lengths, q_held, given.joint_tokens[0], front)
-    keys = Tokens(k_lengths, k_held[: len(k_lengths)], given.joint_tokens[1], front)
-    queries, keys = _with_samples(given, queries, keys)
+    q, mask, options, settings = given.q, given.attention_mask, given.options, current_settings()
+    batch, front = len(q), options.joint_position == "front"
+    q_held, k_held, mask_rows = zip(*sizes, strict=True)
+    queries = ContiguousShards(batch, q_lengths, q_held, given.joint_tokens[0], front)
+    keys = ContiguousShards(batch, k_lengths, k_held[: len(k_lengths)], given.joint_tokens[1], front)
+    queries, keys = with_samples(given, queries, keys)
 
     local_rows = False
     if mask is not None and mask.ndim == 2:
-        queries, keys = _with_padding(given, mask.bool(), queries, keys, group)
+        queries, keys = with_padding(given, mask.bool(), queries, keys, group)
         mask = None
     elif mask is not None:
-        local_rows = _has_local_rows(mask, mask_rows, queries, keys)
+        local_rows = has_local_rows(mask, mask_rows, queries, keys)
         if mask.shape[1:3] == (1, 1) and not (local_rows or mask.is_floating_point()):  # it only hides keys
-            keys, mask = replace(keys, padding=_edges(mask[:, 0, 0].bool().expand(batch, -1))), None
+            keys, mask = replace(keys, padding=padding_edges(mask[:, 0, 0].bool().expand(batch, -1))), None
 
-    left, right = given.window or (None, None)
-    geometry = Geometry(
-        batch=batch,
-        queries=queries,
-        keys=keys,
-        window=(left, 0 if given.causal else right),
-        shape=(q.shape[2], given.k.shape[2], q.shape[3], q.element_size()),
-        rank=group.rank,
-        nodes=group.nodes,
-        hardware=CPU if q.device.type == "cpu" else ACCELERATOR,
-        strategy=given.strategy,
-        head_degree=given.head_degree,
-        head_chunks=settings.head_chunks,
-    )
-    prepared = prepare(geometry)
+    left, right = options.window or (None, None)
+    setup = AttentionSetup.of(q, given.k, group, options.strategy, options.head_degree, settings.head_chunks)
+    held = plan_shards(queries, keys, (left, 0 if options.causal else right), setup)
     terms: list[PositionBias] = []
     if mask is not None:
-        terms.append(dense_mask(mask, local_rows, geometry, prepared, group))
+        terms.append(dense_mask(mask, local_rows, queries, held, group))
     if given.alibi_slopes is not None:
-        terms.append(alibi(given.alibi_slopes, q.dtype, geometry, prepared))
+        terms.append(alibi(given.alibi_slopes, q.dtype, queries, keys, held))
 
     tensors = [q, given.k, given.v]
     if given.joint is not None:
         tensors = [torch.cat([j, x] if front else [x, j], dim=1) for j, x in zip(given.joint, tensors, strict=True)]
-    q_rows, k_rows = prepared.queries.rows, prepared.keys.rows
+    q_rows, k_rows = held.queries.rows, held.keys.rows
     q, k, v = (rows.take(x.flatten(0, 1)) for rows, x in zip((q_rows, k_rows, k_rows), tensors, strict=True))
-    scale = q.shape[2] ** -0.5 if given.scale is None else given.scale
-    scores = Scores(scale, given.softcap, dropout=given.dropout, deterministic=given.deterministic)
+    scale = q.shape[2] ** -0.5 if options.scale is None else options.scale
+    scores = Scores(scale, options.softcap, dropout=options.dropout, deterministic=options.deterministic)
     bias = (lambda *tile: reduce(torch.add, (term(*tile) for term in terms))) if terms else None
-    group = group if given.kv_sharded else _alone(group)
-    out = attend(q, k, v, prepared.plan, group, scores, sinks=given.sinks, bias=bias, kernel=settings.kernel)
+    group = group if options.kv_sharded else _alone(group)
+    out = attend(q, k, v, held.plan, group, scores, sinks=given.sinks, bias=bias, kernel=settings.kernel)
     shape = tensors[0].shape[:2]
     return q_rows.spread(out, shape.numel()).view(*shape, *out.shape[1:])
 
 
-def _with_samples(given: Arguments, queries: Tokens, keys: Tokens) -> tuple[Tokens, Tokens]:
-    batch = len(given.q)
-
-    def of_batch(name: str, value: Borders | None, side: Tokens, what: str) -> tuple[int, ...]:
-        row = borders(name, value) or (0, side.total)
-        if row[-1] != side.total:
-            raise ArgumentError(
-                f"{name} ends at {row[-1]}, but a batch row has {side.total} {what} on all ranks together. "
-                "Pass the borders of the whole row, joint tokens included, and cu_seqlens_k where the keys' differ."
-            )
-        return (0, *(index * side.total + border for index in range(batch) for border in row[1:]))
-
-    for_keys = ("cu_seqlens", given.cu_seqlens) if given.cu_seqlens_k is None else ("cu_seqlens_k", given.cu_seqlens_k)
-    return (
-        replace(queries, borders=of_batch("cu_seqlens", given.cu_seqlens, queries, "queries")),
-        replace(keys, borders=of_batch(*for_keys, keys, "keys")),
-    )
-
-
-def _with_padding(given: Arguments, keep: Tensor, queries: Tokens, keys: Tokens, group: Group) -> tuple[Tokens, Tokens]:
-    """A 2D mask hides keys. In self-attention it marks the same queries as padding, and their output is zero."""
-    tokens = given.k.shape[1]
-    own, joint = keep, keep.new_ones(len(keep), keys.joint)
-    if keep.shape[1] > tokens:
-        joint, own = keep.split([keys.joint, tokens], 1) if keys.front else keep.split([tokens, keys.joint], 1)[::-1]
-    if given.kv_sharded:
-        own = gather_padding(own[:, : keys.lengths[group.rank]], keys.lengths, given.q.device, group)
-
-    def padding(joint: Tensor) -> tuple[int, ...]:
-        return _edges(torch.cat([joint.cpu(), own.cpu()] if keys.front else [own.cpu(), joint.cpu()], dim=1))
-
-    if given.kv_sharded and given.cu_seqlens_k is None and queries.lengths == keys.lengths:
-        of_queries = joint if queries.joint == keys.joint else keep.new_ones(len(keep), queries.joint)
-        queries = replace(queries, padding=padding(of_queries))
-    return queries, replace(keys, padding=padding(joint))
-
-
-def _edges(keep: Tensor) -> tuple[int, ...]:
-    """Where padding starts and ends, in turn."""
-    ends = keep.new_ones(1)
-    return tuple(keep.flatten().diff(prepend=ends, append=ends).nonzero().flatten().tolist())
-
-
-def _has_local_rows(mask: Tensor, rows: tuple[int, ...], queries: Tokens, keys: Tokens) -> bool:
-    local = tuple(held + queries.joint for held in queries.held)
-    if mask.shape[3] != keys.total or not (rows == local or set(rows) in ({1}, {queries.total})):
-        raise ArgumentError(
-            f"A 4D attention_mask needs all {keys.total} keys as columns. As rows it needs all {queries.total} "
-            f"queries, each rank's own {list(local)}, or 1. Got {mask.shape[3]} columns, and {list(rows)} rows."
-        )
-    return rows == local
-
-
-def _agree_on_joint_rows(out: Tensor, given: Arguments, group: Group) -> Tensor:
+def _agree_on_joint_rows(out: Tensor, given: AttentionArguments, group: Group) -> Tensor:
     """Shards that each compute the joint rows drop other scores. So each rank's result counts for a part of them."""
     if group.size == 1:
         return out
-    count, front = given.joint_tokens[0], given.joint_position == "front"
-    pieces = list(out.tensor_split([count if front else out.shape[1] - count], dim=1))
-    parts = pieces[not front].transpose(0, 1).tensor_split(group.size)
-    pieces[not front] = all_gather(parts[group.rank], [len(part) for part in parts], group).transpose(0, 1)
-    return torch.cat(pieces, dim=1)
+    count = given.joint_tokens[0]
+    start = 0 if given.options.joint_position == "front" else out.shape[1] - count
+    before, joint, after = out.tensor_split([start, start + count], dim=1)
+    parts = joint.transpose(0, 1).tensor_split(group.size)
+    joint = all_gather(parts[group.rank], [len(part) for part in parts], group).transpose(0, 1)
+    return torch.cat([before, joint, after], dim=1)

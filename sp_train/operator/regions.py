@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sp_train import ops
+from sp_train.arguments import ArgumentError, require
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.groups import Group, resolve_group
 from sp_train.errors import BatchMismatchError, SequenceParallelError, suggest
-from sp_train.operator.arguments import ArgumentError, require
 from sp_train.operator.scope import Scope, SplitSequence, current_scope, enter, leave, set_scope
+from sp_train.ops import gather_sequence, slice_sequence
 
 Model = TypeVar("Model", bound=nn.Module)
 Places = dict[str | int, tuple[Any, Any]]  # each `at`, with the list or dict that holds its value, and its key
@@ -51,8 +51,15 @@ def apply_plan(
 ) -> Model:
     """Makes `model` take whole inputs and compute on shards. In place; its parameters keep their names.
 
-    The plan's keys are names as in `named_modules()`, where `*` stands for any part of one level: `"blocks.*"`.
-    `check_inputs` compares the ranks' inputs at each call, in one small collective.
+    Args:
+        model: Any module whose attention is `sp_train.attention`. Call this on every rank.
+        plan: Where to split and gather, by module. The keys are names as in `named_modules()`, where `*` stands for
+            any part of one level: `"blocks.*"`.
+        check_inputs: Compares the ranks' inputs at each call, in one small collective.
+        group: The process group that shares the sequences. By default, the one that `enable` built.
+
+    Returns:
+        `model`.
     """
     modules = dict(model.named_modules())
     if getattr(vars(model).get("forward"), "root", None):
@@ -180,7 +187,7 @@ def _split(border: _Border, where: str, x: Tensor) -> Tensor:
             f"The {where} has {length} tokens along dim={border.dim}, but the sequence {sequence.name!r} has "
             f"{sequence.whole}. Check dim, or give this tensor a sequence of its own."
         )
-    real = ops.slice_sequence(x, border.dim, lengths=scope.lengths(where, sequence.local), group=scope.group)
+    real = slice_sequence(x, border.dim, lengths=scope.lengths(where, sequence.local), group=scope.group)
     shape = list(real.shape)
     shape[border.dim] = sequence.local - shape[border.dim]
     return torch.cat([real, real.new_zeros(shape)], border.dim)  # a copy, which lets the whole tensor go
@@ -195,7 +202,7 @@ def _gather(border: _Border, where: str, x: Tensor) -> Tensor:
         return x  # the plan that split it gathers it
     lengths = replace(scope, sequences=(sequence,)).lengths(f"The {where}", length)
     real = x.narrow(border.dim, 0, lengths[scope.group.rank])
-    return ops.gather_sequence(real, border.dim, lengths=lengths, group=scope.group).contiguous()
+    return gather_sequence(real, border.dim, lengths=lengths, group=scope.group).contiguous()
 
 
 def _scope() -> Scope:

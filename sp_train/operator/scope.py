@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from sp_train.arguments import ArgumentError
 from sp_train.comm.groups import Group
-from sp_train.operator.arguments import ArgumentError
+from sp_train.integrations.autograd import next_node_number, running_node
 
 REMEMBERED = 1024  # forwards that may wait for their backward
 
@@ -79,15 +80,15 @@ class _Tracker:
 
     def mark(self, module: int | None) -> None:
         if self.recording is not None:
-            self.recording.marks.append(_Mark(_next_node(), module, torch.is_grad_enabled(), self.scope))
+            self.recording.marks.append(_Mark(next_node_number(), module, torch.is_grad_enabled(), self.scope))
 
     def replay(self) -> tuple[_History, int] | None:
         """The history and the place in it, if this is a recomputation of a planned model."""
-        node = torch._C._current_autograd_node()
-        if node is None:
+        running = running_node()
+        if running is None:
             self.replaying = None
         elif self.replaying is None:  # else this node is the same, or belongs to a backward nested in it
-            number = node._sequence_nr()
+            node, number = running
             if history := next((h for h in reversed(self.histories) if h.start <= number < h.end), None):
                 self.replaying = history, number
                 node.register_hook(lambda *_: setattr(self, "replaying", None))
@@ -95,10 +96,6 @@ class _Tracker:
 
 
 _tracker = _Tracker()  # not per thread: an accelerator's backward runs on a thread of its own
-
-
-def _next_node() -> int:
-    return torch._C._autograd._get_sequence_nr()
 
 
 @torch.compiler.disable
@@ -123,7 +120,7 @@ def enter(module: object) -> bool:
     if outermost:
         replay = _tracker.replay()
         _tracker.running, _tracker.scope = True, replay[0].scope(replay[1], id(module)) if replay else None
-        _tracker.recording = _History(_next_node()) if not replay and torch.is_grad_enabled() else None
+        _tracker.recording = _History(next_node_number()) if not replay and torch.is_grad_enabled() else None
     _tracker.mark(id(module))
     return outermost
 
@@ -131,6 +128,6 @@ def enter(module: object) -> bool:
 @torch.compiler.disable
 def leave() -> None:
     if (history := _tracker.recording) is not None:
-        history.end = _next_node()
+        history.end = next_node_number()
         _tracker.histories.append(history)
     _tracker.running, _tracker.scope, _tracker.recording = False, None, None

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import sp_train
+from sp_train.batch import presharded
 from sp_train.comm.groups import current_group
-from sp_train.operator import function, geometry
+from sp_train.operator import function, shards
 from tests.operator.cases import NAMES, Case, computed, even, expected
 from tests.operator.parity import check_case
 from tests.support.traffic import count_traffic
@@ -24,7 +25,9 @@ def check_heads(heads):
     check_case(even(dist.get_world_size(), 3, heads=heads, options={"causal": True}), strategies=["ulysses"])
 
 
-@pytest.mark.parametrize(("world", "heads"), [(8, (28, 4)), (2, (9, 3)), (4, (3, 1))])
+@pytest.mark.parametrize(
+    ("world", "heads"), [pytest.param(8, (28, 4), marks=pytest.mark.slow), (2, (9, 3)), (4, (3, 1))]
+)
 def test_ulysses_takes_any_heads(ranks, world, heads):
     ranks(world, check_heads, heads)
 
@@ -44,6 +47,7 @@ def check_bf16():
             assert (result[name] - right[name]).norm() <= 2 * (alone - right[name]).norm(), (name, layout)
 
 
+@pytest.mark.slow
 def test_bf16_error_is_at_most_twice_that_of_one_process(ranks):
     ranks(8, check_bf16)
 
@@ -167,10 +171,13 @@ def test_unseen_padded_and_joint_keys_are_not_sent(ranks):
 
 def check_planning():
     sp_train.enable()
-    geometry.prepare.cache_clear()
-    geometry._announced.clear()
+    shards.plan_shards.cache_clear()
+    presharded._announced.clear()
     case, logger = even(2, 8, keep=torch.arange(16)[None] > 2), logging.getLogger("sp_train")
-    with patch.object(geometry, "make_plan", wraps=geometry.make_plan) as plans, patch.object(logger, "info") as log:
+    with (
+        patch.object(presharded, "make_plan", wraps=presharded.make_plan) as plans,
+        patch.object(logger, "info") as log,
+    ):
         with torch.inference_mode():
             case.call(dist.get_rank(), *case.tensors(torch.float32)[0], cu_seqlens=torch.tensor([0, 5, 16]))
         for _ in range(3):

@@ -1,5 +1,6 @@
 """A wrong argument on any one rank is an error on every rank, names the argument, and leaves the group usable."""
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,12 +20,13 @@ WRONG = [
     ({"v": X[:, :2]}, "v must be of k's"),
     ({"v": X.to("meta")}, "v must be on cpu"),
     ({"strategy": "ulyses"}, "strategy='ulyses' is unknown. Did you mean 'ulysses'"),
-    ({"causal": "yes"}, "causal must be True or False"),
-    ({"window": 5}, "window must be"),
-    ({"window": (4, -1)}, "window must be"),
-    ({"softcap": 0}, "softcap must be"),
-    ({"scale": float("nan")}, "scale must be"),
-    ({"dropout": 1.0}, "dropout must be"),
+    ({"causal": "yes"}, "causal=.* is not valid"),
+    ({"window": 5}, "window=.* is not valid"),
+    ({"window": (4, -1)}, "window=.* is not valid"),
+    ({"scale": "0.5"}, "scale=.* is not valid"),
+    ({"softcap": 0}, "softcap=.* is not valid"),
+    ({"scale": float("nan")}, "scale=.* is not valid"),
+    ({"dropout": 1.0}, "dropout=.* is not valid"),
     ({"head_degree": 3}, "head_degree must be a divisor"),
     ({"sinks": torch.zeros(3)}, r"sinks must be a floating-point tensor of shape \[4\]"),
     ({"alibi_slopes": [1.0] * 4}, "alibi_slopes must be"),
@@ -41,7 +43,7 @@ WRONG = [
     ({"cu_seqlens_k": [0, 6]}, "cu_seqlens_k needs a cu_seqlens"),
     ({"joint": (X, X)}, "joint must be a tuple"),
     ({"joint": (X, X[:, :, :2], X[:, :, :2])}, r"joint\[1\] must be of the sharded tensor's heads"),
-    ({"joint_position": "back"}, "joint_position must be"),
+    ({"joint_position": "back"}, "joint_position=.* is not valid"),
 ]
 UNLIKE = [
     ({"causal": True}, "causal"),
@@ -67,9 +69,10 @@ def check_errors():
         with pytest.raises(ValueError, match=message):
             sp_train.attention(**right | wrong, equal_lengths=True)
     for unlike, name in UNLIKE:
-        with pytest.raises(SequenceParallelError, match=f"Ranks 0 and 1 of the group differ in {name}"):
+        with pytest.raises(SequenceParallelError, match=f"ranks 0 and 1 differ in {name}"):
             sp_train.attention(**right | (unlike if dist.get_rank() == 1 else {}))
-    assert sp_train.attention(**right).shape == X.shape
+    numbers = {"window": [np.int64(2), None], "scale": np.float32(0.5), "softcap": 3, "head_degree": np.int32(2)}
+    assert sp_train.attention(**right, **numbers).shape == X.shape
 
 
 def test_errors_reach_every_rank(ranks):

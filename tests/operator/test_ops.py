@@ -98,7 +98,7 @@ def check_errors():
         (lambda: ops.slice_sequence(x, 3), "dim must be a dimension of x"),
         (lambda: ops.slice_sequence(x, lengths=[1, 2]), "lengths must be 2 counts"),
         (lambda: ops.gather_sequence(x, lengths=[3, 3]), "lengths must be 2 counts"),
-        (lambda: ops.gather_sequence(x[rank:]), "same dtype and shape on every rank"),
+        (lambda: ops.gather_sequence(x[rank:]), "differ in the shape of x apart from dim"),
         (lambda: ops.gather_sequence(x, 1 + 4 * rank), "dim"),
         (lambda: ops.gather_sequence_scatter_heads(x, 1, -2), "head_dim must be another dimension"),
         (lambda: ops.unpad(x, 5), "padding must be a whole number from 0 to 4"),

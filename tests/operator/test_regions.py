@@ -202,6 +202,7 @@ def check_compiled():
     compare(torch.compile(planned, backend="eager"), plain, [inputs(7, 1)[:1]])
 
 
+@pytest.mark.slow
 def test_a_planned_model_compiles(ranks):
     ranks(2, check_compiled)
 
@@ -223,6 +224,6 @@ def check_recipe():
         torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_diffusion_recipe_trains_as_one_process_does(ranks, world):
     ranks(world, check_recipe)
