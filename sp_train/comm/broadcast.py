@@ -1,14 +1,11 @@
-"""Sends a Python value from a group's first rank to the others, from host to host."""
+"""Sends Python values from a group's first rank to the others, from host to host."""
 
-import io
-import pickle
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from sp_train.comm.groups import Group
 
@@ -18,49 +15,36 @@ _host_groups: WeakKeyDictionary[Any, dist.ProcessGroup] = WeakKeyDictionary()
 
 
 class HostBroadcast:
-    """It goes over gloo, so pixels stay off the devices. Every rank of the world must make one at the same time."""
+    """It goes over gloo, so pixels stay off the devices. Every rank of the world must make one at the same time.
+
+    Values are pickled. A tensor is sent with all the memory that it is a view of, and arrives on the same device.
+    """
 
     def __init__(self, group: Group, timeout: float) -> None:
-        self.group, self._handle = group, group.handle
-        if group.size > 1 and dist.get_backend(group.handle) != "gloo":
+        self.group, self.handle = group, group.handle
+        if group.handle is not None and dist.get_backend(group.handle) != "gloo":
             if group.handle not in _host_groups:
                 limit = timedelta(seconds=timeout)
                 _host_groups[group.handle], _ = dist.new_subgroups(group.size, backend="gloo", timeout=limit)
-            self._handle = _host_groups[group.handle]
+            self.handle = _host_groups[group.handle]
+        self._handle = self.handle
 
     def __call__(self, value: T) -> T:
-        """The first rank's value. Its tensors travel as they are, beside the pickle and not inside it."""
+        """The first rank's value."""
         if self.group.size == 1:
             return value
-        tensors: list[Tensor] = []
-        if self.group.rank == 0:
-            self._send_outline(value, tensors)
-        else:
-            value = self._receive_outline(tensors)
-        for tensor in tensors:
-            if tensor.numel():
-                dist.broadcast(tensor.view(-1).view(torch.uint8), group=self._handle, group_src=0)
-        return value
+        message = [value]
+        dist.broadcast_object_list(message, group=self.handle, group_src=0)
+        return value if self.group.rank == 0 else message[0]
 
-    def _send_outline(self, value: Any, tensors: list[Tensor]) -> None:
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, part: Any) -> Any:
-                if not isinstance(part, Tensor):
-                    return None
-                tensors.append(part.detach().cpu().contiguous())
-                return tuple(part.shape), str(part.dtype).removeprefix("torch.")
-
-        outline = io.BytesIO()
-        Pickler(outline).dump(value)
-        dist.broadcast_object_list([outline.getvalue()], group=self._handle, group_src=0)
-
-    def _receive_outline(self, tensors: list[Tensor]) -> Any:
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, description: Any) -> Tensor:
-                shape, dtype = description
-                tensors.append(torch.empty(shape, dtype=getattr(torch, dtype), device="cpu"))
-                return tensors[-1]
-
-        outline = [b""]
-        dist.broadcast_object_list(outline, group=self._handle, group_src=0)
-        return Unpickler(io.BytesIO(outline[0])).load()
+    def scatter(self, values: Iterable[T]) -> T:
+        """Rank `r` gets the first rank's `r`th value. They go one by one, so a generator need only ever make one."""
+        if self.group.rank > 0:
+            message: list[Any] = [None]
+            dist.recv_object_list(message, group=self.handle, group_src=0)
+            return message[0]
+        remaining = iter(values)
+        own = next(remaining)
+        for rank in range(1, self.group.size):
+            dist.send_object_list([next(remaining)], group=self.handle, group_dst=rank)
+        return own

@@ -21,6 +21,7 @@ FAMILIES = {  # model: (family, media)
     "Qwen/Qwen2.5-VL-7B-Instruct": ("qwen2_5_vl", "video"),
     "google/gemma-3-12b-it": ("gemma3", "image"),
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", None),
+    "HuggingFaceTB/SmolLM2-135M": ("llama", None),
     "HuggingFaceTB/SmolVLM-256M-Instruct": ("smolvlm", "image"),
 }
 

@@ -6,8 +6,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sp_train.layout.assignment import assign
-from tests.media.families import image, sample, video, vision_config, vision_pair
+from sp_train.batch.media import Outline, divide
+from sp_train.models.media import encoding
+from tests.media.families import image, padded, sample, video, vision_config, vision_pair
 from tests.support.parity import TINY, assert_same_step
 
 
@@ -41,11 +42,12 @@ def test_images_divide_by_patches_and_not_by_number(ranks):
         assert own * 2 == whole
 
 
-def test_no_rank_is_dealt_more_than_the_mean_and_one_piece():
+def test_no_rank_gets_more_than_the_mean_and_one_piece():
     generator = torch.Generator().manual_seed(0)
     for ranks in range(1, 9):
         costs = torch.randint(1, 1000, (5 * ranks - 4,), generator=generator)
-        loads = torch.zeros(ranks).long().index_add(0, torch.tensor(assign(costs.tolist(), ranks)), costs)
+        holders = divide([Outline("image", (cost,)) for cost in costs.tolist()], ranks).holders
+        loads = torch.zeros(ranks).long().index_add(0, torch.tensor(holders), costs)
         assert loads.max() <= costs.sum() / ranks + costs.max()
 
 
@@ -117,6 +119,7 @@ def dropout_in_the_tower():
     batch["pixel_values"][0, 1] = batch["pixel_values"][0, 0]
     del batch["pixel_attention_mask"]
     model.model.connector.register_forward_hook(lambda module, args, output: features.append(output.detach()))
+    batch["pixel_values"][0, 1, 0, 0, 0] += 1e-6  # or the two would be encoded by one rank
     model(**batch)
     model.eval()(**batch)
     return features, torch.get_rng_state()
@@ -125,5 +128,90 @@ def dropout_in_the_tower():
 def test_dropout_in_the_tower_differs_from_rank_to_rank(ranks):
     (first, first_state), (second, second_state) = ranks(2, dropout_in_the_tower)
     assert not torch.allclose(first[0], second[0])
-    assert torch.equal(first[1], second[1])
+    assert torch.allclose(first[1], second[1], atol=1e-5)
     assert torch.equal(first_state, second_state)
+
+
+def test_equal_frames_go_to_the_ranks_in_runs():
+    frames, other = Outline("video", (8, 24)), Outline("image", (20, 24))
+    holders = divide([other, *[frames] * 13], 3).holders
+    assert holders == [0, *[0] * 3, *[1] * 5, *[2] * 5]
+
+
+def repeated(family, shares):
+    """Two rows ask of one video, and a third of one that differs in a single value."""
+    model, plain = vision_pair(family, share_prefixes=shares)
+    first, other = sample(family, 1, video(8), 3), sample(family, 1, video(8), 3)
+    (key,) = (key for key in first if key.startswith("pixel_values"))
+    second = first | {"input_ids": torch.cat([first["input_ids"][:, :-1], torch.tensor([[7]])], 1)}
+    other[key].view(-1)[-2] += 1
+    batch, seen, tokens = padded([first, second, other]), [], []
+
+    def count(tower, args, kwargs):
+        seen.append((args[0] if args else kwargs["pixel_values"]).numel())
+
+    tower_of(model).register_forward_pre_hook(count, with_kwargs=True)
+    model.get_decoder().layers[0].register_forward_pre_hook(lambda layer, args: tokens.append(args[0].shape[1]))
+    assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
+    return sum(seen) / first[key].numel(), sum(tokens) / first["input_ids"].numel()
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm", "gemma3", "llava_onevision"])
+def test_a_frame_that_occurs_twice_is_encoded_once(ranks, family):
+    videos, rows = map(sum, zip(*ranks(2, repeated, family, True), strict=True))
+    assert videos == 1 + 1 / 8 and rows < 2.1
+
+
+def test_share_prefixes_turns_that_off(ranks):
+    assert [sum(values) for values in zip(*ranks(2, repeated, "qwen3_vl", False), strict=True)] == pytest.approx([3, 3])
+
+
+def repeats_under_dropout():
+    model, _ = vision_pair("smolvlm", config=vision_config("smolvlm", attention_dropout=0.5))
+    batch, features = padded([sample("smolvlm", 2, image(), 3)] * 2), []
+    model.model.connector.register_forward_hook(lambda module, args, output: features.append(output.detach()))
+    model(**batch)
+    return features[0]
+
+
+def test_repeats_are_encoded_apart_if_the_tower_drops_out(ranks):
+    one, other = ranks(2, repeats_under_dropout)[0]
+    assert not torch.allclose(one, other)
+
+
+def kept_for_backward(family, frames):
+    """The values that autograd saves inside the tower."""
+    model, plain = vision_pair(family)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    batch, saved, inside = sample(family, 2, video(frames), 3), [], []
+    tower_of(model).register_forward_pre_hook(lambda *_: inside.append(True))
+    tower_of(model).register_forward_hook(lambda *_: inside.clear())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoding, "CPU_CHUNK", 400)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: (inside and saved.append(x.numel()), x)[1], lambda x: x
+        ):
+            loss = model(**batch).loss
+        assert_same_step(loss, model, plain(**batch).loss, plain)
+    return sum(saved)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_the_tower_keeps_only_its_features_for_backward(ranks, family):
+    assert all(ranks(2, kept_for_backward, family, 2))  # one chunk, so the count sees what it is there to see
+    assert ranks(2, kept_for_backward, family, 16) == [0, 0]
+
+
+def frozen_tower_wants_gradients():
+    model, _ = vision_pair("gemma3")
+    tower_of(model).requires_grad_(False)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    wanted = []
+    tower_of(model).register_forward_hook(lambda tower, args, output: wanted.append(output[0].requires_grad))
+    model(**sample("gemma3", 2, image(1, 2), 3)).loss.backward()
+    assert model.model.multi_modal_projector.mm_input_projection_weight.grad.any()
+    return wanted
+
+
+def test_a_frozen_tower_runs_no_backward_under_checkpointing(ranks):
+    assert ranks(2, frozen_tower_wants_gradients) == [[False], [False]]

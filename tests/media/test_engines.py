@@ -1,5 +1,7 @@
 """Two groups of two ranks under real engines, where the groups' batches differ in what they ask of the tower."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -9,6 +11,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sp_train.comm.groups import current_group
+from sp_train.models.media import encoding
 from tests.media.families import IMAGE, image, padded, sample, video, vision_pair
 from tests.support.parity import assert_exact, gradients
 from tests.support.training import arguments, assert_same_training, fresh_engines, whole_weights, zero
@@ -63,6 +66,7 @@ def train_plain(plain, batches):
         plain.zero_grad()
 
 
+@mock.patch.object(encoding, "CPU_CHUNK", 200)  # a chunk for each piece, so that the groups need unequally many
 def uneven_groups(engine, family, frozen=False, reentrant=None):
     fresh_engines()
     model, plain = vision_pair(family, prepare=freeze_tower if frozen else lambda model: model, size=2)

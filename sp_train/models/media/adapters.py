@@ -21,7 +21,7 @@ LLAVA_TILES = Tiles((*FEATURE_CHOICE, "interpolate_pos_encoding"), sized=True)
 
 VISION_FAMILIES: dict[str, Adapter] = {
     "gemma3": Adapter(lean=True, media=DividedMedia((Tiles(),), stacked=("image",))),
-    "glm4v": replace(QWEN, media=DividedMedia((PatchGrids(),), one_placeholder=True)),
+    "glm4v": replace(QWEN, media=DividedMedia((PatchGrids(takes_videos=False),), one_placeholder=True)),
     "idefics3": IDEFICS,
     "internvl": Adapter(lean=True, media=DividedMedia((Tiles(FEATURE_CHOICE),), stacked=("image",))),
     "llava": Adapter(lean=True, media=DividedMedia((LLAVA_TILES,))),

@@ -1,40 +1,27 @@
-"""Deals a batch's images and frames to the ranks, and sends each feature to the rank that holds its token.
+"""Divides a batch's images and frames among the ranks, and sends each feature to the ranks that hold its tokens."""
 
-A feature is known by the slot of the placeholder token that it takes the place of.
-"""
-
-from collections import Counter
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from sp_train.batch.media import Division, Piece, PixelShare, content_identities, divide, gathered, share_among
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
-from sp_train.comm.collectives import gather_integers
-from sp_train.comm.groups import Group
 from sp_train.comm.routing import route
-from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.layout.assignment import assign
+from sp_train.errors import SequenceParallelError
 from sp_train.models.context import Prefill, active_context
-from sp_train.models.media.lockstep import needed_anywhere, tower_modules
-from sp_train.models.media.towers import PIXELS, Inputs, Piece, Tower, levels_of
+from sp_train.models.media.encoding import Encoded, depending_on, encode, joined_ranges
+from sp_train.models.media.lockstep import tower_parts
+from sp_train.models.media.towers import PIXEL_MASK, PIXELS, Inputs, Tower, levels_of
+from sp_train.models.sharding import Sharding, sharding_of
 from sp_train.profiling import stage
 
 VIDEO_TYPE = 2  # in mm_token_type_ids
-
-
-@dataclass(frozen=True)
-class Share:
-    """What one rank has encoded, and what it knows of the group's features, which come modality by modality."""
-
-    features: Tensor  # [own features, levels, hidden]
-    holders: Tensor  # the rank that holds each of the group's
-    counts: Mapping[str, int]  # of the group's, by modality
 
 
 @dataclass(frozen=True)
@@ -42,35 +29,50 @@ class DividedMedia:
     towers: tuple[Tower, ...]
     stacked: tuple[str, ...] = ()  # the modalities whose features the model takes as a tensor, and not as a list
     one_placeholder: bool = False  # whether the image token stands for video too
-    host_keys: tuple[str, ...] = (*PIXELS.values(), "pixel_attention_mask")
+    host_keys: tuple[str, ...] = (*PIXELS.values(), PIXEL_MASK)
+
+    @property
+    def modalities(self) -> list[str]:
+        return [modality for tower in self.towers for modality in tower.modalities]
+
+    def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
+        """Of a batch that has all its pixels, in the order of `modalities`."""
+        return [piece for tower in self.towers for piece in tower.pieces(backbone, inputs)]
+
+    def divide(self, pieces: Sequence[Piece], sharding: Sharding) -> Division:
+        identities = content_identities(pieces) if sharding.settings.share_prefixes else None
+        return divide([piece.outline for piece in pieces], sharding.group.size, identities)
+
+    def tensors_of(self, piece: Piece) -> dict[str, Tensor]:
+        """A piece's parts of the batch's tensors, by their keys."""
+        return {PIXELS[piece.modality]: piece.pixels} | ({} if piece.mask is None else {PIXEL_MASK: piece.mask})
 
     def localize(self, backbone: Any, inputs: Inputs, partition: Partition) -> dict[str, Any]:
-        known = [modality for tower in self.towers for modality in tower.modalities]
-        own = [modality for modality in known if inputs.get(PIXELS[modality]) is not None]
-        supplied = _supplied(inputs, known, own)
-        encoded = list(
-            compress(known, needed_anywhere([modality in own for modality in known], backbone, partition.group))
-        )
-        if not encoded and not supplied:
-            return {}
+        own = self._with_pixels(inputs)
+        supplied = _supplied(inputs, self.modalities, own)
         context = active_context()  # the tower runs for a prompt's first chunk only
         carried = context.mode.carried if context and isinstance(context.mode, Prefill) else {}
-        if encoded and backbone not in carried:
+        if backbone not in carried:
             with stage("tower"):
-                carried[backbone] = self._encode(backbone, inputs, partition.group, encoded)
-        share = cast(Share | None, carried.get(backbone))
+                share = self._share(backbone, inputs)
+                device = _tokens(inputs).device
+                carried[backbone] = encode(self.towers, backbone, inputs, share, own, partition.group, device)
+        encoded = cast(Encoded | None, carried[backbone])
+        if encoded is None and not supplied:
+            return {}
 
         # All ranks hand the model the same modalities, empty or not, so that they call the same modules.
         present = [*own, *supplied]
-        marks = self._placeholders(backbone, inputs, [m for m in known if m in encoded or m in supplied], present)
+        handed = [m for m in self.modalities if m in supplied or (encoded and m in encoded.numbers)]
+        marks = self._placeholders(backbone, inputs, handed, present)
         if any(mark.any() for modality, mark in marks.items() if modality not in present):
             # With no pixels, a placeholder is just text.
             marks = {modality: mark for modality, mark in marks.items() if modality in present}
         if not marks:
-            assert share is not None
+            assert encoded is not None
             tokens = partition.take(_tokens(inputs))
             embedded = backbone.get_input_embeddings()(tokens) if tokens.ndim == 2 else tokens
-            return {"input_ids": None, "inputs_embeds": _depending_on(embedded, share.features)}
+            return {"input_ids": None, "inputs_embeds": depending_on(embedded, encoded.features)}
 
         marked = torch.stack(list(marks.values())).any(0)
         wanted = [
@@ -78,13 +80,12 @@ class DividedMedia:
             for flat_index in (partition.flat_index[owned] for owned in partition.placement.owned)
         ]
         mine = wanted[partition.group.rank]
-        if share is None or supplied:
+        if encoded is None or supplied:
             features = _select(supplied, marks, mine)
-            features = _depending_on(features, share.features) if share else features
+            features = depending_on(features, encoded.features) if encoded else features
         else:
-            flat_index = _placeholder_slots(marks, share.counts)
-            held = [flat_index[share.holders == rank] for rank in range(partition.group.size)]
-            features = route(share.features, held, wanted, partition.group)
+            numbers = _numbers_by_token(marks, encoded.numbers)
+            features = route(encoded.features, encoded.held, [numbers[tokens] for tokens in wanted], partition.group)
 
         marks = {"image": marked} if self.one_placeholder else marks
         outputs = {
@@ -94,44 +95,41 @@ class DividedMedia:
         return {key: None for key in self.host_keys if key in inputs} | {"mm_encoder_outputs": outputs}
 
     def identities(self, backbone: Any, inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor:
-        known = [modality for tower in self.towers for modality in tower.modalities]
-        marked = torch.stack(list(self._placeholders(backbone, inputs, known, known).values())).any(0)
-        return (unpadded.flat_index + 1) * marked[unpadded.flat_index]
-
-    def _encode(self, backbone: Any, inputs: Inputs, group: Group, modalities: Sequence[str]) -> Share:
-        _refuse_batch_statistics(backbone)
-        device = _tokens(inputs).device
-        pieces: list[Piece] = []
-        holders: list[int] = []
-        parts: list[Tensor] = []
-        lengths: Counter[int] = Counter()  # of this rank's pieces
+        division = self._share(backbone, inputs).division
+        marks = self._placeholders(backbone, inputs, self.modalities, self._with_pixels(inputs))
+        identities = torch.zeros(math.prod(unpadded.shape), dtype=torch.int64)
         for tower in self.towers:
-            if not any(modality in modalities for modality in tower.modalities):
-                continue
-            found = tower.pieces(backbone, inputs)
-            holders += assign([piece.cost for piece in found], group.size)
-            mine = {index: piece for index, piece in enumerate(found, len(pieces)) if holders[index] == group.rank}
-            pieces += found
-            # A rank with nothing to encode still runs the tower, and takes part in its backward, for the engine's sake.
-            work = list(mine.values()) or [tower.dummy(backbone, inputs)]
-            work = [replace(piece, pixels=piece.pixels.to(device, non_blocking=True)) for piece in work]
-            features = tower.encode(backbone, work, inputs)
-            parts += features if mine else [features[0][:0]]
-            lengths.update(dict(zip(mine, map(len, features), strict=False)))
+            for modality in tower.modalities:
+                flat_index = marks[modality].nonzero().flatten()
+                indices = [index for index, outline in enumerate(division.outlines) if outline.modality == modality]
+                outlines = [division.outlines[index] for index in indices]
+                lengths = tower.lengths(backbone, outlines, len(flat_index)) if outlines else None
+                if lengths and sum(lengths) == len(flat_index):
+                    starts = [division.originals[index] * len(identities) for index in indices]
+                    identities[flat_index] = 1 + joined_ranges(starts, lengths)
+                else:  # like no other
+                    identities[flat_index] = -1 - flat_index
+        return identities[unpadded.flat_index]
 
-        held = torch.cat(parts)
-        for key in PIXELS.values():  # if pixels want gradients, every rank must send its features' back
-            held = held if inputs.get(key) is None else _depending_on(held, inputs[key])
-        everyone = gather_integers([lengths[index] for index in range(len(pieces))], group) if pieces else [[]]
-        each, counts = torch.tensor(everyone, dtype=torch.int64).sum(0), Counter[str]()
-        for piece, length in zip(pieces, each.tolist(), strict=True):
-            counts[piece.modality] += length
-        return Share(held, torch.tensor(holders, dtype=torch.int64).repeat_interleave(each), counts)
+    def _with_pixels(self, inputs: Inputs) -> list[str]:
+        return [modality for modality in self.modalities if inputs.get(PIXELS[modality]) is not None]
+
+    def _share(self, backbone: Any, inputs: Inputs) -> PixelShare:
+        """This rank's pieces: as a data loader has divided them, or out of the whole batch's."""
+        sharding = sharding_of(backbone)
+        assert sharding is not None
+        given = {key: inputs[key] for key in self.host_keys if inputs.get(key) is not None}
+        if (share := share_among(given)) is None:
+            pieces = self.pieces(backbone, {**inputs, **{key: gathered(value) for key, value in given.items()}})
+            division = self.divide(pieces, sharding)
+            share = PixelShare(division, {index: pieces[index] for index in division.encoded_by(sharding.group.rank)})
+        draws = share.division.has_repeats and any(map(sharding.drops_out, tower_parts(backbone)))
+        return share.with_repeats_apart() if draws else share
 
     def _placeholders(
         self, backbone: Any, inputs: Inputs, modalities: Sequence[str], present: Sequence[str]
     ) -> dict[str, Tensor]:
-        """For each modality, which slots hold its placeholder."""
+        """For each modality, which of the flattened `[batch, tokens]` are its placeholder."""
 
         def find(modality: str) -> Tensor:
             token, tokens = getattr(backbone.config, f"{modality}_token_id"), _tokens(inputs)
@@ -159,11 +157,6 @@ def _tokens(inputs: Inputs) -> Tensor:
     return inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
 
 
-def _depending_on(tensor: Tensor, other: Tensor) -> Tensor:
-    """The same values, with a backward that also runs `other`'s, on zeros."""
-    return tensor + other[:0].sum().to(tensor) if other.requires_grad else tensor
-
-
 def _supplied(inputs: Inputs, known: Sequence[str], with_pixels: Sequence[str]) -> dict[str, Any]:
     """The towers' outputs that the caller has computed, by modality."""
     outputs = inputs.get("mm_encoder_outputs")
@@ -176,17 +169,26 @@ def _supplied(inputs: Inputs, known: Sequence[str], with_pixels: Sequence[str]) 
 
 
 def _select(supplied: Mapping[str, Any], marks: Mapping[str, Tensor], flat_index: Tensor) -> Tensor:
-    """The features for these slots, out of the whole batch's."""
+    """The features for these tokens, out of the whole batch's."""
     parts = {modality: levels_of(outputs) for modality, outputs in supplied.items()}
     counts = {modality: sum(map(len, features)) for modality, features in parts.items()}
-    filled = _placeholder_slots(marks, counts)
+    filled = _placeholder_indices(marks, counts)
     whole = torch.cat([features for modality in marks for features in parts.get(modality, ())])
     ordered, rows = filled.sort()
     return whole[rows[torch.searchsorted(ordered, flat_index)].to(whole.device)]
 
 
-def _placeholder_slots(marks: Mapping[str, Tensor], features: Mapping[str, int]) -> Tensor:
-    """The slot of each feature, given how many each modality has."""
+def _numbers_by_token(marks: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> Tensor:
+    """For each flat index that holds a placeholder, the number of its feature."""
+    flat_index = _placeholder_indices(marks, {modality: len(values) for modality, values in numbers.items()})
+    by_token = torch.zeros_like(next(iter(marks.values())), dtype=torch.int64)
+    return by_token.index_copy_(
+        0, flat_index, torch.cat([numbers[modality] for modality in marks if modality in numbers])
+    )
+
+
+def _placeholder_indices(marks: Mapping[str, Tensor], features: Mapping[str, int]) -> Tensor:
+    """The flat index of each feature's token, given how many features each modality has."""
     for modality, mark in marks.items():
         if (tokens := int(mark.sum())) != features.get(modality, 0):
             raise SequenceParallelError(
@@ -195,12 +197,3 @@ def _placeholder_slots(marks: Mapping[str, Tensor], features: Mapping[str, int])
                 "inside an image or a video."
             )
     return torch.cat([mark.nonzero().flatten() for mark in marks.values()])
-
-
-def _refuse_batch_statistics(backbone: Any) -> None:
-    for module in tower_modules(backbone):
-        if module.training and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
-            raise UnsupportedModelError(
-                f"The vision tower's {type(module).__name__} would take its statistics from one rank's images only. "
-                "Put the tower in eval() mode."
-            )

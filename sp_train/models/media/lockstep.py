@@ -1,4 +1,4 @@
-"""Keeps the groups of a job in step, when some have images or video and others have none."""
+"""Keeps the groups of a job in step, when some have more images or video than others."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,32 +8,36 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from sp_train.comm.device import current_device
+from sp_train.comm.device import wire_device
 from sp_train.comm.groups import Group
 from sp_train.integrations.zero import is_partitioned
 
 
-def needed_anywhere(needed: Sequence[bool], backbone: Any, group: Group) -> list[bool]:
-    """Which calls of the tower this group must make, given those that its own batch needs.
+def most_anywhere(calls: Sequence[int], backbone: Any, group: Group) -> list[int]:
+    """How many calls of the tower this group must make, given those that its own batch needs.
 
     An engine gathers weights and reduces gradients over all ranks, in the order in which it meets them, so a call
     that any rank makes, all must. Making every call always would spare this question, but an unused tower would
     then get gradients of zero in place of none, and with them weight decay and optimizer state.
     """
     if group.count == 1 or not any(map(_involves_all_ranks, tower_modules(backbone))):
-        return list(needed)
-    flags = torch.tensor(needed, dtype=torch.int32, device=current_device())
-    dist.all_reduce(flags, dist.ReduceOp.MAX)
-    return flags.bool().tolist()
+        return list(calls)
+    most = torch.tensor(calls, dtype=torch.int32, device=wire_device(dist.group.WORLD))
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return most.tolist()
+
+
+def tower_parts(backbone: Any) -> list[nn.Module]:
+    """The backbone's children but the language model."""
+    decoder = backbone.get_decoder()
+    return [child for child in backbone.children() if child is not decoder]
 
 
 def tower_modules(backbone: Any) -> Iterator[nn.Module]:
-    """The backbone and all its parts but the language model."""
-    decoder = backbone.get_decoder()
+    """The backbone, and all that is in its `tower_parts`."""
     yield backbone
-    for child in backbone.children():
-        if child is not decoder:
-            yield from child.modules()
+    for part in tower_parts(backbone):
+        yield from part.modules()
 
 
 def _involves_all_ranks(module: nn.Module) -> bool:

@@ -2,32 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, groupby
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from sp_train.batch.media import Outline, Piece
 from sp_train.errors import SequenceParallelError
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+PIXEL_MASK = "pixel_attention_mask"
 FEATURE_CHOICE = ("vision_feature_layer", "vision_feature_select_strategy")
 
 Inputs = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """An image, a tile or a group of frames, whose features depend on no other piece."""
-
-    modality: str
-    pixels: Tensor  # a view of the batch's, wherever they are
-    detail: Any = None  # what else its encoder needs to know of it
-
-    @property
-    def cost(self) -> int:
-        """In proportion to its patches."""
-        return self.pixels.numel()
 
 
 class Tower(Protocol):
@@ -36,9 +24,12 @@ class Tower(Protocol):
     modalities: ClassVar[tuple[str, ...]]
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        """The batch's pieces, each modality's in the order of its placeholder tokens."""
+        """The batch's pieces, each modality's in the order of its placeholder tokens. They are views of its pixels."""
 
-    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
+        """How many features each of a modality's pieces will give, `tokens` in all. None if only the tower can tell."""
+
+    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
         """For a rank that has none. It is shaped like the batch's, so that all ranks refuse a bad shape."""
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
@@ -55,6 +46,7 @@ def levels_of(outputs: Any) -> Sequence[Tensor]:
     return [torch.stack(features, 1) for features in zip(*levels, strict=True)]
 
 
+@dataclass(frozen=True)
 class PatchGrids:
     """Qwen and GLM: flat patches with a (time, height, width) grid for each image or video.
 
@@ -62,6 +54,7 @@ class PatchGrids:
     """
 
     modalities: ClassVar[tuple[str, ...]] = ("image", "video")
+    takes_videos: bool = True  # whether a grid may have more than one step of time
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         pieces = []
@@ -80,14 +73,22 @@ class PatchGrids:
             pieces += [Piece(modality, part, grid) for part, grid in zip(pixels.split(sizes), frames, strict=False)]
         return pieces
 
-    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
+        return [outline.shape[0] // backbone.config.vision_config.spatial_merge_size**2 for outline in outlines]
+
+    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
         merge = backbone.config.vision_config.spatial_merge_size
         return Piece("image", torch.ones(merge**2, self._patch_values(backbone)), (1, merge, merge))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         pixels = torch.cat([piece.pixels for piece in pieces])
-        grids = torch.tensor([piece.detail for piece in pieces], device=pixels.device)
-        return levels_of(backbone.get_image_features(pixels, grids, return_dict=True))
+        grids = [piece.detail for piece in pieces]
+        if self.takes_videos:  # neighbours of one shape go as one, since positions and windows are found grid by grid
+            grids = [(len(list(run)), h, w) for (_, h, w), run in groupby(grids)]
+        outputs = backbone.get_image_features(pixels, torch.tensor(grids, device=pixels.device), return_dict=True)
+        return [
+            part for features, (t, _, _) in zip(levels_of(outputs), grids, strict=True) for part in features.chunk(t)
+        ]
 
     @staticmethod
     def _patch_values(backbone: Any) -> int:
@@ -108,8 +109,11 @@ class Tiles:
         sizes = _image_sizes(inputs, len(tiles)) if self.sized and inputs.get("image_sizes") is not None else None
         return [Piece("image", tile, sizes and sizes[index]) for index, tile in enumerate(tiles)]
 
-    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
-        return Piece("image", _dummy_tile(backbone, inputs, "image"))
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
+        return _equal_lengths(outlines, tokens)
+
+    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
+        return Piece("image", _dummy_tile(backbone, like))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         pixels, options = torch.stack([piece.pixels for piece in pieces]), _options(inputs, self.options)
@@ -125,22 +129,26 @@ class PaddedTiles:
     modalities: ClassVar[tuple[str, ...]] = ("image",)
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        rows, masks = _pixels(inputs, "image", 5), inputs.get("pixel_attention_mask")
+        rows, masks = _pixels(inputs, "image", 5), inputs.get(PIXEL_MASK)
         if not len(rows):
             return []
         if masks is not None and masks.shape != (expected := rows.shape[:2] + rows.shape[3:]):
             raise SequenceParallelError(f"pixel_attention_mask has shape {tuple(masks.shape)}, not {tuple(expected)}.")
-        real = rows.flatten(2).any(2).nonzero().tolist()
-        return [Piece("image", rows[row, tile], None if masks is None else masks[row, tile]) for row, tile in real]
+        real = torch.ones(rows.shape[:2], device="cpu") if rows.is_meta else rows.flatten(2).any(2)
+        places = map(tuple, real.nonzero().tolist())
+        return [Piece("image", rows[place], mask=None if masks is None else masks[place]) for place in places]
 
-    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
-        return Piece("image", _dummy_tile(backbone, inputs, "image"))
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
+        return _equal_lengths(outlines, tokens)
+
+    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
+        return Piece("image", _dummy_tile(backbone, like))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        pixels, masks = torch.stack([piece.pixels for piece in pieces])[None], None
-        if pieces[0].detail is not None:
-            masks = torch.stack([piece.detail for piece in pieces])[None].to(pixels.device)
-        (features,) = levels_of(backbone.get_image_features(pixels, masks, return_dict=True))
+        pixels = torch.stack([piece.pixels for piece in pieces])
+        whole = pixels.new_ones(pixels.shape[2:], dtype=torch.bool)
+        masks = torch.stack([whole if piece.mask is None else piece.mask.bool() for piece in pieces])
+        (features,) = levels_of(backbone.get_image_features(pixels[None], masks[None], return_dict=True))
         return features.chunk(len(pieces))
 
 
@@ -163,15 +171,20 @@ class AnyResolutionImages:
             image_size_to_num_patches(size, config.image_grid_pinpoints, config.vision_config.image_size) if cut else 1
             for size, cut in zip(sizes, alone, strict=True)
         ]
-        flat = iter(pixels)
-        images = [list(islice(iter(next(flat, ())) if pixels.ndim == 5 else flat, count)) for count in counts]
+        if pixels.ndim == 5:  # each image's tiles are padded to the most that any has
+            images = [tiles[:count] for tiles, count in zip(pixels, counts, strict=False)]
+        else:
+            images = [pixels[stop - count : stop] for stop, count in zip(accumulate(counts), counts, strict=True)]
         if list(map(len, images)) != counts:
             raise SequenceParallelError(f"pixel_values has shape {tuple(pixels.shape)}, but needs {counts} tiles.")
-        return [Piece("image", torch.stack(tiles), size) for tiles, size in zip(images, sizes, strict=True)]
+        return [Piece("image", tiles, size) for tiles, size in zip(images, sizes, strict=True)]
 
-    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
-        tile = _dummy_tile(backbone, inputs, "image")
-        return Piece("image", tile[None], list(tile.shape[1:]))
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
+        return _equal_lengths(outlines, tokens)
+
+    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
+        tile = _dummy_tile(backbone, like)
+        return Piece("image", tile[None], tuple(tile.shape[1:]))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         # The model tells tiled images from the others by their samples, so the others go last, as one sample.
@@ -196,8 +209,12 @@ class PooledFrames:
         videos = _pixels(inputs, "video", 5)
         return [Piece("video", frame, index == len(video)) for video in videos for index, frame in enumerate(video, 1)]
 
-    def dummy(self, backbone: Any, inputs: Inputs) -> Piece:
-        return Piece("video", _dummy_tile(backbone, inputs, "video"))
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
+        ends = [int(outline.detail is True) for outline in outlines]
+        return [(tokens - sum(ends)) // len(ends) + end for end in ends]
+
+    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
+        return Piece("video", _dummy_tile(backbone, like))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         frames = torch.stack([piece.pixels for piece in pieces])[:, None]  # each as a video of its own
@@ -217,16 +234,20 @@ def _pixels(inputs: Inputs, modality: str, *dimensions: int) -> Tensor:
     return pixels
 
 
-def _image_sizes(inputs: Inputs, images: int | None = None) -> list[list[int]]:
+def _image_sizes(inputs: Inputs, images: int | None = None) -> list[tuple[int, ...]]:
     sizes = inputs.get("image_sizes")
     if sizes is None or images not in (None, len(sizes)):
         raise SequenceParallelError("image_sizes must hold a height and a width for each image of pixel_values.")
-    return torch.as_tensor(sizes).tolist()
+    return [tuple(size) for size in torch.as_tensor(sizes).tolist()]
 
 
-def _dummy_tile(backbone: Any, inputs: Inputs, modality: str) -> Tensor:
-    if (pixels := inputs.get(PIXELS[modality])) is not None:
-        return pixels.new_ones(pixels.shape[-3:])
+def _equal_lengths(outlines: Sequence[Outline], tokens: int) -> list[int] | None:
+    return [tokens // len(outlines)] * len(outlines) if len(set(outlines)) == 1 else None
+
+
+def _dummy_tile(backbone: Any, like: Outline | None) -> Tensor:
+    if like is not None:
+        return torch.ones(like.shape[-3:], dtype=backbone.dtype)
     config = backbone.config.vision_config
     size = config.image_size if isinstance(config.image_size, Sequence) else [config.image_size] * 2
     return torch.ones(config.num_channels, *size, dtype=backbone.dtype)

@@ -1,0 +1,125 @@
+"""Splits a batch's pixels on the rank that has read it, so that each rank gets only the pieces that it will encode."""
+
+from collections.abc import Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from sp_train.batch.media import DividedPixels, Division, Piece, PixelShare
+from sp_train.comm.broadcast import HostBroadcast
+from sp_train.comm.failures import on_every_rank
+from sp_train.errors import SequenceParallelError
+from sp_train.models.media.division import DividedMedia
+from sp_train.models.sharding import Sharding
+
+MEDIA = "media"  # the key of a batch's pixels that are still to be read
+_STEPS = ("compute_loss", "training_step", "prediction_step")  # the Trainer's methods that see a batch
+
+
+class Splitter(Protocol):
+    def split(self, batch: Any) -> tuple[Any, Iterable[Any] | None]:
+        """On the reading rank: what all ranks get, and what each gets alone. None leaves the batch whole."""
+
+    def join(self, common: Any, own: Any) -> Any:
+        """On every rank: its batch."""
+
+
+@runtime_checkable
+class DividingCollator(Protocol):
+    """Leaves the pixels out of its batches, for each rank to read its own."""
+
+    def splitter(self, sharding: Sharding, broadcast: HostBroadcast) -> Splitter | None: ...
+
+
+@runtime_checkable
+class PendingPixels(Protocol):
+    def fill(self, batch: Mapping[str, Any]) -> dict[str, Any]: ...
+
+
+def splitter_for(trainer: Any, sharding: Sharding, broadcast: HostBroadcast) -> Splitter | None:
+    """For one of the trainer's data loaders."""
+    if isinstance(trainer.data_collator, DividingCollator):
+        return trainer.data_collator.splitter(sharding, broadcast)
+    # A user's own step might look at the pixels on one rank alone, and wait there for the others' pieces.
+    own = [
+        base for base in type(trainer).__mro__ if not base.__module__.startswith(("transformers.", "trl.", "sp_train."))
+    ]
+    if broadcast.group.size == 1 or any(step in vars(base) for base in own for step in _STEPS):
+        return None
+    media = sharding.adapter.media
+    return TensorSplitter(sharding, media, broadcast) if isinstance(media, DividedMedia) else None
+
+
+def with_pixels(batch: Any) -> Any:
+    """The batch with this rank's pixels, once it has read them. All ranks of the group call this together."""
+    pending = batch.get(MEDIA) if isinstance(batch, Mapping) else None
+    return pending.fill(batch) if isinstance(pending, PendingPixels) else batch
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """A tensor that has been split."""
+
+    like: Tensor  # on the meta device
+    starts: dict[int, int]  # where in it each piece lies, by the piece's index
+
+
+@dataclass(frozen=True)
+class TensorSplitter:
+    """For batches that come with all their pixels."""
+
+    sharding: Sharding
+    media: DividedMedia
+    broadcast: HostBroadcast
+
+    def split(self, batch: Any) -> tuple[Any, Iterable[dict[int, Piece]] | None]:
+        keys = [key for key in self.media.host_keys if batch.get(key) is not None] if isinstance(batch, Mapping) else []
+        if not keys or not all(isinstance(batch[key], Tensor) for key in keys):
+            return batch, None
+        tensors = {key: batch[key].detach().cpu().contiguous() for key in keys}
+        try:
+            pieces = self.media.pieces(self.sharding.parts.backbone, {**batch, **tensors})
+        except SequenceParallelError:  # the model says so, if the batch is still like that by then
+            return batch, None
+        division = self.media.divide(pieces, self.sharding)
+
+        wholes = {key: _Whole(tensor.to("meta"), {}) for key, tensor in tensors.items()}
+        for index, piece in enumerate(pieces):
+            for key, view in self.media.tensors_of(piece).items():
+                wholes[key].starts[index] = view.storage_offset() - tensors[key].storage_offset()
+        common = copy(batch)
+        for key in keys:
+            common[key] = None
+        ranks = range(self.broadcast.group.size)
+        shares = ({index: pieces[index].map(Tensor.clone) for index in division.encoded_by(rank)} for rank in ranks)
+        return (common, _Described(division, wholes)), shares
+
+    def join(self, common: tuple[Any, "_Described"], own: dict[int, Piece]) -> Any:
+        batch, described = common
+        share = PixelShare(described.division, own)
+        for key, whole in described.wholes.items():
+            gather = cache(partial(self._gather, key, whole, share))
+            batch[key] = DividedPixels(share, frozenset(described.wholes), whole.like, gather)
+        return batch
+
+    def _gather(self, key: str, whole: _Whole, share: PixelShare) -> Tensor:
+        own = {index: self.media.tensors_of(piece).get(key) for index, piece in share.pieces.items()}
+        parts = {
+            index: part for held in on_every_rank(lambda: own, self.broadcast.handle) for index, part in held.items()
+        }
+        tensor = torch.zeros_like(whole.like, device="cpu")  # between the pieces there is only padding
+        for index, start in whole.starts.items():
+            part = parts[share.division.originals[index]]
+            assert part is not None
+            tensor.view(-1)[start : start + part.numel()] = part.flatten()
+        return tensor
+
+
+@dataclass(frozen=True)
+class _Described:
+    division: Division
+    wholes: dict[str, _Whole]
