@@ -50,7 +50,7 @@ def slice_with_whole_gradient(
     """As `slice_sequence`, but backward gathers the shards' gradients on every rank, times `grad_scale`."""
     ranks, dim = resolve_group(group), _dim("dim", dim, x)
     sizes = _split_sizes("lengths", lengths, x.shape[dim], ranks.size)
-    return x if ranks.size == 1 and grad_scale == 1 else _WholeGradient.apply(x, dim, sizes, grad_scale, ranks)
+    return x if ranks.size == 1 and grad_scale == 1 else _SliceWithWholeGradient.apply(x, dim, sizes, grad_scale, ranks)
 
 
 def gather_sequence(x: Tensor, dim: int = 1, *, lengths: Lengths = None, group: Ranks = None) -> Tensor:
@@ -123,7 +123,7 @@ def padding_mask(length: int, *, device: torch.device | str | None = None, group
     return slice_sequence(pad(real, 0, group=group)[0], 0, group=group)
 
 
-class _WholeGradient(torch.autograd.Function):
+class _SliceWithWholeGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, lengths: list[int], scale: float, group: Group) -> Tensor:
         ctx.way_back = dim, lengths, scale, group

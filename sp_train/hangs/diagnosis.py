@@ -13,7 +13,7 @@ _COLLECTIVE = "Forward, backward and generate need every rank of the group, and 
 
 
 @dataclass(frozen=True)
-class Report:
+class RankReport:
     """What one rank says of itself."""
 
     beat: int = 0  # rises with each report
@@ -30,7 +30,7 @@ class Diagnosis:
     stuck: bool  # False while the ranks that are waited for are at work, so that the wait may well end
 
 
-def diagnose(reports: Sequence[Report]) -> Diagnosis | None:
+def diagnose(reports: Sequence[RankReport]) -> Diagnosis | None:
     """None if no rank waits."""
     waits = {rank: found for rank, report in enumerate(reports) if (found := _waits(report, reports))}
     if not waits:
@@ -53,13 +53,13 @@ def diagnose(reports: Sequence[Report]) -> Diagnosis | None:
     return Diagnosis("\n".join([*_lines(waits, waiting), *_lines(late, doing), f"Likely cause: {cause}"]), stuck)
 
 
-def _waits(report: Report, reports: Sequence[Report]) -> list[tuple[Operation, list[int]]]:
+def _waits(report: RankReport, reports: Sequence[RankReport]) -> list[tuple[Operation, list[int]]]:
     """The operations that a rank waits in, each with the ranks that have not joined it."""
     found = [(call, [peer for peer in call.ranks if _is_absent(reports[peer], call)]) for call in report.operations]
     return [(call, absent) for call, absent in found if absent] or [(call, []) for call, _ in found if call.certain]
 
 
-def _is_absent(peer: Report, call: Operation) -> bool:
+def _is_absent(peer: RankReport, call: Operation) -> bool:
     if call.number is None:  # whom it waits for is not recorded, but it ends with a rank that waits for nobody
         return not any(theirs.certain for theirs in peer.operations)
     for theirs in peer.operations:
@@ -68,7 +68,7 @@ def _is_absent(peer: Report, call: Operation) -> bool:
     return peer.started.get(call.communicator, 0) < call.number
 
 
-def _cause(reports: Sequence[Report], awaited: dict[int, set[int]], late: list[int]) -> tuple[str, bool]:
+def _cause(reports: Sequence[RankReport], awaited: dict[int, set[int]], late: list[int]) -> tuple[str, bool]:
     """The likely cause, and whether the job is stuck."""
 
     def busy_with(activity: Activity, ranks: Iterable[int]) -> list[int]:
@@ -98,7 +98,7 @@ def _cause(reports: Sequence[Report], awaited: dict[int, set[int]], late: list[i
     if leaving := busy_with(Activity.LEAVING, idle):
         return f"the program has ended early on {_ranks(leaving)}, after an error or with fewer batches.", True
     if idle:
-        return f"{_ranks(idle)} stopped at the line above, and nothing runs there.", True
+        return f"a lock, a file, a server or a sleep holds up {_ranks(idle)}, at the line above.", True
 
     if saving := alone_in(Activity.SAVING):
         return f"the model is saved on {_ranks(saving)} alone. Under ZeRO and FSDP, every rank must call save.", True

@@ -8,7 +8,7 @@ from itertools import count
 
 import psutil
 
-from sp_train.hangs.diagnosis import Report
+from sp_train.hangs.diagnosis import RankReport
 from sp_train.hangs.stack import Activity, Location, locate
 from sp_train.integrations.torch_distributed import Operation, blocked_in, calls_started, unfinished
 
@@ -30,13 +30,13 @@ class Observer:
         """Seconds since a collective last started or finished."""
         return time.monotonic() - self._communicated
 
-    def report(self) -> Report:
+    def report(self) -> RankReport:
         now, calls = time.monotonic(), calls_started()
         frame = sys._current_frames().get(self._thread)
         if calls != self.calls or frame is None:  # in a healthy job, this is all that ever runs
             self.calls, self._operations = calls, None
             self._looked = self._communicated = self._worked = now
-            return Report(next(self._beats), started=calls)
+            return RankReport(next(self._beats), started=calls)
 
         operations, started = unfinished()
         if not any(call.certain for call in operations) and (call := blocked_in(frame)):
@@ -50,7 +50,7 @@ class Observer:
             self._worked = now
         self._operations, self._location, self._cpu_seconds, self._looked = operations, location, cpu_seconds, now
         working = now - self._worked < self._idle_after
-        return Report(next(self._beats), working, calls | started, tuple(operations), location)
+        return RankReport(next(self._beats), working, calls | started, tuple(operations), location)
 
 
 def _cpu_seconds() -> float:

@@ -15,7 +15,7 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from sp_train.errors import SequenceParallelError
-from sp_train.hangs.diagnosis import Report, diagnose
+from sp_train.hangs.diagnosis import RankReport, diagnose
 from sp_train.hangs.progress import Observer
 from sp_train.integrations.patching import on_undo
 from sp_train.integrations.torch_distributed import calls_started, replace_errors
@@ -52,7 +52,7 @@ class _Watchdog(threading.Thread):
         self.rank, self.keys = dist.get_rank(), [f"report/{rank}" for rank in range(dist.get_world_size())]
         # A connection of its own, since the training thread may be blocked on the job's.
         self.store = dist.PrefixStore("sp_train/hangs", dist.group.WORLD.get_group_store().clone())
-        self.store.set(self.keys[self.rank], pickle.dumps(Report()))
+        self.store.set(self.keys[self.rank], pickle.dumps(RankReport()))
         self.observer, self.stopping = Observer(idle_after=self.patience / 2), threading.Event()
         self.wait_id, self.speaks, self.logged_level = "", False, logging.NOTSET
         self.beats: deque[list[int]] = deque(maxlen=SILENT_AFTER)
@@ -80,7 +80,7 @@ class _Watchdog(threading.Thread):
             f"Rank {self.rank} gave up after waiting {self.observer.quiet_for:.0f} s.\n{self.explanation[1]}"
         )
 
-    def _follow(self, report: Report) -> None:
+    def _follow(self, report: RankReport) -> None:
         """Of the ranks in one operation, the first to ask speaks for all. So each report is read once, not by each."""
         first = report.operations[0]
         wait_id = f"wait/{_digest(first if first.number is not None else (self.rank, report.started))}"
@@ -115,7 +115,7 @@ class _Watchdog(threading.Thread):
             if self.store.add(f"logged/{level}/{_digest(state)}", 1) == 1:
                 logger.log(level, "%s, after %.0f s (timeout=%g).\n%s", headline, waited, self.timeout, diagnosis.text)
 
-    def _read_reports(self) -> list[Report]:
+    def _read_reports(self) -> list[RankReport]:
         reports = [pickle.loads(report) for report in self.store.multi_get(self.keys)]
         self.beats.append([report.beat for report in reports])
         for rank, report in enumerate(reports):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
-from sp_train.hangs.diagnosis import MOST_LINES, Report, diagnose
+from sp_train.hangs.diagnosis import MOST_LINES, RankReport, diagnose
 from sp_train.hangs.stack import Activity, Location, locate
 from sp_train.integrations import torch_distributed
 from sp_train.integrations.torch_distributed import Operation
@@ -15,11 +15,11 @@ from sp_train.integrations.torch_distributed import Operation
 
 def waiting(name, communicator="0", *activities, world=2, working=False, place="train.py:1"):
     call = Operation(name, tuple(range(world)), communicator, 5)
-    return Report(1, working, {communicator: 5}, (call,), Location(place, frozenset(activities)))
+    return RankReport(1, working, {communicator: 5}, (call,), Location(place, frozenset(activities)))
 
 
 def idle(*activities):
-    return Report(1, False, location=Location("train.py:2", frozenset(activities)))
+    return RankReport(1, False, location=Location("train.py:2", frozenset(activities)))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def idle(*activities):
         ([waiting("all_reduce"), waiting("barrier")], "have made different calls", True),
         ([waiting("barrier"), idle(Activity.DEBUGGING)], "a debugger has stopped rank 1", True),
         ([waiting("barrier"), idle(Activity.LEAVING)], "has ended early on rank 1", True),
-        ([waiting("barrier"), Report()], "long work on rank 1", False),
+        ([waiting("barrier"), RankReport()], "long work on rank 1", False),
         ([waiting("all_reduce")] * 2, "no rank is missing", True),
         ([waiting("all_reduce", working=True)] * 2, "no rank is missing", False),  # behind a long kernel
     ],
@@ -47,7 +47,7 @@ def test_a_large_job_gets_a_short_message():
     assert len(lines) == MOST_LINES + 3 and lines[0].startswith(
         "  ranks 72-76, 78-79: waiting in all_reduce for rank 77"
     )
-    assert diagnose([Report(), idle()]) is None
+    assert diagnose([RankReport(), idle()]) is None
 
 
 def test_activities_are_read_from_the_stack():

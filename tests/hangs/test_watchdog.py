@@ -101,7 +101,7 @@ def _send_to_rank_0():
 
 def test_a_receive_is_seen(watch):
     log, _ = watch(2, partial(_late_for, _send_to_rank_0))
-    assert "rank 0: waiting in a send or receive for rank 1" in log and "rank 1 stopped at the line above" in log
+    assert "rank 0: waiting in a send or receive for rank 1" in log and "a sleep holds up rank 1" in log
 
 
 def _without_a_recorder(log):

@@ -151,9 +151,15 @@ def comm_types_pick_their_strategy():
         (None, "ring 4", 3),
         ("a2a+p2p", "ulysses 2 x ring 2", 3),
     ]:
+        module = attention(config, cp_comm_type=comm_type)
         with patch.object(core_attention, "attend", wraps=core_attention.attend) as spy, count_traffic() as traffic:
-            assert attention(config, cp_comm_type=comm_type)(x, x, x, None).shape == (6, 2, 32)
+            assert module(x, x, x, None).shape == (6, 2, 32)
         assert (str(spy.call_args.args[3].layout), len(traffic.data), traffic.metadata) == (layout, collectives, [])
+
+    # Lengths are read from the device once, and again if they have been changed in place.
+    cu_seqlens = torch.tensor([0, 8])
+    assert core_attention._on_host("", cu_seqlens) is core_attention._on_host("", cu_seqlens)
+    assert core_attention._on_host("", cu_seqlens.mul_(2)) == (0, 16)
 
     # A micro-batch may bring a group of its own.
     module = attention(config)

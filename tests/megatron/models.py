@@ -26,6 +26,7 @@ HAS_SINKS = "softmax_type" in SETTINGS
 
 def configure(tp, cp, **options):
     parallel_state.destroy_model_parallel()
+    parallel_state._EMBEDDING_GLOBAL_RANKS = parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = []  # 0.12 keeps them
     pp, ep = options.get("pipeline_model_parallel_size", 1), options.get("expert_model_parallel_size", 1)
     parallel_state.initialize_model_parallel(tp, pp, context_parallel_size=cp, expert_model_parallel_size=ep)
     defaults = {

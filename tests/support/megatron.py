@@ -101,9 +101,12 @@ def use_on_cpu(path):
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer import multi_latent_attention
+    from megatron.core.transformer.moe import moe_utils
 
     rotary_pos_embedding.torch = _TorchWithoutCuda()
-    multi_latent_attention.QuantizedTensor = ()  # Transformer Engine's, which 0.21 hands to isinstance as None
+    # Megatron's latent attention and experts take these names of Transformer Engine for granted.
+    multi_latent_attention.QuantizedTensor = multi_latent_attention.TELinear = ()  # for isinstance
+    moe_utils.te_general_gemm = None
 
     # There is no device generator to seed, fork, save or restore. Checkpointing still rewinds the host's.
     tensor_parallel.model_parallel_cuda_manual_seed = lambda seed: None
