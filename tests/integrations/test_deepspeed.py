@@ -68,7 +68,8 @@ def in_order(folder, order, total):
     [
         ("initialize is bound before enable", 2, 3),  # which no plain run on two ranks could have
         ("initialize is bound before enable", 4, 4),
-        ("parallelize comes after initialize", 4, 4),
+        ("parallelize comes after initialize", 2, 2),
+        pytest.param("parallelize comes after initialize", 4, 4, marks=pytest.mark.slow),
         ("ZeRO-3 partitions the weights as they load", 2, 1),
         ("the config is a Path, in UTF-16", 2, 2),
     ],

@@ -1,5 +1,6 @@
 """The stock Trainer on `world` ranks in groups of `size`, against a plain run on `world / size` ranks."""
 
+import random
 import time
 from functools import partial
 
@@ -168,6 +169,21 @@ class Contrastive(Trainer):
 @pytest.mark.parametrize("world", [2, 4])
 def test_a_loss_that_counts_and_gathers_sees_groups(ranks, tmp_path, world):
     compare(ranks, tmp_path, world, 2, kind=Contrastive, max_steps=2, learning_rate=2.0)
+
+
+def drawing_collator(rows):
+    random.random(), np.random.rand(), torch.rand(())
+    return collate(rows)
+
+
+class Drawing(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs) * (random.random() + np.random.rand() + torch.rand(())) / 2
+
+
+@pytest.mark.parametrize("world", [2, pytest.param(4, marks=slow)])
+def test_a_loss_that_draws_after_a_collator_that_draws(ranks, tmp_path, world):
+    compare(ranks, tmp_path, world, 2, kind=Drawing, collator=drawing_collator, max_steps=3)
 
 
 def writers(folder):
