@@ -19,6 +19,7 @@ from sp_train.comm.groups import Group
 from sp_train.errors import SequenceParallelError
 from sp_train.integrations.loader import SharedLoader, Sharing
 from sp_train.integrations.patching import patch, shadowed
+from sp_train.integrations.pixels import Splitter
 
 _counted: ContextVar[Group | None] = ContextVar("sp_train_counted_group", default=None)
 
@@ -74,6 +75,7 @@ class GroupAccelerator(Accelerator):
 
     sp_broadcast: HostBroadcast
     sp_host_keys: tuple[str, ...]  # the entries of a batch that stay on the host
+    sp_splitter: Callable[[], Splitter | None]
     sp_before_loading: Callable[[], None]
 
     @property
@@ -120,5 +122,7 @@ class GroupAccelerator(Accelerator):
         )
         self._dataloaders.append(prepared)
         placed = self.device_placement if device_placement is None else device_placement
-        sharing = Sharing(self.sp_broadcast, self.device if placed else None, self.sp_host_keys, deal)
+        sharing = Sharing(
+            self.sp_broadcast, self.device if placed else None, self.sp_host_keys, deal, self.sp_splitter()
+        )
         return SharedLoader.install(prepared, sharing)

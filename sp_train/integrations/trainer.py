@@ -29,6 +29,7 @@ from sp_train.integrations.deepspeed import (
 )
 from sp_train.integrations.loader import SharedLoader
 from sp_train.integrations.patching import patch
+from sp_train.integrations.pixels import splitter_for, with_pixels
 from sp_train.integrations.training_args import group_size, set_group_size, with_group_size
 from sp_train.models.parts import find_sharded
 from sp_train.models.sharding import Sharding, keeping_logits, sharding_of
@@ -87,6 +88,9 @@ def make_group_aware(trainer: Any) -> None:
     mix_in(trainer.accelerator, GroupAccelerator)
     trainer.accelerator.sp_broadcast = HostBroadcast(sharding.group, sharding.settings.timeout)
     trainer.accelerator.sp_host_keys = sharding.host_keys
+    trainer.accelerator.sp_splitter = lambda: splitter_for(
+        trainer, trainer.sp_sharding, trainer.accelerator.sp_broadcast
+    )
     trainer.accelerator.sp_before_loading = lambda: trainer.sp_shard_models()
 
 
@@ -198,6 +202,7 @@ class GroupTrainer(Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Leaves pixels on the host, where the model picks out this rank's."""
+        inputs = with_pixels(inputs)
         keys = self.sp_sharding.host_keys if isinstance(inputs, Mapping) else ()  # TRL's prompts come as a list
         pixels = {key: inputs[key] for key in keys if key in inputs}
         if not pixels:

@@ -6,14 +6,11 @@ A vLLM server is asked by the job's first rank, for the prompts that it has gath
 
 import asyncio
 import functools
-import random
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -21,6 +18,7 @@ from sp_train.comm.broadcast import HostBroadcast
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import current_group
 from sp_train.errors import SequenceParallelError
+from sp_train.integrations.loader import HostRandomState
 from sp_train.integrations.patching import patch, shadowed
 from sp_train.integrations.trainer import GroupTrainer, mix_in
 from sp_train.integrations.training_args import group_size, with_group_size
@@ -108,10 +106,7 @@ class RolloutTrainer(GroupTrainer):
                 stack.enter_context(shadowed(self, "rollout_func", lambda *inputs: broadcast(rollout(*inputs))))
             batch = super()._generate_and_score_completions(*args, **kwargs)
         # Those functions may have drawn random numbers, and TRL shuffles the batch next.
-        python, numpy, host = broadcast((random.getstate(), np.random.get_state(), torch.get_rng_state()))
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(host)
+        broadcast(HostRandomState()).restore()
         return batch
 
 
@@ -148,7 +143,7 @@ class _FirstRank:
         return functools.wraps(function, updated=())(call_async if is_async_callable(function) else call)
 
     def _share(self, work: Callable[[], Any]) -> Any:
-        return on_every_rank(work if self._is_first else lambda: None, self._broadcast._handle)[0]
+        return on_every_rank(work if self._is_first else lambda: None, self._broadcast.handle)[0]
 
     def _share_rewards(self, rewards: Callable[[], Any]) -> list[float | None]:
         """With them goes what the function has handed to `log_extra` and `log_metric`."""

@@ -104,5 +104,5 @@ def test_video_grpo_learns_as_the_plain_trainer_does_and_encodes_each_frame_once
     for weights, rewards, _ in results:
         assert_exact(weights, wanted)  # they start at zero
         assert rewards == pytest.approx(wanted_rewards)
-    assert sum(patches for *_, patches in results) <= wanted_patches
+    assert sum(patches for *_, patches in results) == wanted_patches / 8
     assert (tmp_path / "outFalse" / "adapter_model.safetensors").exists()
