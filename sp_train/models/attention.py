@@ -1,5 +1,6 @@
 """The function behind the `sp_` attention names."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from sp_train.batch.partition import with_dummy_token, without_dummy_token
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.kernels import Scores
-from sp_train.models.context import CachedMask, ShardedMask, active_context
+from sp_train.models.context import CachedMask, ShardedMask, TileMask, active_context
 from sp_train.models.masks import NOT_PARALLELIZED
 from sp_train.strategies.function import attend
 
@@ -28,6 +29,10 @@ def sharded_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """From this rank's `[1, heads, tokens, dim]` to `[1, tokens, heads, dim]`. The mask alone says who sees whom."""
+    if isinstance(attention_mask, TileMask):
+        whole = partial(_on_rows, module, attention_mask.whole, (dropout, scaling, softcap, s_aux, position_bias))
+        rows = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
+        return attention_mask.across_tokens(whole, rows)[None], None
     cached = isinstance(attention_mask, CachedMask)
     if not cached and (not isinstance(attention_mask, ShardedMask) or attention_mask.plan is None):
         if active_context() is None:
@@ -49,6 +54,11 @@ def sharded_attention(
     options = {"sinks": s_aux, "kernel": context.settings.kernel, "kept": attention_mask.next_saved()}
     out = attend(q, k, v, attention_mask.plan, partition.group, scores, **options)
     return with_dummy_token(out)[None], None
+
+
+def _on_rows(module: nn.Module, mask: ShardedMask, options: tuple, *rows: Tensor) -> Tensor:
+    """From q, k and v as `[tokens, heads, dim]` to the same."""
+    return sharded_attention(module, *(x.transpose(0, 1)[None] for x in rows), mask, *options)[0].squeeze(0)
 
 
 def _unsupported(module: nn.Module, reason: str) -> UnsupportedModelError:

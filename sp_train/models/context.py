@@ -3,10 +3,11 @@
 A context never changes. forward.py makes a narrower one at each stage, and activates it for that stage alone.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,15 @@ from sp_train.batch.labels import LabelShares
 from sp_train.batch.partition import Partition
 from sp_train.kernels import Scores
 from sp_train.layout.plan import Plan
+from sp_train.memory.offload import HostStore, HostStores
 from sp_train.models.sharding import Sharding
 from sp_train.settings import Settings
 from sp_train.strategies.function import SavedAttention
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (row, head, query, key) -> whether it is seen
 MaskMaker = Callable[["ForwardContext", MaskFunction, int, torch.device], "CachedMask"]  # int: the first cached column
+# (a function of all of this rank's rows, one tile's rows of its operands) -> that tile's rows of its result
+AcrossTokens = Callable[[Callable[..., Tensor], Sequence[Tensor]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ class ForwardContext:
     mode: Training | Prefill | Decoding = Training()
     output: AllTokens | LastColumns | LabelledTokens = AllTokens()
     embedding: LocalEmbedding | WholeEmbedding | None = None  # None outside the backbone
+    tiled: bool = False  # whether whole layers run by tiles of tokens
+    host_stores: HostStores = field(default_factory=HostStores)  # of the offloaded layers, for prefetch in backward
 
     @property
     def settings(self) -> Settings:
@@ -116,32 +122,42 @@ class ShardedMask:
 
     ndim = 4  # transformers leaves a 4D mask alone
 
-    def __init__(
-        self, context: ForwardContext, plan: Plan | None, keep: bool = False, refusal: str | None = None
-    ) -> None:
+    def __init__(self, context: ForwardContext, plan: Plan | None, refusal: str | None = None) -> None:
         self.context, self.plan = context, plan
         self.refusal = refusal  # why it has no plan, for a layer that needs one
-        self._saved: list[SavedAttention] | None = [] if keep else None
-        self._replayed = 0
 
     @property
     def shape(self) -> torch.Size:
         batch, tokens = self.context.partition.unpadded.shape
         return torch.Size((batch, 1, tokens, tokens))
 
-    def keeping(self) -> "ShardedMask":
-        """A copy for one checkpointed run of one layer, which saves that run's attention outputs."""
-        return ShardedMask(self.context, self.plan, keep=True, refusal=self.refusal)
-
     def next_saved(self) -> SavedAttention | None:
+        return None
+
+
+class KeepingMask(ShardedMask):
+    """The mask of one checkpointed run of one layer. It saves that run's attention outputs."""
+
+    def __init__(self, mask: ShardedMask, host: HostStore | None) -> None:
+        super().__init__(mask.context, mask.plan, mask.refusal)
+        self._host, self._replayed = host, 0
+        self._saved: list[SavedAttention] = []
+
+    def next_saved(self) -> SavedAttention:
         """A fresh store for each attention call of the forward, and the same ones again, in order, in recomputation."""
-        if self._saved is None:
-            return None
         if active_context() is self.context:
-            self._saved.append(SavedAttention())
+            self._saved.append(SavedAttention(self._host))
             return self._saved[-1]
         self._replayed += 1
         return self._saved[(self._replayed - 1) % len(self._saved)]
+
+
+class TileMask(ShardedMask):
+    """The mask of one tile of a layer, which cannot attend alone. See tiled_layer.py."""
+
+    def __init__(self, whole: ShardedMask, across_tokens: AcrossTokens) -> None:
+        super().__init__(whole.context, None)
+        self.whole, self.across_tokens = whole, across_tokens
 
 
 class CachedMask(ShardedMask):
@@ -154,3 +170,16 @@ class CachedMask(ShardedMask):
 def context_among(arguments: tuple[object, ...]) -> ForwardContext | None:
     """The context of a layer that was handed these arguments, in the forward or in its recomputation."""
     return next((value.context for value in arguments if isinstance(value, ShardedMask)), active_context())
+
+
+def map_arguments(function: Callable[[Any], Any], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """Applies `function` to a layer's arguments, also inside tuples, lists, and dicts of masks or rotary tables."""
+
+    def visit(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(visit, value))
+        if type(value) is dict and any(isinstance(item, tuple | ShardedMask) for item in value.values()):
+            return {key: visit(item) for key, item in value.items()}
+        return function(value)
+
+    return visit(args), {name: visit(value) for name, value in kwargs.items()}

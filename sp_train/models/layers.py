@@ -1,16 +1,15 @@
 """Hooks on the decoder layers. They run outside each layer's checkpoint, so a checkpoint keeps only local tensors."""
 
 import weakref
-from contextlib import ExitStack
-from types import MethodType
+from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sp_train.batch.partition import Partition
-from sp_train.integrations.zero import gathers_once
-from sp_train.memory.tiles import tile_tokens, tiled
+from sp_train.integrations.zero import with_watched_input
 from sp_train.models.context import (
     Decoding,
     ForwardContext,
@@ -19,32 +18,44 @@ from sp_train.models.context import (
     ShardedMask,
     WholeEmbedding,
     context_among,
+    map_arguments,
 )
-from sp_train.models.parts import is_checkpointed
+from sp_train.models.gradient_hooks import warn_of_gradient_hooks
+from sp_train.models.recomputation import wrap_layers
 from sp_train.models.sharding import Sharding
+from sp_train.models.tiling import may_tile_layers, tile_mlps
 
 
 def hook_layers(sharding: Sharding) -> None:
     layers, mixers = sharding.parts.layers, set(sharding.mixers)
     for layer in layers:
-        hooks = _LayerHooks(last=layer is layers[-1])
         if mixers.intersection(layer.modules()):
             layer.register_forward_pre_hook(_hand_over_context, with_kwargs=True, prepend=True)
-        layer.register_forward_pre_hook(hooks.enter, with_kwargs=True, prepend=True)
-        layer.register_forward_hook(hooks.leave, with_kwargs=True, always_call=True)
+        layer.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
         if sharding.settings.tiled_mlp is not False:
-            for mlp in filter(_is_dense_mlp, layer.children()):
-                vars(mlp)["_sp_train_mlp"] = sharding, layer, mlp.forward
-                mlp.forward = MethodType(_tiled_mlp, mlp)
+            tile_mlps(sharding, layer)
+    layers[-1].register_forward_hook(_leave_last, with_kwargs=True)
+    wrap_layers(sharding)
+    warn_of_gradient_hooks(sharding)
 
 
 def tiled_modules(sharding: Sharding) -> list[nn.Module]:
-    """The modules whose weights ZeRO-3 should gather all at once."""
-    model = sharding.parts.model
-    modules = [module for module in model.modules() if "_sp_train_mlp" in vars(module)]
-    modules += [module for module in model.modules() if "_sp_train_replicated" in vars(module)]
+    """The modules whose weights ZeRO-3 should gather all at once.
+
+    It reduces their gradients as soon as their own backward ends, so none may share a trained weight with another.
+    """
+    model, marks = sharding.parts.model, {"_sp_train_mlp", "_sp_train_replicated"}
+    modules = list(sharding.parts.layers) if may_tile_layers(sharding) else []
+    modules += [module for module in model.modules() if marks & vars(module).keys()]
     head = model.get_output_embeddings()
-    return modules if head is None or not list(head.children()) else [*modules, head]
+    if head is not None and list(head.children()):
+        modules.append(head)
+    everywhere = _trained_uses(model)
+    return [module for module in modules if all(everywhere[key] == n for key, n in _trained_uses(module).items())]
+
+
+def _trained_uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False) if weight.requires_grad)
 
 
 def _sharded_context(args: tuple, kwargs: dict[str, Any]) -> ForwardContext | None:
@@ -53,52 +64,25 @@ def _sharded_context(args: tuple, kwargs: dict[str, Any]) -> ForwardContext | No
     return None if context is None or isinstance(context.mode, Decoding) else context
 
 
-class _LayerHooks:
-    def __init__(self, last: bool) -> None:
-        self._last, self._offloading = last, ExitStack()
-
-    @torch.compiler.disable
-    def enter(self, layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-        if (context := _sharded_context(args, kwargs)) is None:
-            return None
-        recomputed, embedding = is_checkpointed(layer) and torch.is_grad_enabled(), context.embedding
-
-        def prepare(value: Any) -> Any:
-            if isinstance(value, ShardedMask):
-                return value.keeping() if recomputed and context.settings.keep_attention else value
-            if type(value) in (tuple, list):
-                return type(value)(map(prepare, value))
-            if type(value) is dict and any(isinstance(item, tuple | ShardedMask) for item in value.values()):
-                return {key: prepare(item) for key, item in value.items()}
-            if isinstance(value, Tensor) and isinstance(embedding, WholeEmbedding):
-                return _localize(value, context.partition, embedding)
-            return value
-
-        prepared = prepare(args), {name: prepare(value) for name, value in kwargs.items()}
-        if recomputed and context.settings.offload_activations:
-            self._offloading.enter_context(torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host))
-        return prepared
-
-    @torch.compiler.disable
-    def leave(self, layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = None) -> Any:
-        self._offloading.close()
-        context = _sharded_context(args, kwargs)
-        if not self._last or output is None or context is None or isinstance(context.embedding, LocalEmbedding):
-            return None
-        if not isinstance(output, Tensor):
-            return type(output)([_gather(output[0][0], context), *output[1:]])
-        if output.ndim == 4 and output.shape[1:3] == (1, len(context.partition.rows)):  # [copies, 1, tokens, width]
-            return _gather(output[:, 0].movedim(0, 1), context).movedim(2, 0)
-        return _gather(output[0], context)
+@torch.compiler.disable
+def _enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+    if (context := _sharded_context(args, kwargs)) is None:
+        return None
+    if isinstance(context.embedding, WholeEmbedding):
+        args, kwargs = map_arguments(partial(_localize, context.partition, context.embedding), args, kwargs)
+    return with_watched_input(layer, args, kwargs)
 
 
-def _to_host(x: Tensor) -> tuple[Tensor, torch.device]:
-    """Not by `save_on_cpu`, which in torch 2.11 waits for the device."""
-    return x.detach().to("cpu", non_blocking=True), x.device
-
-
-def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
-    return saved[0].to(saved[1], non_blocking=True)
+@torch.compiler.disable
+def _leave_last(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+    context = _sharded_context(args, kwargs)
+    if context is None or isinstance(context.embedding, LocalEmbedding):
+        return None
+    if not isinstance(output, Tensor):
+        return type(output)([_gather(output[0][0], context), *output[1:]])
+    if output.ndim == 4 and output.shape[1:3] == (1, len(context.partition.rows)):  # [copies, 1, tokens, width]
+        return _gather(output[:, 0].movedim(0, 1), context).movedim(2, 0)
+    return _gather(output[0], context)
 
 
 @torch.compiler.disable
@@ -119,8 +103,10 @@ def _gather(local: Tensor, context: ForwardContext) -> Tensor:
     return nn.functional.pad(last, (0, 0) * (last.ndim - 2) + (partition.unpadded.shape[1] - last.shape[1], 0))
 
 
-def _localize(value: Tensor, partition: Partition, embedding: WholeEmbedding) -> Tensor:
+def _localize(partition: Partition, embedding: WholeEmbedding, value: Any) -> Any:
     """This rank's part of an argument that has the whole batch's `[batch or 1, tokens]`, or starts with `[tokens]`."""
+    if not isinstance(value, Tensor):
+        return value
     batch, tokens = partition.unpadded.shape
     if value.shape[:2] == (1, len(partition.rows)) and value.ndim == 3 and len(partition.rows) != tokens:
         return value  # the states that the layer before has made
@@ -138,25 +124,3 @@ def _localize(value: Tensor, partition: Partition, embedding: WholeEmbedding) ->
         embedding.taken[key] = local
         weakref.finalize(value, embedding.taken.pop, key)  # or another tensor could come by the same id
     return local
-
-
-def _is_dense_mlp(module: nn.Module) -> bool:
-    # A router's logits are recorded at each call, and a convolution mixes tokens.
-    parts = [f"{name} {type(part).__name__}".lower() for name, part in module.named_modules()]
-    plain = not any(word in part for part in parts for word in ("expert", "router", "conv1d"))
-    return type(module).__name__.endswith("MLP") and plain
-
-
-def _tiled_mlp(mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    sharding, layer, forward = vars(mlp)["_sp_train_mlp"]
-    settings, config = sharding.settings, sharding.parts.decoder.config
-    # Tiling recomputes. That is free where a checkpoint would recompute anyway, or where there is no backward.
-    wanted = settings.tiled_mlp or is_checkpointed(layer) or not torch.is_grad_enabled()
-    if not wanted or kwargs or len(args) != 1 or torch.compiler.is_compiling() or not gathers_once(mlp):
-        return forward(*args, **kwargs)
-    (x,) = args
-    width = getattr(config, "intermediate_size", None)
-    # Six tensors of that width are alive in a gated MLP's backward.
-    tokens = settings.tile_tokens or tile_tokens(6 * (width if isinstance(width, int) else x.shape[-1]), x.device.type)
-    rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), x.flatten(0, -2), mlp.parameters(), tokens)
-    return rows.unflatten(0, x.shape[:-1])

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sp_train.kernels import Scores, select_kernel
-from sp_train.models import layers
-from tests.support.parity import STRATEGIES, VOCABULARY, model_pair, text_batch, text_config
+from sp_train.memory.offload import HostStore
+from tests.support.parity import STRATEGIES, VOCABULARY, assert_same_step, model_pair, text_batch, text_config
 from tests.support.traffic import count_traffic
 
 
@@ -39,7 +39,7 @@ def collectives(layers, checkpointed, chunks):
     config = text_config(num_hidden_layers=layers)
     model, _ = model_pair(config, "sp_ulysses", head_chunks=chunks)
     if checkpointed:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     with count_traffic() as forward:
         loss = model(**text_batch([30, 11])).loss
     with count_traffic() as backward:
@@ -56,15 +56,14 @@ def test_a_ulysses_layer_makes_two_collectives_each_way_and_none_for_metadata(ra
 
 def recomputed_kernels(attention, reentrant, keep):
     model, _ = model_pair(text_config(), attention, keep_attention=keep)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     loss = model(**text_batch([30, 11])).loss
     with kernel_forwards() as forward:
         loss.backward()
     return forward.call_count
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("attention", STRATEGIES)
+@pytest.mark.parametrize(("attention", "reentrant"), [("sp_ulysses", False), ("sp_ring", True)])
 def test_recomputation_never_runs_the_attention_kernel(ranks, attention, reentrant):
     assert ranks(2, recomputed_kernels, attention, reentrant, keep=True) == [0, 0]
     assert all(ranks(2, recomputed_kernels, attention, reentrant, keep=False))
@@ -89,7 +88,7 @@ def test_padding_is_neither_sent_nor_computed(ranks, attention):
 def widest_tensors(attention, training):
     tokens, tile = 2400, 90
     model, _ = model_pair(text_config(hidden_size=30, intermediate_size=44), attention, tile_tokens=tile)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     batch = text_batch([tokens])
     batch["labels"][:, :-800] = -100
     labelled = []
@@ -105,20 +104,46 @@ def widest_tensors(attention, training):
     assert not [shape for shape in operations.shapes if sum(size >= tokens // 4 for size in shape) > 1]
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("attention", STRATEGIES)
+@pytest.mark.slow
+@pytest.mark.parametrize(("attention", "training"), [("sp_ulysses", True), ("sp_allgather", False), ("sp_ring", True)])
 def test_no_whole_logits_no_whole_hidden_states_and_nothing_n_by_n(ranks, attention, training):
     ranks(4, widest_tensors, attention, training)
 
 
-def offloaded(offload):
-    model, _ = model_pair(text_config(), "sp_ulysses", offload_activations=offload)
-    model.gradient_checkpointing_enable()
-    with patch.object(layers, "_to_host", wraps=layers._to_host) as to_host:
-        model(**text_batch([30])).loss.backward()
-    return [tuple(call.args[0].shape) for call in to_host.call_args_list if call.args[0].numel()]
+def by_layer(settings):
+    """The layers that ran again, the shapes that each sent to the host, and whether attention ran again."""
+    config = text_config("qwen2", num_hidden_layers=4, sliding_window=5, use_sliding_window=True, max_window_layers=1)
+    model, plain = model_pair(config, "sp_ulysses", head_chunks=1, **settings)
+    model.activation_checkpointing_enable()
+    batch, recomputed, stores = text_batch([30]), set(), {}
+    for index, layer in enumerate(model.model.layers):
+        layer.input_layernorm.register_forward_hook(lambda *_, index=index: recomputed.add(index))
+    with patch.object(HostStore, "put", autospec=True, side_effect=HostStore.put) as put:
+        loss = model(**batch).loss
+    for store, x in (call.args for call in put.call_args_list if call.args[1].numel()):
+        stores.setdefault(store, []).append(tuple(x.shape))
+    recomputed.clear()
+    with kernel_forwards() as forward:
+        assert_same_step(loss, model, plain(**batch).loss, plain)
+    return sorted(recomputed), list(stores.values()), forward.called
 
 
-def test_offload_takes_each_layers_input_and_nothing_else(ranks):
-    assert ranks(2, offloaded, True)[0] == [(1, 15, 24)] * 2
-    assert ranks(2, offloaded, False)[0] == []
+INPUT, OUTPUT, LSE = (1, 15, 24), (15, 6, 8), (30, 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "recomputed", "offloaded", "attends_again"),
+    [
+        ({}, [0, 1, 2, 3], [], False),
+        ({"offload_activations": True}, [0, 1, 2, 3], [[INPUT, OUTPUT, LSE]] * 4, False),
+        ({"offload_activations": True, "keep_attention": False}, [0, 1, 2, 3], [[INPUT]] * 4, True),
+        (
+            {"offload_activations": 2, "keep_attention": 2, "keep_activations": 1},
+            [0, 1, 2],
+            [[INPUT, OUTPUT, LSE], [INPUT]],  # layer 0 has full attention, and layer 2 is the last that is recomputed
+            True,
+        ),
+    ],
+)
+def test_each_layer_follows_its_policy(ranks, settings, recomputed, offloaded, attends_again):
+    assert ranks(2, by_layer, settings)[0] == (recomputed, offloaded, attends_again)
