@@ -75,6 +75,16 @@ class Partition:
         """The flat indices of this rank's tokens, or of its dummy token."""
         return Rows(self.flat_index[self.own] if len(self.own) else torch.zeros(1, dtype=torch.int64))
 
+    @cached_property
+    def own_columns(self) -> Rows:
+        """Of this rank's rows, as a model would count them by itself."""
+        return Rows(self.take(self.unpadded.default_positions())[0])
+
+    @cached_property
+    def in_order(self) -> Rows:
+        """From the ranks' rows end to end to the order of their positions."""
+        return Rows(torch.cat(self.placement.owned).argsort())
+
     def copies(self) -> Tensor:
         """For each of this rank's rows, how many of the batch's tokens it stands for. The dummy token has 0."""
         return self.positions.bincount()[self.own] if len(self.own) else torch.zeros(1, dtype=torch.int64)

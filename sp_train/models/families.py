@@ -7,15 +7,15 @@ from transformers import AutoConfig
 
 from sp_train.models.adapters import Adapter
 from sp_train.models.media.adapters import VISION_FAMILIES
-from sp_train.models.mixers import DELTA_NETS
 
 LEAN = Adapter(lean=True, shares_prefixes=True)
-HYBRID = replace(LEAN, mixers=DELTA_NETS)
 
 FAMILIES: dict[str, Adapter] = {
     "deepseek_v3": LEAN,
+    "deepseek_v32": LEAN,
     "gemma2": LEAN,
     "gemma3_text": LEAN,
+    "glm_moe_dsa": LEAN,
     "gpt_oss": LEAN,
     "llama": LEAN,
     "mistral": LEAN,
@@ -26,9 +26,11 @@ FAMILIES: dict[str, Adapter] = {
     "qwen2_moe": LEAN,
     "qwen3": LEAN,
     "qwen3_moe": LEAN,
-    "qwen3_5_moe_text": HYBRID,
-    "qwen3_5_text": HYBRID,
-    "qwen3_next": HYBRID,
+    "qwen3_5_moe_text": LEAN,
+    "qwen3_5_text": LEAN,
+    "qwen3_next": LEAN,
+    "qwen4_moe_text": LEAN,
+    "qwen4_text": LEAN,
     **{name: replace(adapter, shares_prefixes=True) for name, adapter in VISION_FAMILIES.items()},
 }
 

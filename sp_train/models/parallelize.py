@@ -10,9 +10,11 @@ from sp_train.models.adapters import Adapter
 from sp_train.models.forward import run_backbone, run_language_model
 from sp_train.models.generation.generate import hook_generate
 from sp_train.models.layers import hook_layers
+from sp_train.models.mixers.known import find_mixers, hand_over_context
 from sp_train.models.parts import ModelParts, find_parts
 from sp_train.models.rotary import hook_rotary
 from sp_train.models.sharding import Sharding, predicts_tokens
+from sp_train.models.temperature import hook_temperature
 from sp_train.settings import Settings
 
 MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lightningattention", "shortconv", "lstm")
@@ -21,7 +23,8 @@ MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lig
 def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: Group) -> None:
     parts = find_parts(model)
     refuse_unsharded_parts(parts, adapter)
-    sharding = Sharding(parts, adapter, settings, group)
+    mixers = find_mixers(parts.decoder, adapter)
+    sharding = Sharding(parts, adapter, settings, group, list(mixers))
     _keep_towers_local(parts)
 
     for module in {id(module): module for module in (parts.backbone, parts.decoder)}.values():
@@ -32,19 +35,23 @@ def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: G
         hook_generate(model)
     hook_layers(sharding)
     hook_rotary(parts.decoder)
-    for module in sharding.mixers:
-        adapter.mixers[type(module).__name__](module)
+    hook_temperature(parts.decoder)
+    for module, shard_mixer in mixers.items():
+        shard_mixer(module)
+    for layer in parts.layers:
+        if any(module in mixers for module in layer.modules()):
+            layer.register_forward_pre_hook(hand_over_context, with_kwargs=True)
 
 
 def refuse_unsharded_parts(parts: ModelParts, adapter: Adapter) -> None:
     if getattr(parts.decoder.config, "layerdrop", 0):
         raise UnsupportedModelError("With layerdrop, the ranks would skip different layers. Set config.layerdrop to 0.")
     names = {module: name for name, module in parts.model.named_modules()}
-    waiting = list(reversed(parts.layers))
+    waiting, mixers = list(reversed(parts.layers)), find_mixers(parts.decoder, adapter)
     while waiting:
         module = waiting.pop()
         kind = type(module).__name__
-        if kind in adapter.mixers:
+        if module in mixers:
             continue
         convolves = isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
         named = any(word in kind.lower() for word in MIXER_WORDS) and not kind.lower().endswith(("norm", "mlp"))

@@ -9,7 +9,9 @@ from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.groups import Group
 from sp_train.layout.cost import ACCELERATOR, CPU, Workload, explain, rank_layouts
 from sp_train.layout.placement import place
+from sp_train.models.indexed.attention import BUILD_MASK
 from sp_train.models.parts import is_checkpointed, strategy_of
+from sp_train.models.rebinding import names_used
 from sp_train.models.sharding import Sharding
 
 
@@ -21,7 +23,10 @@ def place_tokens(sharding: Sharding, unpadded: UnpaddedBatch, tree: PrefixTree |
     masks = expected_masks(unpadded, config, tree)
     checkpointed = torch.is_grad_enabled() and is_checkpointed(parts.layers[0])
     workload = workload_of(config, masks, parts.decoder.dtype, sharding.device, group, checkpointed)
-    estimates = rank_layouts(workload, strategy, settings.head_degree_for(group.size), settings.head_chunks)
+    # An indexer's queries stay where they are, so only a placement with no Ulysses axis balances its work.
+    indexed = any(BUILD_MASK in names_used(module) for module in sharding.mixers)
+    head_degree = 1 if indexed else settings.head_degree_for(group.size)
+    estimates = rank_layouts(workload, strategy, head_degree, settings.head_chunks)
     layout = estimates[0].layout
     sharding.log_once(str(layout), f"sp_{strategy} on {len(unpadded)} tokens uses {explain(estimates)}")
     return Partition(unpadded, layout, place(work_of(masks), layout), group, tree)

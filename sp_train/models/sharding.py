@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from types import MethodType
 from typing import Any
 
@@ -34,6 +33,7 @@ class Sharding:
     adapter: Adapter
     settings: Settings
     group: Group
+    mixers: list[nn.Module]  # the modules that mix tokens by other means than a range mask
     _logged: set[str] = field(default_factory=set)
 
     @property
@@ -49,11 +49,6 @@ class Sharding:
     @property
     def embedding_width(self) -> int:
         return whole_shape(self.parts.decoder.get_input_embeddings().weight)[1]
-
-    @cached_property
-    def mixers(self) -> list[nn.Module]:
-        """The modules that mix tokens outside attention."""
-        return [module for module in self.parts.decoder.modules() if type(module).__name__ in self.adapter.mixers]
 
     def drops_out(self, module: nn.Module) -> bool:
         """Whether this part of the model draws random numbers, in the mode that it is in."""

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from sp_train.batch.prefixes import SHORTEST_BRANCH
 from sp_train.batch.unpadded import IGNORED
+from sp_train.models.sharding import accepts
 
 Batch = dict[str, Any]
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
@@ -49,14 +50,21 @@ class Sampler:
         padded = self.rows([self.text(length) for length in (3 * unit + 2, unit + 3, 2 * unit + 5)], left=[1])
         padded["attention_mask"][0, unit : unit + 2] = 0
         padded["labels"][0, unit : unit + 3] = IGNORED
-        prefix = self.text(max(2 * unit, SHORTEST_BRANCH) + 1)
-        branching = self.rows([torch.cat([prefix, self.text(length)]) for length in (unit + 2, 3)])
         return [
             Case("one row", row, row),
             Case("padded, checkpointed", padded, padded, checkpointed=True),
             self.packed("packed", [self.text(length) for length in (unit + 3, 2, 3 * unit + 1)]),
-            Case(BRANCHING, branching, branching),
+            *self._branching(),
         ]
+
+    def _branching(self) -> list[Case]:
+        """The shared tokens have equal positions, but lie in unequal columns."""
+        if not accepts(self.model, "position_ids"):
+            return []
+        prefix = self.text(max(2 * self.unit, SHORTEST_BRANCH) + 1)
+        batch = self.rows([torch.cat([prefix, self.text(length)]) for length in (self.unit + 5, 2)], left=[1])
+        batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        return [Case(BRANCHING, batch, batch)]
 
     def image_cases(self) -> list[Case]:
         """None, unless the plain model takes an image in one of the usual forms."""

@@ -14,7 +14,6 @@ from transformers import PreTrainedModel
 from sp_train.comm.groups import Group
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.models.adapters import Adapter
-from sp_train.models.mixers import DELTA_NETS
 from sp_train.models.parallelize import shard
 from sp_train.models.parts import ModelParts
 from sp_train.models.sharding import predicts_tokens
@@ -27,7 +26,7 @@ from sp_train.verify.threads import apart_from_the_job, simulate
 logger = logging.getLogger("sp_train")
 
 
-UNTRIED = Adapter(mixers=DELTA_NETS)
+UNTRIED = Adapter()
 SETTINGS = Settings(kernel="reference", tile_tokens=16)
 # Rounding in a deep random model can pass the bound of "exact". A real difference passes it thousands of times over.
 MARGIN = 20
@@ -91,7 +90,7 @@ def _examine(model: PreTrainedModel) -> Adapter | str:
     untested = [name for name in inspect.signature(type(model).forward).parameters if not TEXT_INPUTS.fullmatch(name)]
     tested = [*TOKEN_TYPES, *(name for name in untested if sees_images and _describes_images(name))]
     refused = tuple(name for name in untested if name not in tested)
-    shares = not trial.failure(replace(adapter, shares_prefixes=True), branching)
+    shares = bool(branching) and not trial.failure(replace(adapter, shares_prefixes=True), branching)
     return replace(adapter, packing=not trial.failure(adapter, packed), refused_inputs=refused, shares_prefixes=shares)
 
 

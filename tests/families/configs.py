@@ -42,6 +42,16 @@ EXPERTS = {
         "moe_intermediate_size": 8,
     },
 }
+# With 16 heads, an indexer's scores are not all zero, so there are no ties for its top-k to break.
+QWEN_INDEXER = {"indexer_n_heads": 16, "indexer_head_dim": 8, "indexer_budget": 8, "hc_count": 2, "hc_lowrank": 4}
+QWEN4 = DELTA_NET | THREE_AXES | QWEN_INDEXER | {"layer_types": ["linear_attention", *["indexed_attention"] * 2]}
+DSA = EXPERTS["deepseek_v3"] | {"index_n_heads": 16, "index_head_dim": 8, "index_topk": 6}
+INDEXED = {
+    "qwen4_text": QWEN4,
+    "deepseek_v32": DSA,
+    "glm_moe_dsa": DSA | {"indexer_types": ["full", "shared"]},
+    "qwen4_moe_text": QWEN4 | QWEN_EXPERTS | {"indexer_compress_ratio": 2},
+}
 DENSE = {
     "gemma2": WINDOWS | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 3},
     "gemma3_text": WINDOWS,
@@ -51,7 +61,7 @@ DENSE = {
 
 
 def family_config(model_type, **overrides):
-    return text_config(model_type, **(HYBRIDS | EXPERTS | DENSE)[model_type] | overrides)
+    return text_config(model_type, **(HYBRIDS | EXPERTS | INDEXED | DENSE)[model_type] | overrides)
 
 
 def with_long_memory(model):

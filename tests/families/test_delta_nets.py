@@ -65,9 +65,7 @@ def checkpointed(reentrant, lean):
     model, plain = with_long_memory(build(config, "sp_allgather")), with_long_memory(build(config))
     with mock.patch.dict("sp_train.models.adapters._registered"):
         if not lean:
-            from sp_train.models.mixers import DELTA_NETS
-
-            sp_train.register_adapter("qwen3_next", sp_train.Adapter(mixers=DELTA_NETS))
+            sp_train.register_adapter("qwen3_next", sp_train.Adapter())
         model = copy.deepcopy(sp_train.parallelize(model))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     check_cases(model, plain, some_cases("holes", "packed"))

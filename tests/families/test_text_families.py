@@ -5,13 +5,13 @@ import torch
 
 from sp_train.models.families import FAMILIES
 from sp_train.models.media.adapters import VISION_FAMILIES
-from tests.families.configs import DENSE, EXPERTS, HYBRIDS, family_config
+from tests.families.configs import DENSE, EXPERTS, HYBRIDS, INDEXED, family_config
 from tests.models.test_text_models import CONFIGS
 from tests.support.parity import assert_same_step, check_cases, model_pair, rotating, text_batch, text_cases
 
 
 def test_every_type_in_the_table_is_tested():
-    assert FAMILIES.keys() - VISION_FAMILIES.keys() == {*CONFIGS, *HYBRIDS, *EXPERTS, *DENSE}
+    assert FAMILIES.keys() - VISION_FAMILIES.keys() == {*CONFIGS, *HYBRIDS, *EXPERTS, *INDEXED, *DENSE}
 
 
 def padded_and_packed(model_type, attention):

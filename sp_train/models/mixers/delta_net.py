@@ -1,21 +1,19 @@
 """Shards a gated delta net. Its own forward runs, and finds our functions in place of the two that mix tokens."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
 from typing import Any, cast
 
 from torch import Tensor, nn
 
 from sp_train.batch.partition import with_dummy_token
-from sp_train.errors import UnsupportedModelError
 from sp_train.integrations.hub_kernels import kernel_function
 from sp_train.models.context import ForwardContext, Prefill
 from sp_train.models.mixers.convolution import convolve
 from sp_train.models.mixers.order import TokenOrder, wrap_mixer
 from sp_train.models.mixers.recurrence import recur
+from sp_train.models.rebinding import own_forward, rebound
 
 CONVOLUTION, RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
 
@@ -29,21 +27,11 @@ class State:
 
 
 def shard_delta_net(module: nn.Module) -> None:
-    if missing := {CONVOLUTION, RULE} - set(_own_forward(module).__code__.co_names):
-        raise UnsupportedModelError(
-            f"{type(module).__name__} does not call {missing.pop()}, which is where sp_train shards it. Install the "
-            "transformers release that sp_train was tested with, or load the model with another attention name."
-        )
     wrap_mixer(module, _mix)
 
 
-def _own_forward(module: nn.Module) -> FunctionType:
-    return inspect.unwrap(type(module).forward)
-
-
 def _mix(module: nn.Module, context: ForwardContext, order: TokenOrder, *args: Any, **kwargs: Any) -> Tensor:
-    forward = _own_forward(module)
-    names, state = forward.__globals__, None
+    names, state = own_forward(module).__globals__, None
     if isinstance(context.mode, Prefill):
         state = cast(State, context.mode.carried.setdefault(module, State()))
     rule = kernel_function(module, names[RULE])
@@ -51,9 +39,7 @@ def _mix(module: nn.Module, context: ForwardContext, order: TokenOrder, *args: A
         CONVOLUTION: partial(_convolution, names[CONVOLUTION], order, state),
         RULE: partial(_rule, rule, order, state),
     }
-    # The same code in a namespace of its own, so that the model's Python module, and every other model, is untouched.
-    rebound = FunctionType(forward.__code__, names | ours, None, forward.__defaults__, forward.__closure__)
-    return rebound(module, *args, **kwargs)
+    return rebound(module, ours)(*args, **kwargs)
 
 
 def _convolution(

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from types import MethodType
 from typing import Any
 
 import torch
@@ -11,11 +10,10 @@ from torch import Tensor, nn
 
 from sp_train.batch.partition import Partition, with_dummy_token
 from sp_train.comm.groups import Group
-from sp_train.errors import UnsupportedModelError
-from sp_train.integrations.hub_kernels import exempt_from_hub_kernels
 from sp_train.layout.placement import Placement
 from sp_train.layout.rows import Rows
-from sp_train.models.context import ForwardContext, ShardedMask, context_among
+from sp_train.models.context import ForwardContext, ShardedMask
+from sp_train.models.rebinding import replace_forward
 
 
 @dataclass(frozen=True)
@@ -67,30 +65,16 @@ Mix = Callable[..., Any]
 def wrap_mixer(module: nn.Module, mix: Mix) -> None:
     """Makes `mix` the module's forward. It is handed no mask, and zeros for padding."""
 
-    @torch.compiler.disable
-    def forward(module: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        context = _context_of(module, (*args, *kwargs.values()))
+    def run(module: nn.Module, context: ForwardContext, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         order, count = TokenOrder.of(context.partition), len(context.partition.own)
         rows = hidden_states[0, :count]
         if gaps := len(order.own) - count:
             rows = nn.functional.pad(rows, (0, 0, 0, gaps))
         args, kwargs = tuple(map(_unmasked, args)), {name: _unmasked(value) for name, value in kwargs.items()}
-        return with_dummy_token(mix(module, context, order, with_dummy_token(rows)[None], *args, **kwargs)[0, :count])[
-            None
-        ]
+        mixed = mix(module, context, order, with_dummy_token(rows)[None], *args, **kwargs)
+        return with_dummy_token(mixed[0, :count])[None]
 
-    module.forward = MethodType(forward, module)
-    exempt_from_hub_kernels(module)
-
-
-def _context_of(module: nn.Module, arguments: tuple) -> ForwardContext:
-    context = context_among(arguments)
-    if context is None:
-        raise UnsupportedModelError(
-            f"{type(module).__name__} is not handed its layer's attention_mask, so it can neither be called alone nor "
-            "be recomputed. Call the whole model, without gradient checkpointing."
-        )
-    return context
+    replace_forward(module, run)
 
 
 def _unmasked(value: Any) -> Any:
