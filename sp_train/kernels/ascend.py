@@ -14,6 +14,7 @@ from sp_train.kernels.shapes import widen
 from sp_train.layout.segments import Segments
 
 _FULL, _CAUSAL, _BAND = 0, 3, 4  # values of `sparse_mode`. The last two are aligned bottom-right, as we are.
+_MOST_PARTS = 16  # that the merge operator takes
 _NO_KEYS = -1e30  # stands in for an `lse` of -inf, on which the merge operator's result is not documented
 
 
@@ -75,16 +76,28 @@ class Ascend(PiecewiseKernel):
         return dq[..., : q.shape[2]], dk[..., : k.shape[2]], dv[..., : v.shape[2]]
 
     def merge(self, out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-        width = out.shape[-1]
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (out, lse, other_out, other_lse))
-        if needs_grad or width % 8 or width > 512 or lse.dtype not in self.dtypes or not out.numel():
+        if needs_grad or not self._can_merge(out, lse):
             return super().merge(out, lse, other_out, other_lse)
-        merged, merged_lse = torch.ops.npu.npu_attention_update(
-            [x.clamp(min=_NO_KEYS).contiguous().view(-1) for x in (lse, other_lse)],
-            [x.to(lse.dtype).contiguous().view(-1, width) for x in (out, other_out)],
-            update_type=1,  # 0 leaves the merged lse undefined
-        )
-        return merged.view(out.shape), merged_lse.masked_fill(merged_lse < _NO_KEYS / 2, -torch.inf).view(lse.shape)
+        return _merge([out, other_out], [lse, other_lse])
+
+    def merge_all(self, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+        if len(outs) > _MOST_PARTS or not self._can_merge(outs, lses):
+            return super().merge_all(outs, lses)
+        return _merge(outs.unbind(), lses.unbind())
+
+    def _can_merge(self, out: Tensor, lse: Tensor) -> bool:
+        width = out.shape[-1]
+        return width % 8 == 0 and width <= 512 and lse.dtype in self.dtypes and out.numel() > 0
+
+
+def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    out, lse = torch.ops.npu.npu_attention_update(
+        [x.clamp(min=_NO_KEYS).contiguous().view(-1) for x in lses],
+        [x.to(lses[0].dtype).contiguous().view(-1, x.shape[-1]) for x in outs],
+        update_type=1,  # 0 leaves the merged lse undefined
+    )
+    return out.view(outs[0].shape), lse.masked_fill(lse < _NO_KEYS / 2, -torch.inf).view(lses[0].shape)
 
 
 def _split_heads(heads: int, kv_heads: int, limit: int) -> Iterator[tuple[slice, slice]]:

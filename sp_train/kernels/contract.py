@@ -84,3 +84,9 @@ class Kernel(ABC):
         weight, other_weight = (lse - finite).exp().unsqueeze(-1), (other_lse - finite).exp().unsqueeze(-1)
         weighted = out.mul_(weight) if out.dtype == lse.dtype and not out.requires_grad else out * weight
         return weighted.addcmul_(other_out, other_weight), merged
+
+    def merge_all(self, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+        """As `merge`, for any number of small results, which are stacked along a first dimension."""
+        lse = lses.logsumexp(0)
+        weights = (lses - lse.nan_to_num(neginf=0.0)).exp_()
+        return (outs * weights.unsqueeze(-1)).sum(0), lse

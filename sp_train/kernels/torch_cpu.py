@@ -37,6 +37,8 @@ class TorchCpu(Kernel):
         return None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
+        if segments.max_q == 1 and segments.left is None:
+            return _single_queries(q, k, v, segments, scores)
         wide, value_dim, width = torch.promote_types(q.dtype, torch.float32), v.shape[2], max(q.shape[2], v.shape[2])
         out, lse = q.new_empty((*q.shape[:2], value_dim), dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
         q, kv_heads, written = widen(q, width), k.shape[1], 0
@@ -88,6 +90,18 @@ class TorchCpu(Kernel):
             dv[keys].add_(dv_part[:, 0, :, :value_dim].transpose(0, 1))
             del saved, dq_part, dk_part, dv_part  # before the next tile's are made
         return dk, dv
+
+
+def _single_queries(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
+    """Each sees all its keys. A KV head's query heads take the place of queries, so its keys are read once."""
+    (queries, heads, dim), value_dim = q.shape, v.shape[2]
+    width = max(dim, value_dim)
+    grouped = widen(q, width).reshape(queries, k.shape[1], 1, -1, width).unbind()
+    lengths = [end - start for start, end in pairwise(segments.cu_k)]
+    keys, values = (_head_major(x, width).split_with_sizes(lengths, 2) for x in (k, v))
+    results = [_forward(*inputs, scale=scores.scale) for inputs in zip(grouped, keys, values, strict=True)]
+    out, lse = (torch.cat(parts) for parts in zip(*results, strict=True))
+    return out.reshape(queries, heads, width)[..., :value_dim], lse.reshape(queries, heads)
 
 
 def _cover(band: Band) -> Iterator[Band]:

@@ -1,14 +1,14 @@
 """From key ranges to the few kernel calls that compute exactly those scores."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sp_train.layout.mask import Mask
-from sp_train.layout.ranges import Ranges, sort
+from sp_train.layout.ranges import Ranges, is_sorted
 from sp_train.layout.rows import Rows
 from sp_train.layout.segments import Segments
 
@@ -35,21 +35,51 @@ def kernel_calls(mask: Mask | Ranges, queries: Tensor, keys: Tensor) -> tuple[Ke
 
     A query is in at most one call for each term of the mask, and in none if it sees none of these keys.
     """
-    (queries, q_order), (keys, k_order) = sort(queries), sort(keys)
+    (queries, q_order), (keys, k_order) = _in_order(queries), _in_order(keys)
+    return _calls([_segments(term.among(keys)) for term in Mask.of(mask)[queries].terms], q_order, k_order)
 
-    def call(parts: list[_Segment], merges: bool) -> KernelCall:
-        q_runs = Ranges(*torch.tensor([run for part in parts for run in part.queries]).unbind(1))
-        k_runs = Ranges(*torch.tensor([(part.k_start, part.k_end) for part in parts]).unbind(1))
-        cu_q = accumulate((sum(end - start for start, end in part.queries) for part in parts), initial=0)
-        cu_k = accumulate((part.k_end - part.k_start for part in parts), initial=0)
-        segments = Segments(tuple(cu_q), tuple(cu_k), *parts[0].window)
-        return KernelCall(Rows(q_order[q_runs.flatten()]), Rows(k_order[k_runs.flatten()]), segments, merges)
 
+def single_query_calls(mask: Mask | Ranges, keys: Tensor) -> tuple[KernelCall, ...]:
+    """As `kernel_calls` for all of the mask's few queries, with less work on the host."""
+    keys, k_order = _in_order(keys)
+    terms = []
+    for term in Mask.of(mask).terms:
+        among = term.among(keys)
+        readers: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        for query, (lo, hi) in enumerate(zip(among.lo.tolist(), among.hi.tolist(), strict=True)):
+            if lo < hi:
+                readers.setdefault((lo, hi), []).append((query, query + 1))
+        terms.append([_Segment(runs, lo, hi, (None, None)) for (lo, hi), runs in readers.items()])
+    return _calls(terms, None, k_order)
+
+
+def _in_order(positions: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The positions sorted, and the rows that they came from, unless those are the same."""
+    if is_sorted(positions):
+        return positions.contiguous(), None
+    values, order = positions.sort(stable=True)
+    return values, order
+
+
+def _calls(terms: list[list[_Segment]], q_order: Tensor | None, k_order: Tensor | None) -> tuple[KernelCall, ...]:
     calls: list[KernelCall] = []
-    for term in Mask.of(mask)[queries].terms:
+    for segments in terms:
         merges = bool(calls)
-        calls += [call(parts, merges) for parts in _batches(_segments(term.among(keys)))]
+        for parts in _batches(segments):
+            cu_q = accumulate((sum(end - start for start, end in part.queries) for part in parts), initial=0)
+            cu_k = accumulate((part.k_end - part.k_start for part in parts), initial=0)
+            queries = _rows([run for part in parts for run in part.queries], q_order)
+            keys = _rows([(part.k_start, part.k_end) for part in parts], k_order)
+            calls.append(KernelCall(queries, keys, Segments(tuple(cu_q), tuple(cu_k), *parts[0].window), merges))
     return tuple(calls)
+
+
+def _rows(runs: list[tuple[int, int]], order: Tensor | None) -> Rows:
+    if all(end == start for (_, end), (start, _) in pairwise(runs)):
+        start, end = runs[0][0], runs[-1][1]
+        return Rows(range(start, end) if order is None else order[start:end])
+    index = Ranges(*torch.tensor(runs).unbind(1)).flatten()
+    return Rows(index if order is None else order[index])
 
 
 def _batches(parts: list[_Segment]) -> list[list[_Segment]]:

@@ -134,9 +134,9 @@ class _Planner:
     def _all_gather(self) -> Iterator[Fetch]:
         gathered = torch.nn.utils.rnn.pad_sequence(self.keys, batch_first=True, padding_value=UNUSED)
         gathered[self.shard] = UNUSED  # they are the local block
-        yield Fetch(self.block(gathered.flatten()), Rows(torch.arange(len(self.keys[self.shard]))))
+        yield Fetch(self.block(gathered.flatten()), Rows(range(len(self.keys[self.shard]))))
 
     def _neighbours(self) -> Iterator[Fetch]:
-        own = Rows(torch.arange(len(self.keys[self.shard])))
+        own = Rows(range(len(self.keys[self.shard])))
         for step in range(1, self.shards):
             yield Fetch(self.block(self.keys[self.shard - step]), own if step == 1 else None, distance=1)

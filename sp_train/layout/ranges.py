@@ -52,9 +52,13 @@ class Ranges:
         return torch.arange(int(work.sum())) + (self.hi - work.cumsum(0)).repeat_interleave(work)
 
 
+def is_sorted(positions: Tensor) -> bool:
+    return not (positions[1:] < positions[:-1]).any()
+
+
 def sort(positions: Tensor) -> tuple[Tensor, Tensor]:
     """A stable `torch.sort` that is quick on what is sorted already, as most positions are."""
-    if bool((positions[1:] >= positions[:-1]).all()):
+    if is_sorted(positions):
         return positions.contiguous(), torch.arange(len(positions))
     values, order = positions.sort(stable=True)
     return values, order

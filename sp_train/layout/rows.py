@@ -7,14 +7,20 @@ from torch import Tensor
 class Rows:
     """An unbroken run is a view and costs nothing. Anything else is an index, copied to the device once."""
 
-    def __init__(self, index: Tensor) -> None:
-        self.index = index
-        start = int(index[0]) if len(index) else 0
-        self._run = slice(start, start + len(index)) if bool((index.diff() == 1).all()) else None
+    def __init__(self, index: Tensor | range) -> None:
+        self._index, self._count = index, len(index)
+        start = int(index[0]) if self._count else 0
+        unbroken = isinstance(index, range) or self._count < 2 or bool((index.diff() == 1).all())
+        self._run = slice(start, start + self._count) if unbroken else None
         self._uploaded: dict[torch.device, Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self.index)
+        return self._count
+
+    @property
+    def index(self) -> Tensor:
+        rows = self._index
+        return torch.arange(rows.start, rows.stop, device="cpu") if isinstance(rows, range) else rows
 
     @property
     def is_run(self) -> bool:
@@ -30,7 +36,7 @@ class Rows:
         return self._uploaded[device]
 
     def take(self, source: Tensor) -> Tensor:
-        if self.is_all(len(source)):
+        if self.is_all(source.shape[0]):
             return source
         return source[self._run] if self._run else source.index_select(0, self.on(source.device))
 

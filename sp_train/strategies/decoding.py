@@ -12,13 +12,15 @@ from sp_train.comm.groups import Group
 from sp_train.comm.transfers import start_all_gather
 from sp_train.kernels import Scores, select_kernel
 from sp_train.kernels.varlen import follow_autocast, with_new_seed
-from sp_train.layout.calls import kernel_calls
+from sp_train.layout.calls import single_query_calls
 from sp_train.layout.heads import Heads
 from sp_train.layout.mask import Mask
 from sp_train.layout.plan import Block
 from sp_train.layout.ranges import Ranges
 from sp_train.profiling import stage
 from sp_train.strategies.blocks import BlockAttention
+
+FEW_KEYS = 1024  # are quicker to copy than a second call and a merge would be
 
 
 def plan_decoding(mask: Mask | Ranges, keys: Tensor) -> list[Block]:
@@ -27,9 +29,8 @@ def plan_decoding(mask: Mask | Ranges, keys: Tensor) -> list[Block]:
     A kernel wants each sequence's keys together. A batch's prompts are, and are read in place. The keys that came
     after them alternate between the sequences, so they make a block of their own, and only they are copied.
     """
-    out_of_order = (keys.diff() < 0).nonzero().flatten()[:1] + 1
-    queries = torch.arange(len(mask))
-    return [Block(part, kernel_calls(mask, queries, part)) for part in keys.tensor_split(out_of_order)]
+    parts = keys.tensor_split((keys.diff() < 0).nonzero().flatten()[:1] + 1) if len(keys) > FEW_KEYS else [keys]
+    return [Block(part, single_query_calls(mask, part)) for part in parts]
 
 
 @torch.no_grad()
@@ -50,22 +51,18 @@ def decode(
     heads = Heads(0, q.shape[1], q.shape[1] // k.shape[1])
     attention = BlockAttention(select_kernel(q, v, scores, kernel), scores, heads, torch.arange(len(q)))
     sizes = [len(block.keys) for block in blocks]
+    parts = [(k, v)] if len(blocks) == 1 else zip(k.split(sizes), v.split(sizes), strict=True)
 
     with torch.autocast(q.device.type, enabled=False):
         mine = None
-        for block, block_k, block_v in zip(blocks, k.split(sizes), v.split(sizes), strict=True):
+        for block, (block_k, block_v) in zip(blocks, parts, strict=True):
             mine = attention.forward(q, block_k, block_v, block, mine)
         assert mine is not None
-        everyone = torch.cat([mine[0], mine[1][..., None]], dim=2)[None]
+        out, lse = mine
         if group.size > 1:
-            everyone = start_all_gather(everyone, group).wait()
-        with stage("merge"):
-            return _merge(everyone[..., :-1], everyone[..., -1:], sinks).to(q.dtype)
-
-
-def _merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> Tensor:
-    """Merges `[ranks, queries, heads, dim]` at once. A head's sink is one more key, whose value is zero."""
-    if sinks is not None:
-        lses = torch.cat([lses, sinks[:, None].expand_as(lses[:1])])
-    weights = lses.softmax(0)[: len(outs)].nan_to_num_()  # NaN where a query sees no key on any rank
-    return (weights * outs).sum(0)
+            everyone = start_all_gather(torch.cat([out, lse[..., None]], dim=2)[None], group).wait()
+            with stage("merge"):
+                out, lse = attention.kernel.merge_all(everyone[..., :-1], everyone[..., -1])
+        if sinks is not None:  # one more key, whose value is zero
+            out = out * (lse - sinks).sigmoid()[..., None]
+    return out.to(q.dtype)

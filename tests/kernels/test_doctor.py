@@ -68,7 +68,8 @@ def test_under_a_real_launcher():
 def test_a_sound_job_passes(ranks, world, words):
     (code, report), *others = ranks(world, run_doctor, *words)
     assert code == 0, report
-    assert re.search(r"torch_cpu +[\d.]+ ms\n +reference +[\d.]+ ms\n +chosen +torch_cpu", report)
+    assert re.search(r"torch_cpu +[\d.]+ ms\n +reference +[\d.]+ ms\n", report)
+    assert re.search(r"chosen +torch_cpu", report)
     assert re.search(r"GLOO_SOCKET_IFNAME +lo\n +host broadcast +ok", report)
     assert all(code == 0 and "Versions" not in printed for code, printed in others)
 

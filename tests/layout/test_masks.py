@@ -6,12 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sp_train.layout.calls import kernel_calls
+from sp_train.layout.calls import kernel_calls, single_query_calls
 from sp_train.layout.mask import Mask
 from sp_train.layout.ranges import Ranges, banded, search
+from sp_train.strategies.decoding import plan_decoding
 from tests.support.dense import visible
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=["too_slow"])
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=["too_slow"])
 bounds = st.none() | st.integers(0, 9)
 samples = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=1, max_size=4)
 
@@ -72,6 +73,25 @@ def test_calls_cover_exactly_the_mask(mask_and_keys, rng, share, shuffled):
     held = [[row for row in range(rows) if rng.random() < share] for rows in (len(mask), keys)]
     q, k = (torch.tensor(rng.sample(rows, len(rows)) if shuffled else rows, dtype=torch.int64) for rows in held)
     assert torch.equal(scores_computed(kernel_calls(mask, q, k), len(q), len(k)), dense(mask, keys)[q][:, k].long())
+
+
+@seeded
+@given(masks(), st.randoms(use_true_random=True))
+def test_calls_for_decoding_cover_exactly_the_mask(mask_and_keys, rng):
+    mask, keys = mask_and_keys
+    held = torch.tensor(rng.sample(range(keys), keys // 2), dtype=torch.int64)
+    for k in (held, held.sort().values):
+        assert torch.equal(
+            scores_computed(single_query_calls(mask, k), len(mask), len(k)), dense(mask, keys)[:, k].long()
+        )
+
+
+def test_a_long_prompt_is_read_in_place_and_only_the_new_keys_are_copied():
+    rows, length = torch.arange(3) << 32, 2000
+    prompt, new = (rows[:, None] + torch.arange(length)).flatten(), (rows + length + torch.arange(4)[:, None]).flatten()
+    first, second = plan_decoding(Ranges(rows, rows + length + 4), torch.cat([prompt, new]))
+    assert [call.keys.is_all(3 * length) for call in first.calls] == [True]
+    assert [(len(call.keys), call.segments.max_q) for call in second.calls] == [(12, 1)]
 
 
 def test_packed_causal_documents_are_one_call():

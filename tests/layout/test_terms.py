@@ -1,5 +1,7 @@
 """Masks of several terms, prefix trees and Gemma's images: exact on real ranks, and few calls at full size."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from sp_train.layout.mask import Mask
 from sp_train.layout.placement import Layout, place
 from sp_train.layout.plan import make_plan
 from sp_train.layout.ranges import Ranges, banded
+from sp_train.strategies import decoding
 from sp_train.strategies.decoding import decode, plan_decoding
 from sp_train.strategies.function import attend
 from tests.layout.test_masks import dense
@@ -79,7 +82,9 @@ def match_dense_attention():
             local = [x[own] for x in inputs]
             got = attend(*local, plan, group, scores)
             torch.testing.assert_close((got, *torch.autograd.grad(got, local, dout[own])), [x[own] for x in expected])
-        decoded = decode(q, k[own], v[own], plan_decoding(mask, own), group, scores)
+        shuffled = own.roll(-5)  # two blocks, as when keys have come after the prompt
+        with patch.object(decoding, "FEW_KEYS", 0):
+            decoded = decode(q, k[shuffled], v[shuffled], plan_decoding(mask, shuffled), group, scores)
         torch.testing.assert_close(decoded, out.detach())
 
 

@@ -24,9 +24,8 @@ from sp_train.comm.groups import Group
 from sp_train.comm.routing import route
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
+from sp_train.models.generation.buffer import GrowingBuffer
 from sp_train.models.generation.index import CacheIndex, Move
-
-SPARE = 32  # a buffer grows by this fraction of itself, so that few steps copy it and little of it is idle
 
 
 class CacheState:
@@ -41,40 +40,19 @@ class CacheState:
         self.latest: CacheIndex | None = None  # of the layer that was updated last
 
 
-class KVBuffer:
-    """A buffer of `[keys, heads, dim]` with room to grow."""
-
-    def __init__(self, like: Tensor) -> None:
-        self.buffer, self.count = like.new_empty(0, *like.shape[1:]), 0
-
-    @property
-    def rows(self) -> Tensor:
-        return self.buffer[: self.count]
-
-    def append(self, rows: Tensor) -> Tensor:
-        count = self.count + len(rows)
-        if count > len(self.buffer):
-            old, self.buffer = self.rows, self.buffer.new_empty(count + count // SPARE, *rows.shape[1:])
-            self.buffer[: self.count] = old
-        self.buffer[self.count : count], self.count = rows, count
-        return self.rows
-
-    def replace(self, rows: Tensor) -> None:
-        """In a new buffer: the old one is still to be attended to, and a view would keep all of it alive."""
-        self.buffer, self.count = rows.new_empty(0, *rows.shape[1:]), 0
-        self.append(rows)
-
-
 class ShardedLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, index: CacheIndex, state: CacheState) -> None:
         super().__init__()
         self.index, self.state, self.is_sliding = index, state, index.window is not None
-        self.buffers: list[KVBuffer] = []
+        self.buffers: list[GrowingBuffer] = []
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.buffers, self.is_initialized = [KVBuffer(_as_rows(states)) for states in (key_states, value_states)], True
+        self.buffers, self.is_initialized = (
+            [GrowingBuffer(_as_rows(states)) for states in (key_states, value_states)],
+            True,
+        )
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """From `[batch, heads, tokens, dim]` to `[1, heads, this rank's keys or a dummy, dim]`."""
@@ -89,7 +67,8 @@ class ShardedLayer(CacheLayerMixin):
                 buffer.replace(route(rows, change.held, change.wanted, state.group))
             elif change is not None:
                 buffer.replace(change.take(rows))
-        self.keys, self.values = (_as_states(buffer.rows) for buffer in self.buffers)
+        unchanged = change is None and self.buffers[0].count
+        self.keys, self.values = visible if unchanged else (_as_states(buffer.rows) for buffer in self.buffers)
         return visible[0], visible[1]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:

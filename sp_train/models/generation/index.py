@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sp_train.layout.rows import Rows
+from sp_train.models.generation.buffer import GrowingBuffer
 
 ROW = 1 << 32  # a key is numbered `row * ROW + column`, so a row can grow and what a query sees is still a range
 
@@ -36,6 +37,7 @@ class CacheIndex:
         self.window, self.rank = window, rank
         self.held = self.kept = (torch.empty(0, dtype=torch.int64),) * size  # during this forward, and after it
         self.change: Rows | Move | None = None  # from the one to the other
+        self._buffers = [GrowingBuffer(keys) for keys in self.held]  # with no window, a step only appends
 
     @property
     def own(self) -> Tensor:
@@ -46,10 +48,10 @@ class CacheIndex:
 
         A prompt's last window lies on the few ranks that ran its end. `spread` spreads it over them all.
         """
-        pairs = zip(self.kept, arriving, strict=True)
-        self.held = self.kept = tuple(torch.cat([old, new]) if len(new) else old for old, new in pairs)
         if self.window is None:
+            self.held = self.kept = tuple(old.append(new) for old, new in zip(self._buffers, arriving, strict=True))
             return
+        self.held = tuple(torch.cat(pair) for pair in zip(self.kept, arriving, strict=True))
         stays = [keys % ROW > next_columns[keys // ROW] - self.window for keys in self.held]
         self.kept = tuple(keys[stay] for keys, stay in zip(self.held, stays, strict=True))
         self.change = None if stays[self.rank].all() else Rows(stays[self.rank].nonzero().flatten())
