@@ -7,7 +7,9 @@ import tempfile
 import pytest
 
 # Set before torch loads, and inherited by every rank and launcher that a test starts.
-os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+os.environ.update(
+    OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_TELEMETRY="1"
+)
 # On a machine with GPUs, the engines still run on CPU ranks, and looking for a GPU must not spoil the later forks.
 os.environ.update(DS_ACCELERATOR="cpu", PYTORCH_NVML_BASED_CUDA_CHECK="1")
 # With more ranks than cores, gloo's thread preempts the one that holds its lock and then spins. This policy stops that.

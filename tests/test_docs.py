@@ -19,7 +19,11 @@ from tests.support.training import fresh_engines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN_ELSEWHERE = {"models.md": "tests/families/test_check.py", "megatron.md": "tests/megatron/checks.py"}
+RUN_ELSEWHERE = {
+    "finetune.md": "tests/finetune/test_adapters.py",
+    "models.md": "tests/families/test_check.py",
+    "megatron.md": "tests/megatron/checks.py",
+}
 
 
 def examples(page):

@@ -1,6 +1,6 @@
 """The benchmark's rows, by name and in the order in which they run."""
 
-from . import prefixes, rows
+from . import grpo, prefixes, rows
 
 ROWS = {
     row.__name__: row
@@ -10,6 +10,7 @@ ROWS = {
         rows.tail,
         prefixes.shared,
         prefixes.questions,
+        grpo.grpo,
         rows.memory,
         rows.prediction,
         rows.scaling,

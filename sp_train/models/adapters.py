@@ -41,6 +41,8 @@ class Adapter:
     media: Media | None = None
     # Shown to give a token the same states whatever follows it, so that rows which begin alike can share them.
     shares_prefixes: bool = False
+    # Shown to give the same result when a layer's forward runs on tiles of tokens, twice on each. See tiled_layer.py.
+    tiled_layers: bool = False
     # By class name, the layers that mix tokens outside attention, and the function that shards one in place.
     mixers: Mapping[str, Callable[[nn.Module], None]] = field(default_factory=dict)
 

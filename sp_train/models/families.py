@@ -8,14 +8,15 @@ from transformers import AutoConfig
 from sp_train.models.adapters import Adapter
 from sp_train.models.media.adapters import VISION_FAMILIES
 
-LEAN = Adapter(lean=True, shares_prefixes=True)
+LEAN = Adapter(lean=True, shares_prefixes=True, tiled_layers=True)
+INDEXED = Adapter(lean=True)
 
 FAMILIES: dict[str, Adapter] = {
     "deepseek_v3": LEAN,
-    "deepseek_v32": LEAN,
+    "deepseek_v32": INDEXED,
     "gemma2": LEAN,
     "gemma3_text": LEAN,
-    "glm_moe_dsa": LEAN,
+    "glm_moe_dsa": INDEXED,
     "gpt_oss": LEAN,
     "llama": LEAN,
     "mistral": LEAN,
@@ -29,9 +30,9 @@ FAMILIES: dict[str, Adapter] = {
     "qwen3_5_moe_text": LEAN,
     "qwen3_5_text": LEAN,
     "qwen3_next": LEAN,
-    "qwen4_moe_text": LEAN,
-    "qwen4_text": LEAN,
-    **{name: replace(adapter, shares_prefixes=True) for name, adapter in VISION_FAMILIES.items()},
+    "qwen4_moe_text": INDEXED,
+    "qwen4_text": INDEXED,
+    **{name: replace(adapter, shares_prefixes=True, tiled_layers=True) for name, adapter in VISION_FAMILIES.items()},
 }
 
 

@@ -8,7 +8,7 @@
           backbone_inputs               this rank's ids, positions and image features
           the backbone's own forward
             masks.sharded_mask          the model's mask function becomes a plan, once for all layers
-            the layers                  [1, this rank's tokens, hidden]
+            the layers                  [1, this rank's tokens, hidden], checkpointed and tiled by recomputation.py
               attention.sharded_attention    the ranks exchange queries, keys and values; mixers do likewise
           backbone_outputs              states go to the ranks that measure their labels, or to all
         loss_by_tiles                   in place of the output layer and the loss function
@@ -44,6 +44,7 @@ from sp_train.models.outputs import backbone_outputs
 from sp_train.models.placing import place_tokens
 from sp_train.models.prefixes import shared_prefixes
 from sp_train.models.sharding import Inputs, Sharding, accepts
+from sp_train.models.tiling import tiles_layers, tiling_the_ends
 from sp_train.profiling import stage
 
 
@@ -83,7 +84,7 @@ def run_backbone(sharding: Sharding, module: PreTrainedModel, forward: Callable[
         with activate(context):
             arguments, embedding = backbone_inputs(context, module, inputs)
         context = replace(context, embedding=embedding)
-        with activate(context):
+        with activate(context), tiling_the_ends(context):
             outputs = forward(**arguments)
     return _as_asked(backbone_outputs(context, outputs), module, inputs)
 
@@ -100,7 +101,8 @@ def begin(sharding: Sharding, module: PreTrainedModel, inputs: Inputs) -> Forwar
         if len(unpadded.jumps):
             unpadded = replace(unpadded, attends_across_jumps=attends_across_jumps(sharding, module, inputs))
         tree = shared_prefixes(sharding, module, inputs, unpadded)
-        return ForwardContext(sharding, place_tokens(sharding, unpadded, tree))
+        tiled = tiles_layers(sharding, unpadded)
+        return ForwardContext(sharding, place_tokens(sharding, unpadded, tree, lean=tiled), tiled=tiled)
 
 
 def read_batch(sharding: Sharding, inputs: Inputs) -> UnpaddedBatch:

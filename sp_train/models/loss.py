@@ -16,7 +16,8 @@ from sp_train.comm.collectives import all_reduce
 from sp_train.errors import SequenceParallelError
 from sp_train.integrations.patching import shadowed
 from sp_train.integrations.transformers import using_loss_function
-from sp_train.integrations.zero import gathers_once
+from sp_train.integrations.zero import gathers_once, with_watched_input
+from sp_train.memory.cross_entropy import cross_entropy
 from sp_train.memory.tiles import tile_tokens, tiled, tiled_sum
 from sp_train.models.context import ForwardContext, LabelledTokens
 from sp_train.models.experts import with_local_routing
@@ -147,7 +148,7 @@ def _measure_tiles(
         if measure:
             return measure(_at_least_fp32(logits), targets[rows])
         # In fp32, as transformers takes it, also for an fp64 model.
-        return nn.functional.cross_entropy(logits.float(), targets[rows], reduction="none") * weights[rows]
+        return cross_entropy(logits, targets[rows]) * weights[rows]
 
     if not isinstance(logits, DeferredLogits):  # the model has used the output layer's weight, and not the layer
         return measure_rows(logits.flatten(0, -2), slice(None))[:entries]
@@ -164,7 +165,8 @@ def _measure_tiles(
         return run(measure_tile, hidden.squeeze(0), head.parameters(), tokens)
 
     with shadowed(head, "forward", forward), sharding.independent_dropout(head):
-        return head(logits.hidden)[:entries]
+        arguments, _ = with_watched_input(head, (logits.hidden,), {})
+        return head(*arguments)[:entries]
 
 
 def _with_labels(inputs: Inputs, targets: Tensor) -> Inputs:

@@ -15,6 +15,7 @@ from sp_train.models.parts import ModelParts, find_parts
 from sp_train.models.rotary import hook_rotary
 from sp_train.models.sharding import Sharding, predicts_tokens
 from sp_train.models.temperature import hook_temperature
+from sp_train.models.tiling import refuse_untried_tiling
 from sp_train.settings import Settings
 
 MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lightningattention", "shortconv", "lstm")
@@ -25,6 +26,7 @@ def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: G
     refuse_unsharded_parts(parts, adapter)
     mixers = find_mixers(parts.decoder, adapter)
     sharding = Sharding(parts, adapter, settings, group, list(mixers))
+    refuse_untried_tiling(sharding)
     _keep_towers_local(parts)
 
     for module in {id(module): module for module in (parts.backbone, parts.decoder)}.values():

@@ -1,5 +1,7 @@
 """Picks a layout for a batch, and places its tokens so that the ranks have equal work."""
 
+from dataclasses import replace
+
 import torch
 from transformers import PreTrainedConfig
 
@@ -15,7 +17,10 @@ from sp_train.models.rebinding import names_used
 from sp_train.models.sharding import Sharding
 
 
-def place_tokens(sharding: Sharding, unpadded: UnpaddedBatch, tree: PrefixTree | None = None) -> Partition:
+def place_tokens(
+    sharding: Sharding, unpadded: UnpaddedBatch, tree: PrefixTree | None = None, lean: bool = False
+) -> Partition:
+    """With `lean`, attention puts memory before speed."""
     parts, group, settings = sharding.parts, sharding.group, sharding.settings
     config, strategy = parts.decoder.config, strategy_of(parts.model)
     assert strategy is not None
@@ -23,6 +28,7 @@ def place_tokens(sharding: Sharding, unpadded: UnpaddedBatch, tree: PrefixTree |
     masks = expected_masks(unpadded, config, tree)
     checkpointed = torch.is_grad_enabled() and is_checkpointed(parts.layers[0])
     workload = workload_of(config, masks, parts.decoder.dtype, sharding.device, group, checkpointed)
+    workload = replace(workload, lean=lean)
     # An indexer's queries stay where they are, so only a placement with no Ulysses axis balances its work.
     indexed = any(BUILD_MASK in names_used(module) for module in sharding.mixers)
     head_degree = 1 if indexed else settings.head_degree_for(group.size)

@@ -91,7 +91,9 @@ def _examine(model: PreTrainedModel) -> Adapter | str:
     tested = [*TOKEN_TYPES, *(name for name in untested if sees_images and _describes_images(name))]
     refused = tuple(name for name in untested if name not in tested)
     shares = bool(branching) and not trial.failure(replace(adapter, shares_prefixes=True), branching)
-    return replace(adapter, packing=not trial.failure(adapter, packed), refused_inputs=refused, shares_prefixes=shares)
+    tiles = not trial.failure(replace(adapter, tiled_layers=True), [*unpacked, *images[:1] * sees_images])
+    packs = not trial.failure(adapter, packed)
+    return replace(adapter, packing=packs, refused_inputs=refused, shares_prefixes=shares, tiled_layers=tiles)
 
 
 def _describes_images(argument: str) -> bool:
@@ -130,7 +132,7 @@ class _Trial:
         return [copy.deepcopy(self.twin) for _ in range(2)]
 
     def _step(self, models: list[PreTrainedModel], adapter: Adapter, case: Case, group: Group) -> Step:
-        shard(models[group.rank], adapter, SETTINGS, group)
+        shard(models[group.rank], adapter, replace(SETTINGS, tiled_layers=adapter.tiled_layers), group)
         return take_step(models[group.rank], case.batch, case.checkpointed)
 
 

@@ -15,6 +15,7 @@ from unittest import mock
 
 PRELOAD = ["torch", "transformers.modeling_utils", "transformers.trainer", "deepspeed", "peft"]
 PRELOAD += ["deepspeed.runtime.zero.muon.muon_optimizer"]  # every engine imports it, and it imports Inductor
+PRELOAD += ["transformers.models.auto.modeling_auto", "transformers.models.llama.modeling_llama"]
 DEADLINE = 600  # seconds; only a hang gets near it
 
 
