@@ -51,6 +51,7 @@ def build_group(size: int, timeout: float) -> Group:
         handle, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout))
         columns = [list(range(first, dist.get_world_size(), size)) for first in range(size)]
         across, _ = dist.new_subgroups_by_enumeration(columns, timeout=timedelta(seconds=timeout))
+        assert isinstance(across, dist.ProcessGroup)
         nodes = _nodes[handle] = tuple(node_of_each_rank()[index * size : (index + 1) * size])
         built[size, timeout] = Group(handle, rank, nodes, index, dist.get_world_size() // size, across)
     return built[size, timeout]

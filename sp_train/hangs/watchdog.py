@@ -52,7 +52,7 @@ class _Watchdog(threading.Thread):
         self.rank, self.keys = dist.get_rank(), [f"report/{rank}" for rank in range(dist.get_world_size())]
         # A connection of its own, since the training thread may be blocked on the job's.
         self.store = dist.PrefixStore("sp_train/hangs", dist.group.WORLD.get_group_store().clone())
-        self.store.set(self.keys[self.rank], pickle.dumps(RankReport()))
+        self._publish(RankReport())
         self.observer, self.stopping = Observer(idle_after=self.patience / 2), threading.Event()
         self.wait_id, self.speaks, self.logged_level = "", False, logging.NOTSET
         self.beats: deque[list[int]] = deque(maxlen=SILENT_AFTER)
@@ -62,11 +62,14 @@ class _Watchdog(threading.Thread):
         try:
             while not self.stopping.wait(self.period) and dist.is_initialized():
                 report = self.observer.report()
-                self.store.set(self.keys[self.rank], pickle.dumps(report))
+                self._publish(report)
                 if report.operations:
                     self._follow(report)
         except (RuntimeError, ValueError) as error:  # the store or the process groups have gone: the job is ending
             logger.debug("The watchdog has stopped: %s", error)
+
+    def _publish(self, report: RankReport) -> None:
+        self.store.set(self.keys[self.rank], pickle.dumps(report))  # type: ignore[arg-type]  # it takes bytes too
 
     def stop(self) -> None:
         self.stopping.set()

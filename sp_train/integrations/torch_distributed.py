@@ -28,12 +28,13 @@ class Operation:
 
 def calls_started() -> dict[str, int]:
     """How many calls this rank has started in each process group. It reads one counter of each."""
-    return {group.group_name: group._get_sequence_number_for_group() for group in _process_groups()}
+    groups: list[Any] = list(_process_groups())
+    return {group.group_name: group._get_sequence_number_for_group() for group in groups}
 
 
 def unfinished() -> tuple[list[Operation], dict[str, int]]:
     """The oldest unfinished operation of each communicator, and the number of each one's latest collective."""
-    groups = {group.group_name: group for group in _process_groups()}
+    groups = {str(group.group_name): group for group in _process_groups()}
     members = {name: tuple(dist.get_process_group_ranks(group)) for name, group in groups.items()}
     oldest: dict[str, Operation] = {}
     latest: dict[str, int] = {}

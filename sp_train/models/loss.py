@@ -102,6 +102,7 @@ def loss_on_whole_logits(
     def standard(*args: Any, **kwargs: Any) -> Tensor:
         return own(*args, **kwargs | {"shift_labels": targets, "num_items_in_batch": count})
 
+    loss_function: Callable[..., Tensor]
     if own is not ForCausalLMLoss and inputs.get("labels") is not None:
         given, shifted = inputs["labels"], arguments["labels"]
         arguments = inputs | {"return_dict": True}
