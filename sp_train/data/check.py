@@ -43,25 +43,27 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    row: Row, encoder: SampleEncoder, effort: Effort = "measure", watch: Callable[[Sample], None] | None = None
+    row: Row, encoder: SampleEncoder, effort: Effort = "measure", watch: Callable[[Sample], None] = lambda _: None
 ) -> Verdict:
     """`watch` is shown each of the row's samples, which are not kept."""
     notes: set[Note] = set()
-    samples, media = [], ()
+    samples: list[Counts] = []
+    media: tuple[str, ...] = ()
     try:
         content = encoder.read(row, notes)
         media = _paths(content)
         for part, sides in encoder.samples(row, content, effort, notes):
             samples.append(_count(part, sides))
-            for sample in sides if watch else ():
-                watch(sample)  # type: ignore[misc]
+            for sample in sides:
+                watch(sample)
     except WrongTask as error:
         raise DataError(f"{row}: {error}.") from None
     except BadRow as error:
         return Verdict(fault=f"{row}: {error}", media=media)
-    if not isinstance(content, Conversation):
-        return Verdict(tuple(samples), None, tuple(sorted(notes)), media)
-    return Verdict(tuple(samples), None, tuple(sorted(notes)), media, prefix_key(content, row), len(samples) > 1)
+    verdict = Verdict(tuple(samples), None, tuple(sorted(notes)), media)
+    if isinstance(content, Conversation):
+        return verdict._replace(prefix=prefix_key(content, row), branched=len(samples) > 1)
+    return verdict
 
 
 def check_rows(

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sp_train.data.media.references import Medium
-from sp_train.data.media.references import Reference as Reference
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from sp_train.data.collate import Collator
 from sp_train.data.encode import SampleEncoder
 from sp_train.data.errors import DataError
 from sp_train.data.fingerprint import data_digest
+from sp_train.data.formats.text_file import TextFile
 from sp_train.data.index import Index, find_or_build
 from sp_train.data.options import DataOptions
 from sp_train.data.report import Counts, Summary, is_first_rank, some_of
@@ -134,6 +135,7 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
             summary.require_samples(name)
         dataset, name = StreamedRows(named, encoder, seed), f"{name}, first rows"
     else:
+        on_first_rank(lambda: [file.unpacked() for file in sources if isinstance(file, TextFile)])  # not in step 1
         index = find_or_build(named, encoder, contents[0])
         dataset, summary = IndexedRows(sources, index), index.summary
         contents.append(index.media_digest)
@@ -142,8 +144,7 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
             raise DataError(f"--repeats leaves none of the {summary.samples:,} sample(s) of {name}. Raise it.")
         if options.weights or options.repeats:
             name += f" (mixed into epochs of {len(index.samples):,} samples)"
-    if is_first_rank():
-        _report(name, summary)
+    _report(name, summary)
     return PreparedData(dataset, Collator(encoder), summary, cache.digest(contents), encoder.new_token_ids)
 
 
@@ -152,6 +153,8 @@ def _part_of(row: Row, counts: Counts) -> Row:
 
 
 def _report(name: str, summary: Summary) -> None:
+    if not is_first_rank():
+        return
     logger.info("%s: %s", name, summary)
     for warning in summary.warnings():
         logger.warning("%s: %s", name, warning)

@@ -108,10 +108,10 @@ def _messages(row: _Fields, answered: bool = True) -> list[Any] | None:
             return [turn for message in messages for turn in _unpaired(message)]
     if row.has("instruction") or (row.has("input") and row.has("output")):
         question: Any = "\n\n".join(filter(None, (row.text("instruction"), row.text("input", "context"))))
-        answer = row.take("output", *_ANSWERS)
+        answer = row.take("output", "response", *_ANSWERS)
     elif row.has(*_PROMPTS) and (not row.has("text") or (row.has("prompt") and row.has("completion", "response"))):
         question, answer = row.take(*_PROMPTS), row.take(*_ANSWERS)
-        if row.has("context", "input"):
+        if row.has("context", "input") and not row.has("prompt"):  # a prompt is complete
             question = "\n\n".join(filter(None, (row.text("context", "input"), as_text(question, "the question"))))
     elif not answered and row.has("input"):
         question, answer = row.take("input"), None

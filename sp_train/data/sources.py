@@ -6,6 +6,7 @@ import mimetypes
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -116,7 +117,9 @@ def _open_folder(path: Path, options: DataOptions, *more_folders: Path) -> list[
     candidates = [file for file in files if file.name not in datasets.data_files.FILES_TO_IGNORE]
     rows = [file for file in candidates if _kind(file) in _ROWS]
     documents = [file for file in candidates if _kind(file) in _DOCUMENTS]
-    if not (rows or documents) or (rows and all(file.stem == "metadata" for file in rows)):
+    kinds = Counter(map(_kind, candidates))
+    is_packed = kinds[".arrow"] >= len(rows) and kinds[".arrow"] + kinds[".tar"] + kinds[".zip"] >= len(documents)
+    if is_packed or (rows and all(file.stem == "metadata" for file in rows)):
         # Arrow files, archives, or images with a metadata.jsonl: `datasets` has a loader for each.
         splits = datasets.load_dataset_builder(str(folder), options.subset).config.data_files
         chosen = [Path(file) for file in _split(splits, path, options)]

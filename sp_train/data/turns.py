@@ -141,16 +141,24 @@ def _reasoning(message: dict[str, Any], where: str) -> str:
 
 def _is_data(content: Any) -> bool:
     """Whether a tool's result is JSON of its own, and not typed parts."""
-    items = content if isinstance(content, list) else [content]
-    keys = {"type", "text", *KINDS, "image_url"}
-    return any(isinstance(item, bool | list) or (isinstance(item, dict) and not keys & item.keys()) for item in items)
+
+    def is_part(item: Any) -> bool:
+        if not isinstance(item, dict):
+            return not isinstance(item, bool | list)
+        return _kind_of(item) in ("text", *KINDS) and ("type" in item or len(item) == 1)
+
+    return not all(map(is_part, content if isinstance(content, list) else [content]))
+
+
+def _kind_of(part: dict[str, Any]) -> str:
+    name = part.get("type") or next((key for key in part if key.startswith(("text", *KINDS))), None)
+    return re.sub(r"^(input|output)_|_url$", "", str(name).strip().lower())
 
 
 def _parts(item: Any, turn: Turn, where: str, markers: bool, notes: set[Note]) -> Iterator[Any]:
     if isinstance(item, dict):
         part = fields_of(item, where)
-        name = part.get("type") or next((key for key in part if key.startswith(("text", *KINDS))), None)
-        kind = re.sub(r"^(input|output)_|_url$", "", str(name).strip().lower())
+        kind = _kind_of(part)
         for key in _MASK_KEYS:
             if key in part and as_flag(part[key], key) != turn.labelled:
                 raise BadRow(f"a part of {where} has a `{key}` of its own, but a turn is learnt whole or not at all")
@@ -164,7 +172,7 @@ def _parts(item: Any, turn: Turn, where: str, markers: bool, notes: set[Note]) -
             return
         if kind != "text":
             types = "text, image, video and thinking"
-            raise BadRow(f"{where} has a part of type {reprlib.repr(name)}. The types are {types}")
+            raise BadRow(f"{where} has a part of type {reprlib.repr(part.get('type'))}. The types are {types}")
         if (item := first_of(part, "text", "value", "content")) is None:
             raise BadRow(f"{where} has a text part with no `text`")
     text = as_text(item, where)

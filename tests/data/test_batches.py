@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
 from sp_train.data import DataError, check
-from sp_train.data.media import videos
+from sp_train.data.media import frames
 from sp_train.data.packing import pack
 from tests.data.helpers import assert_same, batches, chat, encode, prepare, processor, write, write_video
 from tests.support.processors import VISION_FAMILIES, tiny_model
@@ -142,12 +142,12 @@ def test_the_stock_trainer_resumes_to_the_same_weights(folder, streaming):
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_video_is_decoded_once_and_only_for_a_batch(folder, streaming):
-    with mock.patch.object(videos, "_decode_by_seeking", wraps=videos._decode_by_seeking) as decode:
+    with mock.patch.object(frames, "_decode_track", wraps=frames._decode_track) as decode:
         data = prepare(mixed(folder), "qwen2_5_vl", streaming=streaming, pack=2000)
         items = list(data.dataset)
         assert decode.call_count == 0
         data.collator(items)
-        assert [call.args[0].content.name for call in decode.call_args_list] == ["v.mp4", "w.mp4"]
+        assert [call.args[0].file.content.name for call in decode.call_args_list] == ["v.mp4", "w.mp4"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import argparse
+import functools
 import json
 import os
 import struct
@@ -90,7 +91,11 @@ def test_every_bad_row_is_named_or_skipped_and_counted(folder):
 
 KEYS = ["role", "content", "type", "text", "image", "images", "video", "index", "path", "fps", "frames", "base64"]
 KEYS += ["system", "tools", "tool_calls", "function", "name", "history", "instruction", "prompt", "messages", "bytes"]
+KEYS += ["reasoning", "loss", "function_call", "chat_template_kwargs", "segments", "chosen", "question", "arguments"]
 WORDS = [
+    "tool",
+    "tool_call",
+    "<think>a</think>",
     "",
     "a.png",
     "<image>",
@@ -111,6 +116,11 @@ JUNK = st.recursive(
 )
 
 
+@functools.cache
+def encoder(name):
+    return SampleEncoder(processor(name), DataOptions())
+
+
 @settings(max_examples=300, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from(KEYS), JUNK), min_size=1, max_size=2))
 def test_any_value_anywhere_gives_a_sample_or_a_message(folder, changes):
@@ -120,7 +130,7 @@ def test_any_value_anywhere_gives_a_sample_or_a_message(folder, changes):
     for where, key, value in changes:
         objects[where][key] = value
     source = SimpleNamespace(name="x", folders=(folder,))
-    verdict = judge(Row(source, Place(1), lambda: row), SampleEncoder(processor("smolvlm"), DataOptions()))
+    verdict = judge(Row(source, Place(1), lambda: row), encoder("smolvlm"))
     assert verdict.fault.startswith("x, row 1: ") if verdict.fault else verdict.samples[0].labelled > 0
 
 

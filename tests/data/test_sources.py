@@ -31,7 +31,7 @@ def loaded(source, **options):
 
 def as_csv(separator=",", newline="\n", above=(), below=()):
     text = io.StringIO()
-    rows = [*above, ["prompt", " Completion "], *(list(row.values()) for row in ROWS), *below]
+    rows = [*above, ["prompt", "Completion "], *(list(row.values()) for row in ROWS), *below]
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
     return text.getvalue().replace("\n", newline)
 
@@ -42,6 +42,7 @@ def test_csv_as_spreadsheets_save_it(folder):
         ("x.csv", as_csv(";", "\r\n"), "utf-8-sig"),
         ("x.tsv", as_csv("\t", "\r"), "utf-16"),
         ("x.csv", as_csv("|", above=[["Answers, 2024"], []], below=[["", ""], []]), "utf-8"),
+        ("x.csv", as_csv("|").replace("|", ", ").replace("Which agent, Bond?", '"Which agent, Bond?"'), "utf-8"),
         ("x.csv", "sep=;\n" + as_csv(";"), "utf-8"),
     ]:
         (folder / name).write_text(content, encoding=encoding, newline="")

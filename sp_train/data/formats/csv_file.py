@@ -13,11 +13,12 @@ from sp_train.data.formats.text_file import BLANK, Piece, TextFile, unix_lines
 from sp_train.data.layouts import LAYOUT_KEYS, MAIN_KEYS
 
 _MOST_TITLE_ROWS = 20
+_SEPARATORS = ",;\t|"
 
 
 class _Header(NamedTuple):
     names: list[str]
-    separator: str
+    separator: str  # with the blank after it, in a file that is typed as "a, b"
     number: int  # of rows above it
 
     @property
@@ -29,7 +30,7 @@ class CsvFile(TextFile):
     def __init__(self, path: Path, folders: tuple[Path, ...], separator: str) -> None:
         super().__init__(path, folders)
         head = self.head().lstrip("\ufeff")
-        found = [header for other in (separator, ",", ";", "\t", "|") for header in _headers(head, other)]
+        found = [header for other in (separator, *_SEPARATORS) for header in _headers(head, other)]
         if not found:
             raise DataError(
                 f"{path} has no header row with a column named {', '.join(MAIN_KEYS)}. "
@@ -64,7 +65,7 @@ class CsvFile(TextFile):
             raise BadRow(f'bad CSV: {error}. Put a cell that has quotes in "quotes", and double its own') from None
         if any(cell.strip() for cell in cells[len(names) :]):
             raise BadRow(
-                f"{len(cells)} cells are under {len(names)} column(s). Put a cell with {separator!r} in quotes"
+                f"{len(cells)} cells are under {len(names)} column(s). Put a cell with {separator[0]!r} in quotes"
             )
         pairs = enumerate(zip(names, cells, strict=False), 1)
         return {name or f"column {number}": cell for number, (name, cell) in pairs if cell}
@@ -75,7 +76,8 @@ def _headers(head: str, separator: str) -> Iterator[_Header]:
     rows = itertools.islice(_reader(io.StringIO(head, newline=""), separator), _MOST_TITLE_ROWS + 1)
     for number, cells in enumerate(rows):
         if any(name in MAIN_KEYS for name in _names(cells)):
-            yield _Header(_names(cells), separator, number)
+            spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+            yield _Header(_names(cells), separator + " " if spaced else separator, number)
             return
 
 
@@ -88,4 +90,4 @@ def _names(cells: list[str]) -> list[str]:
 
 def _reader(lines: Iterator[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_CHARACTERS))  # by default, 128K characters
-    return csv.reader(lines, delimiter=separator, strict=strict)
+    return csv.reader(lines, delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=strict)

@@ -81,9 +81,13 @@ class TextFile:
     def read(self, place: Place) -> Any:
         if self._stat() != self._version:
             raise DataError(f"{self.name} was changed or removed while in use. Train on a copy that stays as it is.")
-        with open(cache.unpacked(self._path, self._unpack) if self._compressed else self._path, "rb") as file:
+        with open(self.unpacked(), "rb") as file:
             file.seek(place.offset)
             return self._decode(file.read(place.size), place)
+
+    def unpacked(self) -> Path:
+        """The file in a form that can be read from any offset."""
+        return cache.unpacked(self._path, self._unpack) if self._compressed else self._path
 
     def _decode(self, data: bytes, place: Place) -> Any:
         try:
@@ -112,7 +116,7 @@ class TextFile:
 
 
 def unix_lines(text: str) -> str:
-    return io.StringIO(text, newline=None).read()
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def refuse_large_row() -> Any:

@@ -51,10 +51,6 @@ class Medium:
     reference: Reference | tuple[Reference, ...]  # a tuple is a video's frames
     options: PartOptions = PartOptions()
 
-    @property
-    def fps(self) -> float | None:
-        return self.options.fps
-
 
 @dataclass(frozen=True)
 class Marker:
