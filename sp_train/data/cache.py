@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-import uuid
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,6 @@ def unpacked(archive: Path, unpack: Callable[[Path], object]) -> Path:
 
 def _publish(path: Path, write: Callable[[Path], object]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    write(draft)
-    draft.replace(path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        write(Path(folder, path.name))
+        Path(folder, path.name).replace(path)

@@ -135,8 +135,8 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
             summary.require_samples(name)
         dataset, name = StreamedRows(named, encoder, seed), f"{name}, first rows"
     else:
-        on_first_rank(lambda: [file.unpacked() for file in sources if isinstance(file, TextFile)])  # not in step 1
         index = find_or_build(named, encoder, contents[0])
+        on_first_rank(lambda: [file.unpacked() for file in sources if isinstance(file, TextFile)])
         dataset, summary = IndexedRows(sources, index), index.summary
         contents.append(index.media_digest)
         summary.require_samples(name)

@@ -1,5 +1,6 @@
 """Tells whether the data, its media and the processor are those of an earlier run."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -46,9 +47,13 @@ def encoder_digest(processor: Any) -> str:
     settings = [tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.split_special_tokens]
     if processor is not tokenizer:
         settings += [processor.to_json_string(), processor.chat_template]
+    return cache.digest([type(processor), tokenizer.backend_tokenizer.to_str(), settings, _code_digest()])
+
+
+@functools.cache
+def _code_digest() -> str:
     code = [_file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
-    libraries = [version(name) for name in ("transformers", "tokenizers", "datasets", "pillow", "av")]
-    return cache.digest([type(processor), tokenizer.backend_tokenizer.to_str(), settings, code, libraries])
+    return cache.digest([code, [version(name) for name in ("transformers", "tokenizers", "datasets", "pillow", "av")]])
 
 
 def _file_digest(path: Path) -> str:

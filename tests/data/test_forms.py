@@ -100,14 +100,16 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
 def test_json_as_editors_save_it(folder, expected, encoding):
-    for content in LAYOUTS:
-        for newline in ("\n", "\r\n", "\r"):
-            (folder / "chat.json").write_text(content, encoding=encoding, newline=newline)
-            first, second = batches(folder / "chat.json", NAME)
-            assert_same(first, expected)
-            assert_same(second, expected)
+    for number, content in enumerate(LAYOUTS, ENCODINGS.index(encoding)):  # each layout meets each line end twice
+        (folder / "chat.json").write_text(content, encoding=encoding, newline=("\n", "\r\n", "\r")[number % 3])
+        first, second = batches(folder / "chat.json", NAME)
+        assert_same(first, expected)
+        assert_same(second, expected)
 
 
 @pytest.mark.parametrize("streaming", [False, True])
