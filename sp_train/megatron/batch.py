@@ -18,6 +18,7 @@ from sp_train.comm.agreement import disagreement
 from sp_train.comm.collectives import all_reduce
 from sp_train.comm.groups import Group
 from sp_train.errors import BatchMismatchError
+from sp_train.megatron.config import SEES_AHEAD
 from sp_train.megatron.zigzag import ZigzagShards
 
 PER_TOKEN = ("tokens", "labels", "loss_mask", "position_ids")
@@ -60,7 +61,9 @@ def split_batch(
     lengths = [end - start for start, end in pairwise(real)]
     padded = tuple(accumulate((-(-length // multiple) * multiple for length in lengths), initial=0))
     if padded != real:
-        _check_padding(config, real[-1], padded[-1], multiple, packed=packed is not None)
+        _check_padding(
+            config, real[-1], padded[-1], multiple, packed is not None, batch.get("attention_mask") is not None
+        )
     shards = ZigzagShards(1, real, padded, ranks.size)
     row, mine = shards.unpadded(), shards.columns(ranks.rank)
 
@@ -117,7 +120,9 @@ def token_loss(
     return total, count, report
 
 
-def _check_padding(config: TransformerConfig, tokens: int, padded: int, multiple: int, packed: bool) -> None:
+def _check_padding(
+    config: TransformerConfig, tokens: int, padded: int, multiple: int, packed: bool, masked: bool
+) -> None:
     """Refuses the settings under which Megatron would not expect the padding, or would take it for tokens."""
 
     def refuse(problem: str, fix: str) -> NoReturn:
@@ -126,6 +131,8 @@ def _check_padding(config: TransformerConfig, tokens: int, padded: int, multiple
             f"{fix}, or make each sequence a multiple of {multiple} tokens long."
         )
 
+    if SEES_AHEAD in vars(config) and not (packed or masked):
+        refuse("the model's attention is not causal, and would see the padding", "Pass cu_seqlens or an attention_mask")
     if config.pipeline_model_parallel_size > 1 and not config.variable_seq_lengths:
         refuse("the next pipeline stage expects seq_length", "Set variable_seq_lengths=True in the TransformerConfig")
     if packed and config.multi_latent_attention and BEFORE_0_13:

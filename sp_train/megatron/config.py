@@ -55,6 +55,7 @@ HARMLESS = {
     "qk_clip_alpha",
     "qk_clip_threshold",
 }
+SEES_AHEAD = "_sp_train_sees_ahead"  # marks the config of a model with a layer that is not causal, for `split_batch`
 
 
 def check_config(config: TransformerConfig, comm_type: str, size: int) -> None:

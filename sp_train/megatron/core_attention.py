@@ -20,7 +20,7 @@ from sp_train.comm.groups import Group
 from sp_train.integrations.autograd import version_of
 from sp_train.kernels import Scores
 from sp_train.layout.ranges import Ranges
-from sp_train.megatron.config import check_config, window_of
+from sp_train.megatron.config import SEES_AHEAD, check_config, window_of
 from sp_train.megatron.zigzag import ZigzagShards, plan_zigzag, plan_zigzag_once
 from sp_train.strategies.function import attend
 
@@ -45,6 +45,8 @@ class CoreAttention(MegatronModule):
         self.attn_mask_type, self.softmax_scale, self.kernel = attn_mask_type, softmax_scale, kernel
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
         self.window, self.softcap = window_of(config, layer_number), getattr(config, "attn_logit_softcapping", None)
+        if "causal" not in attn_mask_type.name:
+            vars(config)[SEES_AHEAD] = True
         self.comm_type = cp_comm_type or "p2p"
         groups = pg_collection or model_comm_pgs
         handle = parallel_state.get_context_parallel_group() if groups is None else groups.cp

@@ -205,7 +205,9 @@ def wrong_settings_are_refused():
     holes = torch.zeros(1, 1, 6, 12, dtype=torch.bool)
     config = configure(1, 2)
     holes[..., 4] = parallel_state.get_context_parallel_rank() == 1
+    bidirectional = core_attention.CoreAttention(configure(1, 2), 1, AttnMaskType.no_mask, "self").config
     for function, message in [
+        (lambda: split_batch(samples(), bidirectional), "would see the padding"),
         (lambda: token_loss(ones, ones, configure(1, 2, calculate_per_token_loss=False)), "calculate_per_token_loss"),
         (lambda: token_loss(ones, ones, configure(1, 2, finalize_model_grads_func=None)), "finalize_model_grads"),
         (lambda: token_loss(ones, ones.T, config), "loss_mask must be"),
