@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import pad
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from tests.families.configs import QWEN_INDEXER
 from tests.support.parity import TINY, VOCABULARY, model_pair
 
 IMAGE, VIDEO, START, END = range(VOCABULARY - 4, VOCABULARY)
@@ -38,6 +39,7 @@ def _tiles(text, tower=(), token="image_token_id", **rest):
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+INDEXER = DELTA_NET | QWEN_INDEXER | {"layer_types": ["linear_attention", "indexed_attention"]}
 SHARED = {"shared_expert_intermediate_size": 8}
 PARTIAL = {"partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]}
 LLAMA, QWEN2 = {"model_type": "llama"}, {"model_type": "qwen2"}
@@ -51,6 +53,8 @@ CONFIGS = {
     "qwen3_vl_moe": _grids(MOE, DEEPSTACK),
     "qwen3_5": _grids(DELTA_NET, GRID_TOWER | {"num_position_embeddings": 9}, PARTIAL),
     "qwen3_5_moe": _grids(DELTA_NET | MOE | SHARED, GRID_TOWER | {"num_position_embeddings": 9}, PARTIAL),
+    "qwen4": _grids(INDEXER, GRID_TOWER | {"num_position_embeddings": 9}, PARTIAL),
+    "qwen4_moe": _grids(INDEXER | MOE | SHARED, GRID_TOWER | {"num_position_embeddings": 9}, PARTIAL),
     "glm4v": _grids(tower=GRID_TOWER | {"image_size": 8}),
     "llava": _tiles(LLAMA, {"model_type": "clip_vision_model"}, "image_token_index"),
     "llava_onevision": _tiles(

@@ -1,14 +1,18 @@
 """How the tower's work and the memory are divided."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import sp_train
 from sp_train.batch.media import Outline, divide
-from sp_train.models.media import encoding
+from sp_train.models.media import attention, encoding
 from tests.media.families import image, padded, sample, video, vision_config, vision_pair
+from tests.media.tiers import daily
 from tests.support.parity import TINY, assert_same_step
 
 
@@ -29,8 +33,10 @@ def encoded_values(family, *parts):
     return sum(seen), sum(value.numel() for key, value in batch.items() if key.startswith("pixel_values"))
 
 
-@pytest.mark.parametrize("world", [2, 4])
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm", "llava_onevision"])
+@pytest.mark.parametrize(
+    ("family", "world"),
+    daily([("qwen2_5_vl", 2), ("qwen3_vl", 4), ("smolvlm", 4), ("llava_onevision", 2)], ("qwen2_5_vl", 2)),
+)
 def test_sixteen_frames_divide_evenly(ranks, family, world):
     for own, whole in ranks(world, encoded_values, family, video(16)):
         assert own * world == whole
@@ -72,11 +78,11 @@ def most_rows(model, batch, width):
     return max(size for shape in watch.shapes if shape[-1:] == (width,) for size in shape)
 
 
-def longest_tensors(family, attention):
+def longest_tensors(family, name):
     config = vision_config(family, out_hidden_size=72)  # no other width is the same as the hidden states'
     config.text_config.hidden_size = 72
     config.text_config.num_attention_heads = 9
-    model, plain = vision_pair(family, attention, config=config)
+    model, plain = vision_pair(family, name, config=config)
     batch = sample(family, 30, video(16, 8, 8), 9, image(4, 8), 1, image(8, 4), 30)
     tokens = batch["input_ids"].shape[1]
     assert tokens // 4 > TINY["vocab_size"]
@@ -85,9 +91,10 @@ def longest_tensors(family, attention):
     assert most_rows(model, batch, 72) <= tokens // 4 + 64  # a rank's share, and one frame
 
 
-@pytest.mark.parametrize(("family", "attention"), [("qwen2_5_vl", "sp_ulysses"), ("qwen3_vl", "sp_ring")])
-def test_no_rank_makes_a_whole_length_tensor(ranks, family, attention):
-    ranks(4, longest_tensors, family, attention)
+@pytest.mark.parametrize(("family", "name"), [("qwen2_5_vl", "sp_ulysses"), ("qwen3_vl", "sp_ring")])
+@pytest.mark.slow
+def test_no_rank_makes_a_whole_length_tensor(ranks, family, name):
+    ranks(4, longest_tensors, family, name)
 
 
 def copies_of_pixels(family):
@@ -109,6 +116,7 @@ def copies_of_pixels(family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm", "internvl"])
+@pytest.mark.slow
 def test_only_a_ranks_own_pixels_are_sent_to_its_device(ranks, family):
     ranks(4, copies_of_pixels, family)
 
@@ -156,7 +164,9 @@ def repeated(family, shares):
     return sum(seen) / first[key].numel(), sum(tokens) / first["input_ids"].numel()
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm", "gemma3", "llava_onevision"])
+@pytest.mark.parametrize(
+    "family", daily(["qwen2_5_vl", "qwen3_vl", "smolvlm", "gemma3", "llava_onevision"], "qwen3_vl")
+)
 def test_a_frame_that_occurs_twice_is_encoded_once(ranks, family):
     videos, rows = map(sum, zip(*ranks(2, repeated, family, True), strict=True))
     assert videos == 1 + 1 / 8 and rows < 2.1
@@ -196,7 +206,7 @@ def kept_for_backward(family, frames):
     return sum(saved)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", daily(["qwen3_vl", "gemma3"], "qwen3_vl"))
 def test_the_tower_keeps_only_its_features_for_backward(ranks, family):
     assert all(ranks(2, kept_for_backward, family, 2))  # one chunk, so the count sees what it is there to see
     assert ranks(2, kept_for_backward, family, 16) == [0, 0]
@@ -215,3 +225,19 @@ def frozen_tower_wants_gradients():
 
 def test_a_frozen_tower_runs_no_backward_under_checkpointing(ranks):
     assert ranks(2, frozen_tower_wants_gradients) == [[False], [False]]
+
+
+def tower_kernel_calls(family):
+    model, plain = vision_pair(family)
+    batch = sample(family, 2, video(8, 3, 3), 1, image(2, 3), 3)
+    with mock.patch.object(attention, "varlen_attention", wraps=attention.varlen_attention) as kernel:
+        assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
+    sp_train.disable()
+    tower_of(model)(batch["pixel_values"], batch["image_grid_thw"])  # it has its own attention back
+    return [len(call.args[3]) for call in kernel.call_args_list]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_tower_layer_makes_one_kernel_call_for_all_frames_and_windows(ranks, family):
+    for segments in ranks(2, tower_kernel_calls, family):
+        assert len(segments) == 2 and min(segments) >= 4

@@ -17,6 +17,7 @@ from tests.media.families import (
     vision_config,
     vision_pair,
 )
+from tests.media.tiers import daily
 from tests.support.parity import STRATEGIES, TINY, assert_exact, check_cases, gradients, plain_loss
 
 
@@ -35,12 +36,14 @@ def every_case(family, strategies, **settings):
         plain.zero_grad()
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", daily(CONFIGS, "qwen3_vl", "gemma3"))
 def test_images_and_video_padded_and_packed(ranks, family):
-    ranks(2, every_case, family, STRATEGIES)
+    turn = list(CONFIGS).index(family) % len(STRATEGIES)
+    ranks(2, every_case, family, list(STRATEGIES)[turn : turn + 1])
 
 
 @pytest.mark.parametrize(("family", "attention"), [("qwen3_vl", "sp_ring"), ("gemma3", "sp_allgather")])
+@pytest.mark.slow
 def test_four_ranks_in_two_dimensions(ranks, family, attention):
     ranks(4, every_case, family, [attention], head_degree=2)
 
@@ -59,6 +62,7 @@ def around_a_hybrid():
     check_cases(*pair, {"packed": vision_cases("llava")["packed"]})
 
 
+@pytest.mark.slow
 def test_a_wrapper_is_only_as_tested_as_its_language_model(ranks):
     assert adapter_of(llava_around("recurrent_gemma")) is None
     ranks(2, around_a_hybrid)

@@ -13,7 +13,6 @@ from sp_train.models.media.towers import (
     PooledFrames,
     Tiles,
 )
-from sp_train.models.mixers import DELTA_NETS
 
 QWEN = Adapter(lean=True, positions=multimodal_positions, media=DividedMedia((PatchGrids(),)))
 IDEFICS = Adapter(lean=True, media=DividedMedia((PaddedTiles(),)))
@@ -30,9 +29,11 @@ VISION_FAMILIES: dict[str, Adapter] = {
     ),
     "qwen2_5_vl": QWEN,
     "qwen2_vl": QWEN,
-    "qwen3_5": replace(QWEN, mixers=DELTA_NETS),
-    "qwen3_5_moe": replace(QWEN, mixers=DELTA_NETS),
+    "qwen3_5": QWEN,
+    "qwen3_5_moe": QWEN,
     "qwen3_vl": QWEN,
     "qwen3_vl_moe": QWEN,
+    "qwen4": QWEN,
+    "qwen4_moe": QWEN,
     "smolvlm": IDEFICS,
 }

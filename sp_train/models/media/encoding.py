@@ -50,7 +50,7 @@ def encode(
     layers = [module for module in tower_modules(backbone) if isinstance(module, GradientCheckpointingLayer)]
     recomputed = [layer for layer in layers if is_checkpointed(layer) and _is_trained(layer)]
     # A reentrant checkpoint would hand the engine a gradient for each chunk, and ZeRO-2 takes only one.
-    limit = CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK
+    limit: float = CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK
     limit = math.inf if any(map(checkpoints_reentrantly, recomputed)) else limit
     needed = {m: _chunk_count(tower, division, limit) * (m in present) for tower in towers for m in tower.modalities}
     calls = dict(zip(needed, most_anywhere(list(needed.values()), backbone, group), strict=True))

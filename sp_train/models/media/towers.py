@@ -10,6 +10,9 @@ from torch import Tensor
 
 from sp_train.batch.media import Outline, Piece
 from sp_train.errors import SequenceParallelError
+from sp_train.integrations.towers import use_varlen_attention
+from sp_train.models.media.attention import tower_attention
+from sp_train.models.sharding import sharding_of
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 PIXEL_MASK = "pixel_attention_mask"
@@ -85,7 +88,13 @@ class PatchGrids:
         grids = [piece.detail for piece in pieces]
         if self.takes_videos:  # neighbours of one shape go as one, since positions and windows are found grid by grid
             grids = [(len(list(run)), h, w) for (_, h, w), run in groupby(grids)]
-        outputs = backbone.get_image_features(pixels, torch.tensor(grids, device=pixels.device), return_dict=True)
+        use_varlen_attention(backbone.visual, tower_attention)
+        # Unless they are told a longest segment, the layers each wait for the device to find it.
+        options = dict.fromkeys(("max_seqlen", "max_window_seqlen"), max(h * w for _, h, w in grids))
+        if (sharding := sharding_of(backbone)) and sharding.settings.deterministic:
+            options["deterministic"] = True
+        grid_thw = torch.tensor(grids, device=pixels.device)
+        outputs = backbone.get_image_features(pixels, grid_thw, return_dict=True, **options)
         return [
             part for features, (t, _, _) in zip(levels_of(outputs), grids, strict=True) for part in features.chunk(t)
         ]
