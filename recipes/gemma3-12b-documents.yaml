@@ -6,6 +6,7 @@ output: outputs/gemma3-12b-documents
 size: 8
 deepspeed: zero3
 freeze_vision: true
+save_minutes: 30
 data:
   train: data/documents.jsonl
   max_length: 131072

@@ -4,13 +4,9 @@
 extends: qwen2.5-vl-7b-video-128k.yaml
 output: outputs/qwen2.5-vl-7b-video-1m
 size: 32
-sp_train: {timeout: 7200}  # one rank decodes each video while the others wait
 data:
   max_length: 1048576
-  max_frames: 7800
+  max_frames: 7800  # a video's budget: 3,900 pairs x 256 tokens = 998K tokens
 training:
   gradient_accumulation_steps: 2
   save_steps: 10
-  dataloader_num_workers: 1
-  dataloader_prefetch_factor: 1  # one sample's pixels take 19 GB of host memory
-  dataloader_pin_memory: false

@@ -7,6 +7,6 @@ size: 2
 lora: {r: 32, lora_alpha: 64}
 data:
   max_length: 65536
-  max_frames: 600
+  max_frames: 600  # a video's budget: 300 pairs x 208 tokens = 62K tokens
 training:
   learning_rate: 1.0e-4
