@@ -27,7 +27,6 @@ class HostBroadcast:
                 limit = timedelta(seconds=timeout)
                 _host_groups[group.handle], _ = dist.new_subgroups(group.size, backend="gloo", timeout=limit)
             self.handle = _host_groups[group.handle]
-        self._handle = self.handle
 
     def __call__(self, value: T) -> T:
         """The first rank's value."""

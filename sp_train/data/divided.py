@@ -143,7 +143,8 @@ class _Splitter:
         return {**batch, MEDIA: _Described(division, keys)}, [list(own.values()) for own in tasks]
 
     def join(self, common: dict[str, Any], own: list[_Task]) -> dict[str, Any]:
-        reading, last = _Reading(self, common[MEDIA], own), self._last and self._last()
+        reading = _Reading(self, common[MEDIA], own)
+        last = None if self._last is None else self._last()
         if last is None or last.was_taken:
             reading.start()
         else:

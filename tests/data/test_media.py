@@ -56,7 +56,10 @@ def test_an_image_three_pixels_high_keeps_its_colours(folder):
     assert torch.equal(pixels, torch.tensor([1.0, -1.0, -1.0])[None, :, None, None].expand(1, 3, 16, 16))
 
 
-@pytest.mark.parametrize(("name", "max_pixels"), [("qwen2_5_vl", 256), ("internvl", 256), (SMOLVLM, 512 * 512)])
+@pytest.mark.parametrize(
+    ("name", "max_pixels"),
+    [("qwen2_5_vl", 256), ("internvl", 256), pytest.param(SMOLVLM, 512 * 512, marks=pytest.mark.slow)],
+)
 def test_the_pixel_budget_bounds_what_the_model_gets(folder, name, max_pixels):
     pixels = encode(folder, chat("?", "!", image="b.png"), name, max_pixels=max_pixels)["pixel_values"]
     copies = 2 if name == "qwen2_5_vl" else 1  # it repeats an image in time

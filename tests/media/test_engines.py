@@ -16,6 +16,7 @@ from tests.media.families import IMAGE, image, padded, sample, video, vision_pai
 from tests.support.parity import assert_exact, gradients
 from tests.support.training import arguments, assert_same_training, fresh_engines, whole_weights, zero
 
+pytestmark = pytest.mark.slow
 RATE = 0.2
 
 

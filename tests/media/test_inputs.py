@@ -23,6 +23,7 @@ from tests.media.families import (
     vision_config,
     vision_pair,
 )
+from tests.media.tiers import daily
 from tests.support.parity import assert_exact, assert_same_step, build, check_cases, plain_loss
 from tests.support.processors import VISION_FAMILIES, tiny_config, tiny_processor
 
@@ -54,6 +55,7 @@ def from_processors():
         assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain, family)
 
 
+@pytest.mark.slow
 def test_batches_as_the_processors_make_them(ranks):
     ranks(2, from_processors)
 
@@ -78,7 +80,7 @@ def precomputed(family):
     same_step(model, plain, with_features, "mm_encoder_outputs")
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm", "gemma3", "llava_onevision"])
+@pytest.mark.parametrize("family", daily(["qwen3_vl", "smolvlm", "gemma3", "llava_onevision"], "qwen3_vl"))
 def test_features_or_embeddings_that_the_caller_made(ranks, family):
     ranks(2, precomputed, family)
 
@@ -94,6 +96,7 @@ def fewer_tokens_than_ranks():
     same_step(model, plain, lambda _: batch)
 
 
+@pytest.mark.slow
 def test_fewer_tokens_than_ranks(ranks):
     ranks(4, fewer_tokens_than_ranks)
 
@@ -167,6 +170,7 @@ def options():
     same_step(model, plain, lambda _: batch | {"output_router_logits": True}, "router loss")
 
 
+@pytest.mark.slow
 def test_the_families_own_options(ranks):
     ranks(2, options)
 
@@ -187,6 +191,7 @@ def lora(before):
 
 
 @pytest.mark.parametrize("before", [True, False])
+@pytest.mark.slow
 def test_lora_on_tower_and_text_before_or_after_parallelize(ranks, before):
     ranks(2, lora, before)
 

@@ -8,6 +8,7 @@ import gc
 from pathlib import Path
 
 import av
+import pytest
 import skimage.data
 import torch
 import torch.distributed as dist
@@ -66,6 +67,7 @@ def published(path):
         assert_exact(gradients, plain_gradients)
 
 
+@pytest.mark.slow
 def test_smolvlm2_on_a_video_file(ranks, tmp_path):
     ranks.stop()  # these two need the memory
     ranks(2, published, as_mp4(tmp_path / "clip.mp4"))

@@ -15,6 +15,7 @@ from sp_train.data.media.served import served_processor
 from sp_train.data.media.videos import open_videos
 from sp_train.data.media.vision import Vision
 from tests.data.helpers import SMOLVLM2, assert_same, chat, encode, picture, processor, text
+from tests.media.tiers import daily
 from tests.support.processors import tiny_processor
 from tests.support.videos import write_video
 
@@ -47,7 +48,9 @@ def video(tmp_path_factory):
     return {"type": "video", "path": str(path)}
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "internvl"])
+@pytest.mark.parametrize(
+    "name", daily(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "internvl"], "qwen3_vl", "smolvlm")
+)
 @pytest.mark.parametrize(
     "options",
     [{}, {"fps": 0.25, "max_pixels": 24 * 16}, {"fps": 2, "max_frames": 7, "max_pixels": 72 * 48}],
@@ -120,6 +123,7 @@ def test_an_image_is_resized_once_and_stays_within_the_budget(tmp_path):
 
 
 @pytest.mark.parametrize(("family", "grid"), [("qwen2_5_vl", [600, 24, 42]), ("qwen3_vl", [600, 20, 36])])
+@pytest.mark.slow
 def test_a_long_video_gets_its_stated_budget_and_is_measured_without_pixels(tmp_path, family, grid):
     write_video(tmp_path / "v.mp4", range(1200), rate=1, size=(16, 16), preset="ultrafast")
     vision = Vision(real_sized(family), DataOptions(max_frames=1200, max_pixels=448 * 448))

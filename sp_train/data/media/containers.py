@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw the characters of any file with such a name
 _STATES_ITS_DURATION = ("matroska", "flv", "asf")
 _TS_PACKET_BYTES = (188, 192, 204)
+_NO_STAMP = -(2**63)
 _DURATION_SLACK = 0.5  # seconds
 
 
@@ -55,8 +56,8 @@ class VideoIndex:
 
 
 class _Packet(NamedTuple):
-    pts: int | None
-    dts: int | None
+    pts: int
+    dts: int
     duration: int
     is_keyframe: bool
     is_shown: bool  # an edit list hides the frames that only lead up to a cut
@@ -93,13 +94,14 @@ def index_video(file: MediaFile) -> VideoIndex:
             raise BadRow(f"{file.name} is broken: it has no frames")
 
         fps = float(stream.average_rate or stream.guessed_rate or 25)
+        tick = float(stream.time_base or 1)  # seconds
         stamped = _is_stamped(container, stream, packets)
         keyframes = []
         if stamped:
             # A recording that starts in the middle of a stream has frames before the first that can be decoded.
-            stamps = np.array(sorted(packet.pts for packet in shown if packet.pts >= first.pts))
+            stamps = np.array(sorted(packet.pts for packet in shown if packet.pts >= (first.pts or 0)))
             keys = (packet for packet in packets if packet.is_keyframe)
-            keyframes = sorted(Keyframe(key.pts, key.pts if key.dts is None else key.dts) for key in keys)
+            keyframes = sorted(Keyframe(key.pts, key.dts) for key in keys)
         else:
             stamps = np.arange(len(shown))
 
@@ -108,12 +110,12 @@ def index_video(file: MediaFile) -> VideoIndex:
         elif stamped:
             ticks = stamps
         else:
-            ticks = np.cumsum([packet.duration or 1 / (fps * stream.time_base) for packet in shown])
+            ticks = np.cumsum([packet.duration or 1 / (fps * tick) for packet in shown])
         track = Track(file, *_orientation(first), stamped)
         width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         check_pixels((width, first.height), file.name)
         size = track.upright(Image.new("1", (width, first.height))).size
-        return VideoIndex(track, size, stamps, (ticks - ticks[0]) * float(stream.time_base), keyframes, fps)
+        return VideoIndex(track, size, stamps, (ticks - ticks[0]) * tick, keyframes, fps)
 
 
 def _scan(
@@ -129,16 +131,18 @@ def _scan(
             continue
         started = started or packet.is_keyframe
         if started and first is None:
-            first = next(iter(packet.decode()), None)
+            first = next(iter(stream.decode(packet)), None)
         if packet.size:
             torn = packet.is_corrupt
-            packets.append(_Packet(packet.pts, packet.dts, packet.duration, packet.is_keyframe, not packet.is_discard))
+            pts = _NO_STAMP if packet.pts is None else packet.pts
+            dts = pts if packet.dts is None else packet.dts
+            packets.append(_Packet(pts, dts, packet.duration or 0, packet.is_keyframe, not packet.is_discard))
 
     name, stated = container.format.name, (container.duration or 0) / 1e6
     if name.startswith("mov") and len(packets) < len(stream.index_entries):
         raise BadRow(f"{file.name} is broken: it ends after {len(packets)} of {len(stream.index_entries)} frames")
     if name == "avi":  # FFmpeg shortens its duration to suit the file's size
-        stated = float(stream.frames * stream.time_base)
+        stated = stream.frames * float(stream.time_base or 0)
     if name.startswith((*_STATES_ITS_DURATION, "avi")) and end + _DURATION_SLACK + end / (len(packets) or 1) < stated:
         raise BadRow(f"{file.name} is broken: it ends after {end:.1f} of {stated:.1f} seconds")
     if name == "mpegts":  # it states no length at all
@@ -151,11 +155,11 @@ def _scan(
 
 def _is_stamped(container: "InputContainer", stream: "VideoStream", packets: list[_Packet]) -> bool:
     codec = stream.codec_context
-    if any(packet.pts is None for packet in packets):  # a raw stream
+    if any(packet.pts == _NO_STAMP for packet in packets):  # a raw stream
         return False
     if container.format.name == "avi":  # it has no stamps, and FFmpeg cannot work out these codecs' reordering
         return not (codec.has_b_frames and codec.name in ("h264", "hevc"))
-    decoded_at = [packet.dts for packet in packets if packet.dts is not None]
+    decoded_at = [packet.dts for packet in packets]
     # The clock of joined MPEG streams starts again with each.
     return not container.format.name.startswith("mpeg") or decoded_at == sorted(decoded_at)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from PIL import Image
@@ -43,9 +43,9 @@ def decode(frames: Iterable[Frame]) -> Generator[np.ndarray, None, None]:
     """Each frame as it is shown, `[height, width, 3]` in uint8. A file stays open for a run of its frames."""
     for origin, run in groupby(frames, lambda frame: frame.track if isinstance(frame, VideoFileFrame) else frame.file):
         if isinstance(origin, Track):
-            yield from _decode_track(origin, run)
+            yield from _decode_track(origin, cast(Iterator[VideoFileFrame], run))
         else:
-            yield from _decode_image(origin, run)
+            yield from _decode_image(origin, cast(Iterator[Still | AnimationFrame], run))
 
 
 def _decode_image(file: MediaFile, frames: Iterable[Still | AnimationFrame]) -> Iterator[np.ndarray]:
@@ -132,5 +132,5 @@ class _Decoder:
                     passed = packet.pts is not None and packet.pts < self._wanted
                     codec.skip_frame = "NONREF" if passed else "DEFAULT"
                 for frame in codec.decode(packet):
-                    yield frame.pts if stamped else count, frame
+                    yield (frame.pts or 0) if stamped else count, frame
                     count += 1

@@ -39,8 +39,8 @@ def choose_frames(video: Video, part: PartOptions, options: DataOptions, video_p
     most = part.max_frames or most
     least = min(part.min_frames or 1, most)
 
-    if part.nframes or count:
-        chosen = _exactly(part.nframes or count, video, video_processor)
+    if count := part.nframes or count:
+        chosen = _exactly(count, video, video_processor)
     elif video.listed and math.isclose(fps, video.fps) and total <= most:  # they have been chosen already
         chosen = list(range(total))
     else:
