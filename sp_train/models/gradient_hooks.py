@@ -8,7 +8,7 @@ from torch import nn
 from sp_train.integrations.torch import gradient_hooks
 from sp_train.models.sharding import Sharding, logger
 
-ENGINES = ("accelerate.", "deepspeed.", "torch.distributed.")  # their hooks average the shares
+ENGINES = ("accelerate.", "deepspeed.", "sp_train.", "torch.distributed.")  # their hooks expect a share
 
 
 def warn_of_gradient_hooks(sharding: Sharding) -> None:

@@ -15,7 +15,6 @@ from sp_train.models.context import (
     ForwardContext,
     LastColumns,
     LocalEmbedding,
-    ShardedMask,
     WholeEmbedding,
     context_among,
     map_arguments,
@@ -27,10 +26,8 @@ from sp_train.models.tiling import may_tile_layers, tile_mlps
 
 
 def hook_layers(sharding: Sharding) -> None:
-    layers, mixers = sharding.parts.layers, set(sharding.mixers)
+    layers = sharding.parts.layers
     for layer in layers:
-        if mixers.intersection(layer.modules()):
-            layer.register_forward_pre_hook(_hand_over_context, with_kwargs=True, prepend=True)
         layer.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
         if sharding.settings.tiled_mlp is not False:
             tile_mlps(sharding, layer)
@@ -83,15 +80,6 @@ def _leave_last(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: A
     if output.ndim == 4 and output.shape[1:3] == (1, len(context.partition.rows)):  # [copies, 1, tokens, width]
         return _gather(output[:, 0].movedim(0, 1), context).movedim(2, 0)
     return _gather(output[0], context)
-
-
-@torch.compiler.disable
-def _hand_over_context(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-    """A mixer is handed a padding mask or None. It needs the context instead, also when it is recomputed."""
-    context = _sharded_context(args, kwargs)
-    if context is None or "attention_mask" not in kwargs or isinstance(kwargs["attention_mask"], ShardedMask):
-        return None
-    return args, kwargs | {"attention_mask": ShardedMask(context, None)}
 
 
 def _gather(local: Tensor, context: ForwardContext) -> Tensor:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -30,6 +30,7 @@ class _Wrapped:
 
     policy: LayerPolicy
     mixers: list[nn.Module]
+    names: list[str]  # of its forward's arguments
     inner: Callable[..., Any] | None  # None for the class's forward, since FSDP may yet change the class
 
 
@@ -40,7 +41,8 @@ def wrap_layers(sharding: Sharding) -> None:
     for layer, policy in zip(layers, layer_policies(sharding.settings, kinds), strict=True):
         if "_sp_train_layer" not in vars(layer):  # some models repeat a layer
             own_mixers = [part for part in layer.modules() if part in mixers]
-            vars(layer)["_sp_train_layer"] = _Wrapped(policy, own_mixers, vars(layer).get("forward"))
+            names = list(inspect.signature(type(layer).forward).parameters)[1:]
+            vars(layer)["_sp_train_layer"] = _Wrapped(policy, own_mixers, names, vars(layer).get("forward"))
             layer.forward = MethodType(_forward, layer)
 
 
@@ -83,15 +85,15 @@ def _run(
     **kwargs: Any,
 ) -> Any:
     """The inside of the layer's checkpoint, if it has one."""
-    names = _parameter_names(type(layer))
-    arguments = dict(zip(names, args, strict=False), **kwargs)
-    states, forward = arguments.pop(names[0]), partial(_directly, layer, own)
+    wrapped: _Wrapped = vars(layer)["_sp_train_layer"]
+    arguments = dict(zip(wrapped.names, args, strict=False), **kwargs)
+    states, forward = arguments.pop(wrapped.names[0]), partial(_directly, layer, own)
     if torch.is_grad_enabled():  # another rank may need tiles where this one does not
         states = _holding_gradients(states, layer.parameters())
     tokens = tokens_in_a_tile(context.sharding, states)
     if not context.tiled or states.shape[1] <= tokens:
         return forward(states, **arguments)
-    return run_by_tiles(layer, forward, states, arguments, tokens, vars(layer)["_sp_train_layer"].mixers, host)
+    return run_by_tiles(layer, forward, states, arguments, tokens, wrapped.mixers, host)
 
 
 _holding_gradients = torch.compiler.disable(holding_gradients)
@@ -101,8 +103,3 @@ _holding_gradients = torch.compiler.disable(holding_gradients)
 def _directly(layer: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with without_checkpoint(layer):
         return own(*args, **kwargs)
-
-
-@cache
-def _parameter_names(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]

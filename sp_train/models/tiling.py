@@ -29,7 +29,7 @@ FINAL_NORM_NAMES = ("norm", "final_layernorm", "final_norm", "norm_f", "embeddin
 
 def may_tile_layers(sharding: Sharding) -> bool:
     """Whether some batch could have tiled layers. Unlike `tiles_layers`, it is alike on all ranks of the job."""
-    return getattr(sharding.adapter, "tiled_layers", False) and sharding.settings.tiled_layers is not False
+    return sharding.adapter.tiled_layers and sharding.settings.tiled_layers is not False
 
 
 def refuse_untried_tiling(sharding: Sharding) -> None:
