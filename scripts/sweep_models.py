@@ -35,13 +35,13 @@ from transformers.models.auto import modeling_auto
 import sp_train
 import sp_train.integrations.trainer  # what `enable` imports: once here, and not in every rank
 import sp_train.models.parallelize
+from sp_train.integrations.copies import from_config
 from sp_train.models.families import FAMILIES
 from sp_train.models.parts import find_parts
 from sp_train.models.sharding import sharding_of
 from sp_train.verify.cases import Case, Sampler
 from sp_train.verify.ranks import sharded_step
 from sp_train.verify.step import build, compare, rounding, shrink, take_step
-from sp_train.verify.verdict import UNTRIED
 
 SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - SEEING.keys()) + sorted(SEEING)
@@ -87,8 +87,8 @@ def structural_refusal(kind, model_type):
     """A model that is refused for what it is made of need not be able to run."""
     try:
         with torch.device("meta"):
-            skeleton = kind._from_config(default_config(model_type), attn_implementation="eager")
-        sp_train.models.parallelize.refuse_unsharded_parts(find_parts(skeleton), UNTRIED)
+            skeleton = from_config(kind, default_config(model_type), "eager")
+        sp_train.models.parallelize.refuse_unsharded_parts(find_parts(skeleton), sp_train.Adapter())
     except Exception as error:
         return str(error) if isinstance(error, sp_train.UnsupportedModelError) else None
 

@@ -122,6 +122,7 @@ def verify(args: argparse.Namespace) -> int:
 
 def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
     """The parallelized model, the plain one (on the first rank), and the cases."""
+    from sp_train.integrations.copies import from_config
     from sp_train.verify.cases import Sampler
     from sp_train.verify.step import shrink
 
@@ -146,7 +147,7 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
         return model, plain, drawn[0] or []
 
     with torch.device("meta"):
-        real = kind._from_config(config, attn_implementation="sp_auto")
+        real = from_config(kind, config, "sp_auto")
     sp_train.parallelize(real)  # for the verdict that a run would get
     try:
         small = shrink(kind, _read_model(args)[1], unit=12, seed=1, for_real_data=cases is not None)

@@ -13,7 +13,7 @@ from sp_train.models.parallelize import refuse_unsharded_parts, shard
 from sp_train.models.parts import ModelParts, find_parts, find_sharded
 from sp_train.models.sharding import sharding_of
 from sp_train.settings import current_settings
-from sp_train.verify.verdict import UNTRIED, checked_adapter
+from sp_train.verify.verdict import checked_adapter
 
 
 def find_and_shard(model: nn.Module) -> None:
@@ -35,7 +35,7 @@ def adapter_for(parts: ModelParts) -> Adapter:
         return adapter
     if (adapter := tested_adapter(parts.model.config)) and not _has_foreign_code(parts):
         return adapter
-    refuse_unsharded_parts(parts, UNTRIED)
+    refuse_unsharded_parts(parts, Adapter())
     return checked_adapter(parts)
 
 

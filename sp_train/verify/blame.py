@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sp_train.batch.partition import Partition
 from sp_train.models.context import active_context
 
-# By name, in the order in which the modules finished: the first tensor in, the first tensor out, and the call's cut.
+# By name, in the order in which the modules finished: the first tensor in, the first tensor out, and the partition.
 Trace = dict[str, tuple[Tensor | None, Tensor | None, Partition | None]]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from sp_train.integrations.copies import from_config
 from sp_train.models.parts import find_parts
 
 VOCABULARY, WIDTH, POSITIONS = 256, 32, 512
@@ -69,7 +70,7 @@ def small_configs(
 
 def _skeleton(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
-        return kind._from_config(config, attn_implementation="eager")
+        return from_config(kind, config, "eager")
 
 
 def _shallow(kind: type[PreTrainedModel], config: PreTrainedConfig, plan: _Plan, deep: PreTrainedConfig) -> Any:

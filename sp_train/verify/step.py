@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from sp_train.integrations.copies import from_config
 from sp_train.models.sharding import predicts_tokens
 from sp_train.verify.cases import Batch, Case, Sampler
 from sp_train.verify.shrink import small_configs
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResult:
     loss: float
     gradients: dict[str, Tensor]
 
@@ -39,7 +40,7 @@ class Small:
     model: PreTrainedModel
     config: PreTrainedConfig
     seed: int
-    steps: list[tuple[Case, Step]]
+    steps: list[tuple[Case, StepResult]]
 
     def twin(self, attention: str) -> PreTrainedModel:
         return build(type(self.model), self.config, attention, self.seed)
@@ -72,7 +73,7 @@ def shrink(
 def build(kind: type[PreTrainedModel], config: PreTrainedConfig, attention: str, seed: int) -> PreTrainedModel:
     """The same weights at every call. None is zero or small, since a gate that starts shut would hide its layer."""
     torch.default_generator.manual_seed(seed)
-    model = kind._from_config(copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32)
+    model = from_config(kind, copy.deepcopy(config), attention, torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("A_log"):  # a recurrence that remembers
@@ -97,7 +98,7 @@ def _soften(attention: nn.Module) -> None:
         weight.detach().div_(sharpness)
 
 
-def take_step(model: PreTrainedModel, batch: Batch, checkpointed: bool = False) -> Step:
+def take_step(model: PreTrainedModel, batch: Batch, checkpointed: bool = False) -> StepResult:
     if checkpointed and model.supports_gradient_checkpointing:
         model.activation_checkpointing_enable()
     elif model.is_activation_checkpointing:
@@ -108,7 +109,7 @@ def take_step(model: PreTrainedModel, batch: Batch, checkpointed: bool = False) 
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
     model.zero_grad()
-    return Step(loss.item(), gradients)
+    return StepResult(loss.item(), gradients)
 
 
 def _probe(model: PreTrainedModel, batch: Batch) -> Tensor:
@@ -124,7 +125,7 @@ def _probe(model: PreTrainedModel, batch: Batch) -> Tensor:
     return loss
 
 
-def compare(got: Step, wanted: Step) -> Difference:
+def compare(got: StepResult, wanted: StepResult) -> Difference:
     floor = 1e-7 * _norm(wanted)
     errors = {
         name: _share(float((got.gradients[name] - gradient).norm()), 1e-5 * float(gradient.norm()) + floor)
@@ -134,7 +135,7 @@ def compare(got: Step, wanted: Step) -> Difference:
     return Difference(_share(abs(got.loss - wanted.loss), 1e-5 * abs(wanted.loss)), errors[worst], worst)
 
 
-def rounding(plain: PreTrainedModel, case: Case, wanted: Step) -> float:
+def rounding(plain: PreTrainedModel, case: Case, wanted: StepResult) -> float:
     """The difference that rounding alone can explain: twice what a change in the weights' last bit makes."""
     nudged, generator = copy.deepcopy(plain), torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -148,5 +149,5 @@ def _share(error: float, allowed: float) -> float:
     return 0.0 if error == 0 else error / allowed if allowed > 0 and not math.isnan(error) else math.inf
 
 
-def _norm(step: Step) -> float:
+def _norm(step: StepResult) -> float:
     return math.hypot(*(float(gradient.norm()) for gradient in step.gradients.values()))

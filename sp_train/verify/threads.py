@@ -1,23 +1,15 @@
 """Threads that stand in for ranks, apart from the job: a model that fails on one can make no real rank wait."""
 
-import logging
-import random
-import sys
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
-import transformers.integrations.deepspeed as zero3_loading
 from torch import Tensor
-from transformers.utils.logging import warning_once
 
 from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
-from sp_train.integrations.patching import shadowed
 
 T = TypeVar("T")
 
@@ -89,30 +81,3 @@ def simulate(size: int, function: Callable[[Group], T]) -> list[T]:
     if errors := [error for future in futures if (error := future.exception())]:
         raise min(errors, key=lambda error: isinstance(error, _PeerGoneError))
     return [future.result() for future in futures]
-
-
-@contextmanager
-def apart_from_the_job() -> Iterator[None]:
-    """Models are built whole and in fp32, nothing is logged, and the random generators are put back afterwards."""
-    with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng(devices=[]))
-        undo.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            undo.callback(numpy.random.set_state, numpy.random.get_state())
-
-        undo.enter_context(shadowed(zero3_loading, "_hf_deepspeed_config_weak_ref", None))
-        if partitioning := sys.modules.get("deepspeed.runtime.zero.partition_parameters"):
-            partitioning.shutdown_init_context()
-            undo.callback(partitioning.restore_init_context)
-        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-        # set_float32_matmul_precision("medium") lets a CPU multiply in bf16.
-        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        matmul.fp32_precision = "ieee"
-
-        undo.enter_context(warnings.catch_warnings(action="ignore"))
-        undo.callback(warning_once.cache_clear)  # the real model's warnings are yet to be given
-        undo.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)
-        yield

@@ -8,11 +8,12 @@ import time
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch.distributed as dist
 from transformers import PreTrainedModel
 
+from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import Group
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.integrations.copies import apart_from_the_job
 from sp_train.models.adapters import Adapter
 from sp_train.models.parallelize import shard
 from sp_train.models.parts import ModelParts
@@ -20,13 +21,11 @@ from sp_train.models.sharding import predicts_tokens
 from sp_train.settings import Settings
 from sp_train.verify.blame import first_to_differ, tracing, where_raised
 from sp_train.verify.cases import BRANCHING, TOKEN_TYPES, Case
-from sp_train.verify.step import Small, Step, compare, shrink, take_step
-from sp_train.verify.threads import apart_from_the_job, simulate
+from sp_train.verify.step import Small, StepResult, compare, shrink, take_step
+from sp_train.verify.threads import simulate
 
 logger = logging.getLogger("sp_train")
 
-
-UNTRIED = Adapter()
 SETTINGS = Settings(kernel="reference", tile_tokens=16)
 # Rounding in a deep random model can pass the bound of "exact". A real difference passes it thousands of times over.
 MARGIN = 20
@@ -39,21 +38,20 @@ _verdicts: dict[tuple[type, str], Adapter | str] = {}
 
 
 def checked_adapter(parts: ModelParts) -> Adapter:
-    """The leanest adapter that is exact, on every rank of the world. The first rank finds it, and tells the others."""
+    """The exact adapter that needs least memory. The first rank of the job, if there is one, finds it for all."""
     # A classification head is handed the backbone's whole outputs, so only the backbone is in question.
     subject = parts.model if predicts_tokens(parts.model) else parts.backbone
-    verdict: list[Adapter | str | None] = [_verdict(subject) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(verdict, src=0)
-    if isinstance(verdict[0], Adapter):
-        return verdict[0]
+    verdict = on_first_rank(partial(_verdict, subject))
+    if isinstance(verdict, Adapter):
+        return verdict
     raise UnsupportedModelError(
-        f"{type(parts.model).__name__} cannot be sharded: {verdict[0]}. Load it with another attention name, or say "
+        f"{type(parts.model).__name__} cannot be sharded: {verdict}. Load it with another attention name, or say "
         f'how to shard it with sp_train.register_adapter("{parts.model.config.model_type}", ...).'
     )
 
 
 def _verdict(model: PreTrainedModel) -> Adapter | str:
-    """It never raises, since the other ranks are waiting."""
+    """An adapter, or why there is none."""
     try:
         key = type(model), repr(model.config.to_dict())
         if key not in _verdicts:
@@ -74,10 +72,10 @@ def _examine(model: PreTrainedModel) -> Adapter | str:
     unpacked = [pair for pair in text if not pair[0].packed and pair[0].name != BRANCHING]
     branching = [pair for pair in text if pair[0].name == BRANCHING]
 
-    # A lean adapter would hand the model all the pixels and only some of the placeholders.
-    ways = (False,) if images else (True, False)
+    # Sharded before the embedding, the model would be handed all the pixels and only some of the placeholders.
+    leans = (False,) if images else (True, False)
     losses = (True, False) if predicts_tokens(model) else (True,)
-    adapters = [replace(UNTRIED, lean=lean, tiled_loss=tiled) for tiled in losses for lean in ways]
+    adapters = [Adapter(lean=lean, tiled_loss=tiled) for tiled in losses for lean in leans]
     failure = None
     for adapter in adapters:
         if (failure := trial.failure(adapter, unpacked)) is None:
@@ -105,7 +103,7 @@ class _Trial:
     small: Small
     twin: PreTrainedModel  # with an sp_ attention name
 
-    def failure(self, adapter: Adapter, steps: list[tuple[Case, Step]]) -> "Case | str | None":
+    def failure(self, adapter: Adapter, steps: list[tuple[Case, StepResult]]) -> "Case | str | None":
         """The first case in which two ranks differ from the plain model, or else where and how they crash."""
         for case, wanted in steps:
             models = self._pair()
@@ -115,7 +113,7 @@ class _Trial:
                 where = where_raised(error, models[0]) or where_raised(error, models[1])
                 return f"{where or 'it'} fails on a part of the tokens ({_brief(error)})"
             mean = {name: (gradient + second.gradients[name]) / 2 for name, gradient in first.gradients.items()}
-            if compare(Step((first.loss + second.loss) / 2, mean), wanted).worst > MARGIN:
+            if compare(StepResult((first.loss + second.loss) / 2, mean), wanted).worst > MARGIN:
                 return case
         return None
 
@@ -131,7 +129,7 @@ class _Trial:
     def _pair(self) -> list[PreTrainedModel]:
         return [copy.deepcopy(self.twin) for _ in range(2)]
 
-    def _step(self, models: list[PreTrainedModel], adapter: Adapter, case: Case, group: Group) -> Step:
+    def _step(self, models: list[PreTrainedModel], adapter: Adapter, case: Case, group: Group) -> StepResult:
         shard(models[group.rank], adapter, replace(SETTINGS, tiled_layers=adapter.tiled_layers), group)
         return take_step(models[group.rank], case.batch, case.checkpointed)
 
