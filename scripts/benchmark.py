@@ -31,7 +31,7 @@ from bench import report
 from bench.comparing import Setup
 from bench.contenders import absence, peers
 from bench.meters import CLOCKS
-from bench.registry import NEED_SEVERAL_RANKS, ROWS
+from bench.registry import NEED_SEVERAL_RANKS, ON_DOUBLED_RANKS, ROWS
 from bench.workloads import SCALES
 
 from sp_train.comm.device import device_type
@@ -143,9 +143,9 @@ def main():
     setup = make_setup(args)
     args.output.mkdir(parents=True, exist_ok=True)
     names = [name for name in ROWS if name in args.rows or not args.rows]
-    # The flat-memory row doubles the ranks if there are devices for that, and otherwise halves them.
+    # The flat-memory rows double the ranks if there are devices for that, and otherwise halve them.
     doubled = 2 * setup.ranks if not args.devices or 2 * setup.ranks <= args.devices else setup.ranks // 2 * 2
-    ranks = {name: doubled if name == "flat" else setup.ranks for name in names}
+    ranks = {name: doubled if name in ON_DOUBLED_RANKS else setup.ranks for name in names}
     results = {
         "machine": describe(setup),
         "scale": asdict(setup.scale),

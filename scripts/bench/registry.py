@@ -1,6 +1,6 @@
 """The benchmark's rows, by name and in the order in which they run."""
 
-from . import grpo, prefixes, rows
+from . import grpo, prefixes, reading, rows
 
 ROWS = {
     row.__name__: row
@@ -15,10 +15,13 @@ ROWS = {
         rows.prediction,
         rows.scaling,
         rows.tower,
+        reading.video,
         rows.generation,
         rows.planning,
         prefixes.tree,
         rows.flat,
+        reading.video_memory,
     )
 }
-NEED_SEVERAL_RANKS = ("scaling", "tower", "flat")
+NEED_SEVERAL_RANKS = ("scaling", "tower", "flat", "video_memory")
+ON_DOUBLED_RANKS = ("flat", "video_memory")
