@@ -15,6 +15,6 @@ parser.add_argument("folder", type=Path)
 folder = parser.parse_args().folder
 
 footage.save_model(folder / "model")
-footage.write_video(folder / "video.mp4", seconds=1200)
-# With the 128K recipe, the video takes 118K tokens. The question makes up the rest.
-footage.write_rows(folder / "data.jsonl", "video.mp4", question=("What moves? " * 2000)[:12_000])
+footage.write_video(folder / "video.mp4", seconds=1200, bit_rate="1M")
+# With the 128K recipe, the video takes 118,245 tokens. The question brings the row to 131,072.
+footage.write_rows(folder / "data.jsonl", "video.mp4", question=("What moves? " * 2000)[:12_781])

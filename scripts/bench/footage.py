@@ -44,18 +44,23 @@ def save_model(folder):
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
 
 
-def write_video(path, seconds, size=(1920, 1080)):
-    """A pan over a texture, with a keyframe every 4 s. Only those 4 s are encoded; their packets are then repeated."""
+def write_video(path, seconds, size=(1920, 1080), bit_rate="5M"):
+    """A grainy pan, with a keyframe every 4 s. Only those 4 s are encoded, and their packets repeated."""
     width, height = size
     frames = RATE * CLIP_SECONDS
-    coarse = np.random.default_rng(0).integers(0, 256, (height // 12, (width + 4 * frames) // 12, 3), dtype=np.uint8)
+    random = np.random.default_rng(0)
+    grain = random.integers(0, 16, (2 * height, width, 1), dtype=np.uint8)
+    coarse = random.integers(32, 208, (height // 12, (width + 4 * frames) // 12, 3), dtype=np.uint8)
     texture = np.array(Image.fromarray(coarse).resize((width + 4 * frames, height), Image.Resampling.BICUBIC))
     clip, converter = io.BytesIO(), av.video.reformatter.VideoReformatter()
     with av.open(clip, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", RATE, {"preset": "veryfast"}, width=width, height=height)
+        stream = container.add_stream(
+            "libx264", RATE, {"preset": "veryfast", "b": bit_rate}, width=width, height=height
+        )
         stream.thread_type = "FRAME"
         for number in range(frames):
-            picture = av.VideoFrame.from_ndarray(texture[:, 4 * number : 4 * number + width].copy(), "rgb24")
+            left, top = 4 * number, random.integers(height)
+            picture = av.VideoFrame.from_ndarray(texture[:, left : left + width] + grain[top : top + height], "rgb24")
             container.mux(stream.encode(converter.reformat(picture, format="yuv420p", threads=1)))
         container.mux(stream.encode())
 

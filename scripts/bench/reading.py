@@ -49,7 +49,7 @@ def video(setup):
             return processor(text=[processor.video_token], return_tensors="pt", **inputs)
 
         yield _decoded(ours, setup.ranks, seconds)
-        times = meters.interleaved({OURS: ours, STOCK: alone(stock)}, min(setup.rounds, 3), setup.clock)
+        times = meters.interleaved({OURS: ours, STOCK: alone(stock)}, setup.rounds, setup.clock)
     label = f"A sample of {seconds} s ready on {setup.ranks} rank(s)"
     yield (ready := compared("video-ready", label, times, {}))
     per_core = ready.value / setup.ranks
