@@ -85,6 +85,8 @@ class _Tiles:
     recorded_keys: list[str]
     # By a tile's first row, where each pass began. What runs again must draw the same dropout.
     random: dict[int, list[RandomState]] = field(default_factory=dict)
+    # What a mixer returns after its states, such as an attention module's None for its weights.
+    trailing: dict[nn.Module, list[Any]] = field(default_factory=dict)
 
     def run(self, end: _End, inputs: Sequence[Tensor], rows: slice) -> Sequence[Tensor]:
         states, *mixed = inputs
@@ -101,10 +103,11 @@ class _Tiles:
             raise _Reached(mix, operands)
 
         arguments = {name: _for_tile(name, value, rows, across_tokens) for name, value in self.arguments.items()}
+        wholes = {id(part): self.arguments[name] for name, part in arguments.items()}
         with ExitStack() as stack:
             recorded = stack.enter_context(recording_apart(self.recorded_keys))
             for mixer in self.mixers:
-                stack.enter_context(surrounded(mixer, "forward", partial(_mix_tile, across_tokens)))
+                stack.enter_context(surrounded(mixer, "forward", partial(self._mix, mixer, wholes, across_tokens)))
             try:
                 output = self.forward(states[None], **arguments)
             except _Reached as reached:
@@ -112,6 +115,30 @@ class _Tiles:
                 return reached.operands
         end.recorded = [key for key, values in recorded.items() for _ in values]
         return output.squeeze(0), *(x.movedim(-2, 0) for values in recorded.values() for x in values)
+
+    def _mix(
+        self,
+        mixer: nn.Module,
+        wholes: dict[int, Any],
+        across_tokens: AcrossTokens,
+        forward: Callable[..., Any],
+        /,
+        hidden_states: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """A mixer's forward, for one tile. `wholes` has the layer's arguments, by the id of the tile's part of each."""
+        args = tuple(wholes.get(id(value), value) for value in args)
+        kwargs = {name: wholes.get(id(value), value) for name, value in kwargs.items()}
+
+        def mix(rows: Tensor) -> Tensor:
+            output = forward(rows[None], *args, **kwargs)
+            if isinstance(output, tuple):
+                output, *self.trailing[mixer] = output
+            return output.squeeze(0)
+
+        output = across_tokens(mix, [hidden_states.squeeze(0)])[None]
+        return (output, *self.trailing[mixer]) if mixer in self.trailing else output
 
 
 def _for_tile(name: str, value: Any, rows: slice, across_tokens: AcrossTokens) -> Any:
@@ -122,13 +149,3 @@ def _for_tile(name: str, value: Any, rows: slice, across_tokens: AcrossTokens) -
     if isinstance(value, tuple):
         return tuple(_for_tile(name, part, rows, across_tokens) for part in value)
     return value.narrow(TOKEN_AXES[name], rows.start, rows.stop - rows.start)
-
-
-def _mix_tile(
-    across_tokens: AcrossTokens, forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
-    def for_all_tiles(value: Any) -> Any:
-        return value.whole if isinstance(value, TileMask) else value
-
-    args, kwargs = tuple(map(for_all_tiles, args)), {name: for_all_tiles(value) for name, value in kwargs.items()}
-    return across_tokens(lambda rows: forward(rows[None], *args, **kwargs).squeeze(0), [hidden_states.squeeze(0)])[None]
