@@ -26,6 +26,7 @@ _SHARED = {
     "optimizer.params.eps": "adam_epsilon",
     "optimizer.params.weight_decay": "weight_decay",
 }
+_PRECISION = ("bf16", "fp16", "data_types", "torch_autocast")
 # The files of the same names in configs/ are copies of these, and an install has none.
 BUILT_IN = {"zero2": zero_config(2), "zero3": zero_config(3), "zero3-offload": zero_config(3, offload=True)}
 
@@ -81,7 +82,7 @@ def frozen_engine(model: nn.Module, config: dict[str, Any]) -> nn.Module:
     if zero_stage(config) == 3:
         zero = {key: value for key, value in config["zero_optimization"].items() if value != "auto"}
         zero.pop("offload_optimizer", None)
-    precision = {key: config[key] for key in ("bf16", "fp16", "data_types", "torch_autocast") if key in config}
-    engine, *_ = deepspeed.initialize(model=model, config={MICRO: 1, "zero_optimization": zero, **precision})
+    precision: dict[str, Any] = {key: config[key] for key in _PRECISION if key in config}
+    engine, *_ = deepspeed.initialize(model=model, config=precision | {MICRO: 1, "zero_optimization": zero})
     engine.eval()
     return engine

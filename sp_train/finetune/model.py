@@ -159,8 +159,8 @@ def _skeleton(config: PreTrainedConfig, trust_remote_code: bool, **options: Any)
 def _refuse_other_shapes(changed: nn.Module, own: nn.Module) -> None:
     saved = dict(own.named_parameters())
     for name, parameter in changed.named_parameters():
-        if name in saved and saved[name].shape != parameter.shape:
-            raise RecipeError(f"config_overrides changes the shape of {name}, so the model's weights would not fit.")
+        if name not in saved or saved[name].shape != parameter.shape:
+            raise RecipeError(f"With config_overrides, the model's weights have no {name} of {tuple(parameter.shape)}.")
 
 
 def _tower(model: PreTrainedModel) -> nn.Module:

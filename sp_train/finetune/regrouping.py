@@ -30,8 +30,9 @@ class Regrouping:
             return all(len(own) < 2 or sum(map(tokens.__getitem__, own)) <= self.budget for own in micro_batches)
 
         # Equal costs are best. Where those overrun the budget, equal tokens may not, and the tightest packing cannot.
-        choices = _balanced(costs, count), _balanced(tokens, count), tightest + [[]] * (count - len(tightest))
-        return sorted(next(filter(fits, choices)), key=lambda own: sum(map(costs.__getitem__, own)))
+        choices = [_balanced(costs, count), _balanced(tokens, count)]
+        chosen = next((choice for choice in choices if fits(choice)), tightest + [[]] * (count - len(tightest)))
+        return sorted(chosen, key=lambda own: sum(map(costs.__getitem__, own)))
 
 
 def _balanced(weights: dict[int, float] | dict[int, int], count: int) -> list[list[int]]:

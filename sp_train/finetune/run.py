@@ -17,6 +17,8 @@ from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
 from sp_train.comm.launch import join
 from sp_train.data import PreparedData, load_processor, prepare_data
+from sp_train.data.divided import DividedCollator
+from sp_train.data.media.served import served_processor
 from sp_train.errors import SequenceParallelError
 from sp_train.finetune.arguments import training_arguments, with_defaults
 from sp_train.finetune.checksums import last_sound
@@ -71,6 +73,7 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         on_first_rank(lambda: output.judge(settings, permission))
         order = train_order(data.dataset, args, _regrouping(recipe, data, flops))
         source = source.with_tokens(data.new_token_ids)
+        served = served_processor(processor, recipe.data_options)
 
         model, objective = _load(recipe, source, args, data.new_token_ids)
         trainer = Finetuner(
@@ -84,8 +87,8 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
             base_changes=source.changes if trains_adapter(recipe, source) else None,
             model=model,
             args=args,
-            processing_class=processor,
-            data_collator=data.collator,
+            processing_class=served,
+            data_collator=DividedCollator(data.collator, args.dataloader_num_workers),
             train_dataset=data.dataset,
             eval_dataset=held_out and held_out.dataset,
         )

@@ -1,7 +1,7 @@
 """The stock Trainer's loop, around a step of our own.
 
-get_batch_samples   fetches the step's micro-batches, and counts what the loss is a mean of, over all groups
-training_step       looks for a stop signal, and runs one of them; the engine steps inside the last
+get_batch_samples   fetches the step's micro-batches, with no pixels, and counts their labels over all groups
+training_step       looks for a stop signal, takes one's pixels and runs it; the engine steps inside the last
 _finish_step        adds up the step's figures, and decides on a checkpoint by the clock
 """
 
@@ -27,6 +27,7 @@ from sp_train.finetune.progress import ProgressBar
 from sp_train.finetune.samples import Endless, WithFillers, eval_order
 from sp_train.finetune.saving import SavingTrainer
 from sp_train.finetune.stopping import StopRequest
+from sp_train.integrations.pixels import with_pixels
 
 
 class _Load(NamedTuple):
@@ -110,6 +111,9 @@ class Finetuner(SavingTrainer):
         to_come = self.step.needed
         if to_come.popleft():
             self.stop_request.check()
+            asked = time.monotonic()
+            inputs = with_pixels(inputs)
+            self.step.waited += time.monotonic() - asked
             # Dropout then owes nothing to what ran before: to evaluations, loaders, or a step that was given up.
             transformers.set_seed(hash((self.args.seed, self.state.global_step, len(to_come))) % 2**32)
             super().training_step(model, inputs)
@@ -135,6 +139,7 @@ class Finetuner(SavingTrainer):
     def prediction_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[None, None, None]:
         if self.state.global_step < self.state.max_steps:  # after the last step, a requeued job would not evaluate
             self.stop_request.check()
+        inputs = with_pixels(inputs)
         with torch.no_grad():
             self.eval_sums.add(self.objective(model, self.on_device(inputs)), self.objective.count(inputs))
         return None, None, None

@@ -44,7 +44,7 @@ CASES = {
     "budget": (["--micro-batch-tokens", "0"], {}, "", "micro_batch_tokens='0' is not valid"),
     "budget of a stream": (["--streaming", "--max-steps", "1", "--micro-batch-tokens", "9"], {}, "", "Use --pack"),
     "override": (["--config-overrides", "{max_position_embedding: 9}"], {}, "", "mean 'max_position_embeddings'?"),
-    "override's shape": ([], {}, "config_overrides: {intermediate_size: 8}", "changes the shape of"),
+    "override's shape": ([], {}, "config_overrides: {intermediate_size: 8}", "gate_proj.weight of (8, 64)"),
     "dpo key": ([], {}, "dpo: {bta: 1}", "Did you mean 'beta'?"),
     "qlora key": ([], {}, "qlora: {bnb_4bit_type: fp4}", "Did you mean 'bnb_4bit_quant_type'?"),
     "lora target": ([], {}, "lora: {target_modules: [query]}", "LoRA does not fit"),
