@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sp_train.cli import main
@@ -25,6 +26,7 @@ from tests.finetune.lesson import (
     write_chats,
 )
 from tests.support.processors import save_tiny_model, tiny_config, tiny_processor
+from tests.test_docs import ROOT, examples
 
 TIED = Path(__file__).with_name("released") / "model"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 10000.0}
@@ -53,6 +55,11 @@ def test_an_adapter_goes_on_and_merges(ranks, output, tmp_path, capsys):
     assert logged(output) == pytest.approx(plain_sgd(model, batches), rel=1e-5)
     trained = peft.PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), output)
     assert_same_updates(parameters(trained), parameters(model), start)
+
+    (example,) = examples(ROOT / "docs/finetune.md")
+    names = {"name": base, "adapter": str(output), "image": Image.open(tmp_path / "0.png")}
+    exec(example, names)
+    assert names["answer"] and "pixel_values" in names["inputs"]
 
     moved = shutil.move(base, tmp_path / "moved")
     assert main(["merge", str(output), "--output", str(tmp_path / "whole")]) == 1
