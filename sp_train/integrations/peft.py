@@ -56,8 +56,8 @@ def _patch_peft(peft: ModuleType) -> None:
 
 
 def _check_wrapper(original: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    config = getattr(wrapper, "config", None)
-    if hasattr(config, "get_text_config") and attention_name(config.get_text_config()) in ATTENTION_NAMES:
+    config: Any = getattr(wrapper, "config", None)  # peft also wraps models that are not from transformers
+    if hasattr(config, "get_text_config") and str(attention_name(config.get_text_config())) in ATTENTION_NAMES:
         _refuse(wrapper.peft_config.values())
     return original(wrapper, *args, **kwargs)
 
@@ -86,7 +86,8 @@ def _reason(method_or_option: str) -> str:
 
 def _options_in_use(config: Any) -> list[str]:
     """Those that change how a method treats the tokens."""
-    switches, initializations = _variants(type(config))
+    config_class: type = type(config)
+    switches, initializations = _variants(config_class)
     options = (*switches, *_WEIGHT_DROPOUTS.get(config.peft_type, ()), "layer_replication")
     used = [option for option in options if getattr(config, option, None)]
     return used + [name for name in initializations if config.init_lora_weights == name]

@@ -133,7 +133,12 @@ def test_tokens_counted_on_each_device_alone(ranks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("world", "options"), [(2, {}), (4, {}), (4, {"accelerator_config": {"dispatch_batches": False}})]
+    ("world", "options"),
+    [
+        pytest.param(2, {}, marks=slow),
+        (4, {}),
+        pytest.param(4, {"accelerator_config": {"dispatch_batches": False}}, marks=slow),
+    ],
 )
 def test_iterable_data(ranks, tmp_path, world, options):
     compare(ranks, tmp_path, world, 2, data=Streamed(11), max_steps=7, **options)
@@ -245,7 +250,11 @@ def evaluate(folder, attention, size, data, **options):
 
 @pytest.mark.parametrize(
     ("world", "data", "options"),
-    [(2, samples(7), {"deepspeed": zero(3)}), (4, samples(7), {}), (4, Streamed(9), {})],
+    [
+        pytest.param(2, samples(7), {"deepspeed": zero(3)}, marks=slow),
+        (4, samples(7), {}),
+        pytest.param(4, Streamed(9), {}, marks=slow),
+    ],
     ids=["zero-3", "two groups", "iterable"],
 )
 def test_evaluate_and_predict_count_each_sample_once(ranks, tmp_path, world, data, options):
