@@ -44,5 +44,5 @@ def peak_memory(device: torch.device | None = None) -> int:
     """The most bytes held so far: by tensors on an accelerator, or by the whole process on a CPU."""
     device = device or current_device()
     if device.type != "cpu":
-        return torch.get_device_module(device.type).max_memory_allocated(device)
+        return getattr(torch, device.type).max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
