@@ -2,11 +2,12 @@
 
 Its own causal mode is aligned top-left, and multiplies whole blocks of 512 keys across the diagonal: twice the needed
 work on a short document. So every mask is cut into large unmasked rectangles, and thin masked ones along its edges.
+The query heads of a KV head are folded into the queries, since the operator is fastest on many of those.
 """
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,8 +20,7 @@ from sp_train.layout.segments import Segments
 
 EDGE_QUERIES = 128  # the height of a masked rectangle
 CLEAR_KEYS = 256  # narrower unmasked rectangles are not worth a call and a merge of their own
-TALL_QUERIES = 768  # from here on the operator uses its largest and fastest block of queries
-PART_SIDE = 1024
+PART_SIDE = 1024  # of a rectangle that is large enough to be fast, and small enough to stay in the cache
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -39,23 +39,25 @@ class TorchCpu(Kernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
         if segments.max_q == 1 and segments.left is None:
             return _single_queries(q, k, v, segments, scores)
-        wide, value_dim, width = torch.promote_types(q.dtype, torch.float32), v.shape[2], max(q.shape[2], v.shape[2])
-        out, lse = q.new_empty((*q.shape[:2], value_dim), dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
-        q, kv_heads, written = widen(q, width), k.shape[1], 0
-        for tile in (tile for band in bands(segments) for tile in _cover(band)):
-            rows, keys = tile.queries, tile.keys
-            q_tile = _to_operator(q[rows], kv_heads)
-            k_tile, v_tile = _head_major(k[keys], width), _head_major(v[keys], width)
-            part, part_lse = _forward(q_tile, k_tile, v_tile, attn_mask=_mask(tile, q_tile), scale=scores.scale)
-            part, part_lse = _from_operator(part[..., :value_dim], rows), _from_operator(part_lse[..., None], rows)
-            total, total_lse = out[rows].view(part.shape), lse[rows].view(part_lse.shape)
-            if rows.start == written:
-                total.copy_(part)
-                total_lse.copy_(part_lse)
-                written = rows.stop
-            else:
-                total.lerp_(part.to(wide), (part_lse - total_lse).sigmoid_())
-                torch.logaddexp(total_lse, part_lse, out=total_lse)
+        wide, kv_heads, width = torch.promote_types(q.dtype, torch.float32), k.shape[1], max(q.shape[2], v.shape[2])
+        out, lse = q.new_empty((*q.shape[:2], v.shape[2]), dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
+        outs, lses = _grouped(out, kv_heads), _grouped(lse[..., None], kv_heads)
+        group, k_in, v_in, written = q.shape[1] // kv_heads, _head_major(k, width), _head_major(v, width), 0
+        for strip in _strips(segments):
+            q_in = _folded(widen(q[strip.queries], width), kv_heads)
+            for tile in _cover(strip):
+                rows, keys = tile.queries, tile.keys
+                inputs = q_in[:, :, _folded_rows(tile, strip, group)], k_in[:, :, keys], v_in[:, :, keys]
+                part, part_lse = _forward(*inputs, attn_mask=_mask(tile, group, q.dtype), scale=scores.scale)
+                total, total_lse = outs[:, rows], lses[:, rows]
+                part, part_lse = _shaped_as(total, part), part_lse.reshape(total_lse.shape)
+                if rows.start == written:
+                    total.copy_(part)
+                    total_lse.copy_(part_lse)
+                    written = rows.stop
+                else:
+                    total.lerp_(part.to(wide), (part_lse - total_lse).sigmoid_())
+                    torch.logaddexp(total_lse, part_lse, out=total_lse)
         return out, lse
 
     def backward(
@@ -74,21 +76,21 @@ class TorchCpu(Kernel):
 
     def add_backward(self, dq: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
         dout, q, k, v, out, lse, segments, scores = arguments
-        dim, value_dim, width = q.shape[2], v.shape[2], max(q.shape[2], v.shape[2])
+        kv_heads, width = k.shape[1], max(q.shape[2], v.shape[2])
         dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (k, v))
-        by_query = *(widen(x, width) for x in (dout, q, out)), lse[..., None]
-        for tile in (tile for band in bands(segments) for tile in _cover(band)):
-            rows, keys = tile.queries, tile.keys
-            dout_tile, q_tile, out_tile, lse_tile = (_to_operator(x[rows], k.shape[1]) for x in by_query)
-            saved = q_tile, _head_major(k[keys], width), _head_major(v[keys], width), out_tile, lse_tile[..., 0]
-            dq_part, dk_part, dv_part = _backward(
-                dout_tile, *saved, 0.0, False, attn_mask=_mask(tile, q_tile), scale=scores.scale
-            )
-            dq_part = _from_operator(dq_part[..., :dim], rows)
-            dq[rows].view(dq_part.shape).add_(dq_part)
-            dk[keys].add_(dk_part[:, 0, :, :dim].transpose(0, 1))
-            dv[keys].add_(dv_part[:, 0, :, :value_dim].transpose(0, 1))
-            del saved, dq_part, dk_part, dv_part  # before the next tile's are made
+        dqs, dks, dvs = (_grouped(x, kv_heads) for x in (dq, dk, dv))
+        group, k_in, v_in = q.shape[1] // kv_heads, _head_major(k, width), _head_major(v, width)
+        for strip in _strips(segments):
+            by_query = [_folded(widen(x[strip.queries], width), kv_heads) for x in (dout, q, out)]
+            by_query.append(_folded(lse[strip.queries, :, None], kv_heads)[..., 0])
+            for tile in _cover(strip):
+                rows, keys = _folded_rows(tile, strip, group), tile.keys
+                dout_in, q_in, out_in, lse_in = (x[:, :, rows] for x in by_query)
+                inputs = dout_in, q_in, k_in[:, :, keys], v_in[:, :, keys], out_in, lse_in
+                parts = _backward(*inputs, 0.0, False, attn_mask=_mask(tile, group, q.dtype), scale=scores.scale)
+                for total, part in zip((dqs[:, tile.queries], dks[:, keys], dvs[:, keys]), parts, strict=True):
+                    total.add_(_shaped_as(total, part))
+                del parts, part  # before the next tile's are made
         return dk, dv
 
 
@@ -102,6 +104,11 @@ def _single_queries(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores:
     results = [_forward(*inputs, scale=scores.scale) for inputs in zip(grouped, keys, values, strict=True)]
     out, lse = (torch.cat(parts) for parts in zip(*results, strict=True))
     return out.reshape(queries, heads, width)[..., :value_dim], lse.reshape(queries, heads)
+
+
+def _strips(segments: Segments) -> Iterator[Band]:
+    """Runs of queries, which are copied into the operator's layout once for all their rectangles."""
+    return (band.of_queries(queries) for band in bands(segments) for queries in _cuts(band.queries))
 
 
 def _cover(band: Band) -> Iterator[Band]:
@@ -124,15 +131,13 @@ def _cover(band: Band) -> Iterator[Band]:
 
 
 def _parts(rectangle: Band) -> Iterator[Band]:
-    """Parts that are just large enough to be fast, since each has its outputs made anew."""
+    return map(rectangle.of_keys, _cuts(rectangle.keys))
 
-    def cuts(span: slice) -> list[slice]:
-        parts = max(length(span) // PART_SIDE, 1)
-        edges = (span.start + length(span) * part // parts for part in range(parts + 1))
-        return [slice(*pair) for pair in pairwise(edges)]
 
-    for queries, keys in product(cuts(rectangle.queries), cuts(rectangle.keys)):
-        yield rectangle.of_queries(queries).of_keys(keys)
+def _cuts(span: slice) -> list[slice]:
+    parts = max(length(span) // PART_SIDE, 1)
+    edges = (span.start + length(span) * part // parts for part in range(parts + 1))
+    return [slice(*pair) for pair in pairwise(edges)]
 
 
 def _head_major(x: Tensor, width: int) -> Tensor:
@@ -140,27 +145,37 @@ def _head_major(x: Tensor, width: int) -> Tensor:
     return widen(x, width).transpose(0, 1)[:, None]
 
 
-def _to_operator(x: Tensor, kv_heads: int) -> Tensor:
-    """`[queries, heads, dim]` -> `[kv_heads, group, queries, dim]`. Few queries are folded with their group."""
-    grouped = x.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
-    return grouped if len(x) >= TALL_QUERIES else grouped.flatten(1, 2)[:, None]
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """`[tokens, heads, dim]` -> `[kv_heads, tokens, group, dim]`, as a view."""
+    return x.unflatten(1, (kv_heads, -1)).transpose(0, 1)
 
 
-def _from_operator(x: Tensor, queries: slice) -> Tensor:
-    """Either form of `_to_operator` -> `[queries, kv_heads, group, dim]`."""
-    return x.view(len(x), -1, length(queries), x.shape[3]).permute(2, 0, 1, 3)
+def _folded(x: Tensor, kv_heads: int) -> Tensor:
+    """`[queries, heads, dim]` -> `[kv_heads, 1, queries * group, dim]`, where a run of queries is a run of rows."""
+    return _grouped(x, kv_heads).flatten(1, 2)[:, None]
 
 
-def _mask(tile: Band, q: Tensor) -> Tensor | None:
+def _folded_rows(tile: Band, strip: Band, group: int) -> slice:
+    first = strip.queries.start
+    return slice((tile.queries.start - first) * group, (tile.queries.stop - first) * group)
+
+
+def _shaped_as(grouped: Tensor, result: Tensor) -> Tensor:
+    """One of the operator's results as `_grouped`, without the width that was added."""
+    result = result.view(*grouped.shape[:3], -1)
+    return result if result.shape == grouped.shape else result[..., : grouped.shape[3]]
+
+
+def _mask(tile: Band, group: int, dtype: torch.dtype) -> Tensor | None:
+    """In q's `dtype`: the operator silently misreads an fp32 mask beside fp64 inputs."""
     if not (tile.cut_left or tile.cut_right):
         return None
     queries, keys, shift = length(tile.queries), length(tile.keys), tile.keys.start - tile.queries.start
     low, high = max(tile.low - shift, -queries), min(tile.high - shift, keys)
-    # In q's dtype: the operator silently misreads an fp32 mask beside fp64 inputs.
-    return _additive_mask(queries, keys, low, high, q.shape[2] // queries, q.dtype)
+    return _additive_mask(queries, keys, low, high, group, dtype)
 
 
 @lru_cache(maxsize=32)
-def _additive_mask(queries: int, keys: int, low: int, high: int, repeats: int, dtype: torch.dtype) -> Tensor:
+def _additive_mask(queries: int, keys: int, low: int, high: int, group: int, dtype: torch.dtype) -> Tensor:
     hidden = Band(slice(0, queries), slice(0, keys), low, high).hidden(torch.device("cpu"))
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf).repeat(repeats, 1)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf).repeat_interleave(group, 0)

@@ -211,7 +211,8 @@ def _estimate(workload: Workload, layout: Layout, busiest: float, routes: list[t
         held = max(held, load.received if count <= 1 else min(load.received, tokens))
 
     merging = steps * 6 * tokens * q * FP32 / hardware.memory_bandwidth  # passes over fp32 sums
-    packing = (4 * ulysses_bytes + 2 * fetch_bytes) / hardware.memory_bandwidth  # copies into buffers and out of them
+    joined = 3 * tokens * (2 * q + kv) * size * (degree == 1 and len(chunks) > 1)  # Ulysses joins its chunks anyway
+    packing = (4 * ulysses_bytes + 2 * fetch_bytes + joined) / hardware.memory_bandwidth  # copies in and out of buffers
     latency = len(chunks) * (4 * (degree > 1) + 3 * steps) * hardware.latency
     hidden = 0.0
     if hardware.overlaps:
