@@ -14,7 +14,8 @@ from sp_train.kernels.pieces import Piece, PiecewiseKernel, within_limits
 from sp_train.kernels.shapes import aligned, round_up
 from sp_train.layout.segments import Segments
 
-_MASK_TYPES = {(None, None): 0, (None, 0): 2}  # full, and causal aligned bottom-right
+# Full, and causal aligned bottom-right, by `window`.
+_MASK_TYPES: dict[tuple[int | None, int | None], int] = {(None, None): 0, (None, 0): 2}
 TILE = 1024  # queries and keys, under a window
 
 
