@@ -110,15 +110,15 @@ def _start(
     outgoing, incoming = [*outgoing[:me], [], *outgoing[me + 1 :]], [*incoming[:me], [], *incoming[me + 1 :]]
 
     def unpack(flat: Tensor) -> list[list[Tensor]]:
-        slots = iter(flat.split([prod(shape) for shapes in incoming for shape in shapes]))
-        return [[next(slots).view(shape) for shape in shapes] for shapes in incoming]
+        views = iter(flat.split([prod(shape) for shapes in incoming for shape in shapes]))
+        return [[next(views).view(shape) for shape in shapes] for shapes in incoming]
 
     with stage("exchange"):
         pieces = [piece for for_peer in outgoing for piece in for_peer]
         sizes = [piece.numel() for piece in pieces]
         buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
-        for piece, slot in zip(pieces, buffer.split(sizes), strict=True):
-            slot.view(piece.shape).copy_(piece)
+        for piece, place in zip(pieces, buffer.split(sizes), strict=True):
+            place.view(piece.shape).copy_(piece)
         send = [sum(piece.numel() for piece in for_peer) for for_peer in outgoing]
         receive = [sum(map(prod, shapes)) for shapes in incoming]
         return start_all_to_all(buffer, send, receive, group, peers).then(unpack)

@@ -29,8 +29,8 @@ class Cudnn(TorchCuda):
         return Cudnn(smallest_tile=128, shortest_segment=128)
 
     def _refuses(self, capability: tuple[int, int], width: int, scores: Scores) -> str | None:
-        if scores.dropout or scores.decoding or deterministic(scores):
-            return "is not used for dropout, decoding or a deterministic backward"
+        if scores.dropout or deterministic(scores):
+            return "is not used for dropout or a deterministic backward"
         if not (cudnn_version() and torch.backends.cuda.cudnn_sdp_enabled()):
             return "is missing from this build of PyTorch, or switched off"
         widest = 256 if capability == (9, 0) and cudnn_version() >= 91002 else 128

@@ -41,8 +41,8 @@ def measure(kernel: Kernel, kind: CallKind) -> float:
         return _best_time(lambda: kernel.forward(q[:1], k, v, last, scores), kind.device)
 
     def seconds(documents: int) -> float:
-        borders = tuple(range(0, tokens + 1, tokens // documents))
-        segments = Segments(borders, borders, None, 0)
+        cu_seqlens = tuple(range(0, tokens + 1, tokens // documents))
+        segments = Segments(cu_seqlens, cu_seqlens, None, 0)
 
         def step() -> None:
             out, lse = kernel.forward(q, k, v, segments, scores)
@@ -66,7 +66,7 @@ def remembered(kernels: Sequence[Kernel], kind: CallKind, time_them: Callable[[]
         assert dist.group.WORLD is not None
         store = dist.group.WORLD.get_group_store()
         timings = json.loads(store.compare_set(f"sp_train/kernels/{key}", "", json.dumps(timings)))
-    if timings != stored:
+    if timings != stored and len(timings) == len(kernels):  # a kernel that has failed gets another try next time
         with suppress(OSError):  # a read-only home only costs the timing again
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(timings))

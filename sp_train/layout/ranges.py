@@ -68,10 +68,10 @@ def banded(
     cu_q: Sequence[int] | Tensor, cu_k: Sequence[int] | Tensor, left: int | None = None, right: int | None = None
 ) -> Ranges:
     """Packed documents with an inclusive window, aligned bottom-right. Causal is `right=0`."""
-    q_borders, k_borders = (torch.as_tensor(cu, dtype=torch.int64, device="cpu") for cu in (cu_q, cu_k))
-    lengths = q_borders.diff()
-    start, end = k_borders[:-1].repeat_interleave(lengths), k_borders[1:].repeat_interleave(lengths)
-    diagonal = torch.arange(len(start)) + end - q_borders[1:].repeat_interleave(lengths)
+    cu_q, cu_k = (torch.as_tensor(cu, dtype=torch.int64, device="cpu") for cu in (cu_q, cu_k))
+    lengths = cu_q.diff()
+    start, end = cu_k[:-1].repeat_interleave(lengths), cu_k[1:].repeat_interleave(lengths)
+    diagonal = torch.arange(len(start)) + end - cu_q[1:].repeat_interleave(lengths)
     lo = start if left is None else (diagonal - left).clamp(start, end)
     hi = end if right is None else (diagonal + right + 1).clamp(lo, end)
     return Ranges(lo, hi)

@@ -17,7 +17,7 @@ class Segments:
     empty, and every query sees at least one key: kernels disagree on all of these, so they are never asked.
     """
 
-    cu_q: tuple[int, ...]  # borders, from 0 to the number of queries
+    cu_q: tuple[int, ...]  # cumulative lengths, from 0 to the number of queries
     cu_k: tuple[int, ...]
     left: int | None = None
     right: int | None = None

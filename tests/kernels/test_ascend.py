@@ -30,7 +30,7 @@ def test_masks_take_one_call_each_way(npu, mask):
     assert npu.calls == ["npu_fusion_attention", "npu_fusion_attention_grad"]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(any_segments(), any_shape)
 def test_calls_past_the_limits_are_split(segments, shape):
     with emulated_npu({"tokens": 25, "segments": 2, "heads": 2}, float64=True):

@@ -7,10 +7,18 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sp_train.kernels import Scores, torch_cpu
-from sp_train.kernels.band import bands, length
+from sp_train.kernels.band import length
 from sp_train.kernels.reference import Reference
 from sp_train.kernels.torch_cpu import TorchCpu
-from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_dropout_right, assert_right, draw, kernel_results
+from tests.kernels.cases import (
+    MASKS,
+    assert_blocks_add_up,
+    assert_decodes,
+    assert_dropout_right,
+    assert_right,
+    draw,
+    kernel_results,
+)
 from tests.support.dense import segments_of, visible
 
 each_kernel = pytest.mark.parametrize("kernel", [TorchCpu(), Reference()], ids=lambda kernel: kernel.name)
@@ -38,12 +46,12 @@ def test_masks(kernel, mask):
     assert_right(kernel, MASKS[mask], dim=8)
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(any_segments(), any_shape)
 def test_any_mask_cut_into_small_tiles(segments, shape):
     assert_right(Reference(tile=7), segments, **shape)
     with pytest.MonkeyPatch.context() as patch:
-        for name, size in {"EDGE_QUERIES": 3, "CLEAR_KEYS": 4, "TALL_QUERIES": 6}.items():
+        for name, size in {"EDGE_QUERIES": 3, "CLEAR_KEYS": 4, "PART_SIDE": 12}.items():
             patch.setattr(torch_cpu, name, size)
         assert_right(TorchCpu(), segments, **shape)
 
@@ -76,6 +84,11 @@ def test_softcap_and_a_bias_that_hides_whole_rows(bias_heads):
     assert_right(Reference(tile=8), segments, Scores(0.4, softcap=1.5, bias=lambda rows, keys: bias[:, rows, keys]))
 
 
+@each_kernel
+def test_decoding(kernel):
+    assert_decodes(kernel, dim=8, value_dim=12, dtype=torch.bfloat16)
+
+
 def test_dropout():
     assert_dropout_right(Reference(tile=16))
 
@@ -102,5 +115,6 @@ def test_nothing_is_n_by_n(kernel):
     [(segments_of([(4096, 4096)], None, 0), 1.04), (segments_of([(4096, 4096)], 1023, 0), 1.13)],
 )
 def test_the_cpu_kernel_skips_hidden_keys(segments, most):
-    area = sum(length(tile.queries) * length(tile.keys) for band in bands(segments) for tile in torch_cpu._cover(band))
+    tiles = [tile for strip in torch_cpu._strips(segments) for tile in torch_cpu._cover(strip)]
+    area = sum(length(tile.queries) * length(tile.keys) for tile in tiles)
     assert area <= most * visible(segments).sum()

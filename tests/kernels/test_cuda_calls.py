@@ -1,6 +1,7 @@
 """The calls of the CUDA kernels, as far as a CPU can check them. `test_gpu.py` runs the real ones."""
 
 import sys
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -33,9 +34,16 @@ def kernel(request, stand_ins, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kernel", [TorchCuda, Cudnn, Efficient], indirect=True)
 @pytest.mark.parametrize("mask", MASKS)
 def test_masks(kernel, mask):
     assert_right(kernel, MASKS[mask], heads=2, kv_heads=1, dim=8, dtype=BF16)
+
+
+@pytest.mark.parametrize("kernel", [Flash2, Flash3, Flash4], indirect=True)
+def test_each_package_is_told_each_bound(kernel):
+    for left, right in product([None, 0, 5, 2**40], [None, 0, 3]):
+        assert_right(kernel, segments_of([(1, 9), (20, 30)], left, right), heads=2, kv_heads=1, dim=8, dtype=BF16)
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(20, 12), (16, 3), (8, 24)])

@@ -70,10 +70,11 @@ def test_a_cache_that_cannot_be_written_does_no_harm(choose, monkeypatch, tmp_pa
 @pytest.mark.parametrize(
     ("faulty", "words"), [(IgnoresTheWindow, "disagrees with"), (FailsWhenLong, "no kernel image")]
 )
-def test_a_kernel_that_fails_is_left_out_with_a_warning(choose, monkeypatch, caplog, faulty, words):
+def test_a_kernel_that_fails_is_left_out_with_a_warning(choose, monkeypatch, caplog, tmp_path, faulty, words):
     monkeypatch.setitem(select.KERNELS, "flash2", faulty())
     assert choose("flash2", "torch_cpu") == "torch_cpu"
     assert [record.levelname for record in caplog.records if words in record.message] == ["WARNING"]
+    assert not list(tmp_path.iterdir())  # so the next job tries it, and warns, again
 
 
 def choose_on_a_node_of_its_own(folder):

@@ -37,6 +37,7 @@ def work_of(plan):
     return sum(int(banded(s.cu_q, s.cu_k, s.left, s.right).work.sum()) for s in (call.segments for call in calls))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LENGTHS)
 def test_the_busiest_rank_is_within_3_percent_of_the_mean(kind):
     """On every size from 2 to 64. The real plans confirm the sums: all of them at two sizes, the busiest at more."""
