@@ -17,7 +17,7 @@ from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.models import recomputation
 from sp_train.models.families import FAMILIES
 from sp_train.models.sharding import sharding_of
-from tests.families.configs import DENSE, EXPERTS, HYBRIDS, family_config, with_long_memory
+from tests.families.configs import DENSE, EXPERTS, HYBRIDS, INDEXED, family_config, with_long_memory
 from tests.media.families import CONFIGS as VISION
 from tests.media.families import image, sample, video, vision_pair
 from tests.support.parity import (
@@ -45,7 +45,7 @@ def tiled_runs():
 
 
 def config_of(family, **overrides):
-    return (family_config if family in HYBRIDS | EXPERTS | DENSE else text_config)(family, **overrides)
+    return (family_config if family in HYBRIDS | EXPERTS | INDEXED | DENSE else text_config)(family, **overrides)
 
 
 def with_lora(model, targets=("q_proj", "v_proj", "down_proj"), **options):
