@@ -15,8 +15,12 @@ from sp_train.models.context import Decoding, ForwardContext, MaskFunction, acti
 from sp_train.models.sharding import Inputs, Sharding
 
 
-class _MaskMade(Exception):
+class _Answered(Exception):
     """Ends the forward before its first layer."""
+
+
+def _stop(*_: object) -> NoReturn:
+    raise _Answered
 
 
 def attends_across_jumps(sharding: Sharding, module: PreTrainedModel, inputs: Inputs) -> bool:
@@ -30,11 +34,12 @@ def attends_across_jumps(sharding: Sharding, module: PreTrainedModel, inputs: In
     def note(context: ForwardContext, sees: MaskFunction, first_key: int, device: torch.device) -> NoReturn:
         zero = torch.zeros(1, dtype=torch.int64, device=device)
         answers.append(bool(sees(zero, zero[0], zero + 1, zero)))
-        raise _MaskMade
+        _stop()
 
     embeds = torch.zeros(1, 2, sharding.embedding_width, dtype=parts.decoder.dtype, device=given.device)
     positions = given.new_tensor([0, 2]).expand(*given.shape[:-2], 1, 2)
     context = ForwardContext(sharding, Partition.undivided(1, 2), Decoding(note))
-    with suppress(_MaskMade), activate(context):
+    # A model with an indexer asks for no mask at all.
+    with suppress(_Answered), activate(context), parts.layers[0].register_forward_pre_hook(_stop, prepend=True):
         backbone.forward(inputs_embeds=embeds, position_ids=positions, use_cache=inputs.get("use_cache"))
     return all(answers)

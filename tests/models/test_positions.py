@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy
 
 import sp_train
 from sp_train.batch.unpadded import unpad
+from tests.families.configs import family_config
 from tests.media.families import sample, vision_pair
 from tests.support.parity import assert_exact, assert_same_step, model_pair, packed, text_batch, text_config
 
@@ -40,6 +41,14 @@ def text_positions(lean, size):
 @pytest.mark.parametrize(("world", "lean"), [(2, True), (2, False), pytest.param(4, True, marks=pytest.mark.slow)])
 def test_positions_that_do_not_rise_by_one(ranks, world, lean):
     ranks(world, text_positions, lean, 2)
+
+
+def indexed_positions():
+    odd_positions(*model_pair(family_config("deepseek_v32"), "sp_ring"), text_batch([24]), ["with a gap"])
+
+
+def test_an_indexer_sees_across_a_gap(ranks):
+    ranks(2, indexed_positions)
 
 
 def vision_positions(family):
