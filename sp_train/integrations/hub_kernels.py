@@ -13,7 +13,8 @@ def exempt_from_hub_kernels(module: nn.Module) -> None:
     So this one module gets a subclass that does. The library's own class is left alone.
     """
     if hasattr(type(module), "kernel_layer_name"):
-        module.__class__ = _objecting(type(module))
+        kind: type = type(module)
+        module.__class__ = _objecting(kind)
 
 
 def kernel_function(module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:

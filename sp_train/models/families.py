@@ -9,18 +9,23 @@ from sp_train.models.adapters import Adapter
 from sp_train.models.media.adapters import VISION_FAMILIES
 
 LEAN = Adapter(lean=True, shares_prefixes=True, tiled_layers=True)
-INDEXED = Adapter(lean=True)
+UNTILED = Adapter(lean=True)
 
 FAMILIES: dict[str, Adapter] = {
     "deepseek_v3": LEAN,
-    "deepseek_v32": INDEXED,
+    "deepseek_v32": UNTILED,
+    "falcon_h1": UNTILED,
     "gemma2": LEAN,
     "gemma3_text": LEAN,
-    "glm_moe_dsa": INDEXED,
+    "glm_moe_dsa": UNTILED,
     "gpt_oss": LEAN,
+    "granitemoehybrid": LEAN,
+    "kimi_linear": LEAN,
+    "lfm2": LEAN,
     "llama": LEAN,
     "mistral": LEAN,
     "mixtral": LEAN,
+    "nemotron_h": LEAN,
     "olmo2": LEAN,
     "phi3": LEAN,
     "qwen2": LEAN,
@@ -30,8 +35,8 @@ FAMILIES: dict[str, Adapter] = {
     "qwen3_5_moe_text": LEAN,
     "qwen3_5_text": LEAN,
     "qwen3_next": LEAN,
-    "qwen4_moe_text": INDEXED,
-    "qwen4_text": INDEXED,
+    "qwen4_moe_text": UNTILED,
+    "qwen4_text": UNTILED,
     **{name: replace(adapter, shares_prefixes=True, tiled_layers=True) for name, adapter in VISION_FAMILIES.items()},
 }
 

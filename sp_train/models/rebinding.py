@@ -23,6 +23,12 @@ def names_used(module: nn.Module) -> frozenset[str]:
     return frozenset(getattr(getattr(own_forward(module), "__code__", None), "co_names", ()))
 
 
+def functions_called(module: nn.Module) -> frozenset[str]:
+    """Those of `names_used` that are functions of the model's own file, or imported into it."""
+    namespace = own_forward(module).__globals__
+    return frozenset(name for name in names_used(module) if callable(namespace.get(name)))
+
+
 def rebound(module: nn.Module, replacements: Mapping[str, object]) -> Callable[..., Any]:
     """The same code in a namespace of its own, so that its Python module, and every other model, is untouched."""
     own = own_forward(module)

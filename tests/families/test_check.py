@@ -78,7 +78,7 @@ def refusal(model_type, overrides):
     [
         ("llama4_text", {"num_hidden_layers": 4}, "model.layers.3.self_attn (Llama4TextAttention)"),  # past 8,192
         ("gpt_neo", {}, "transformer.h.0.attn.attention (GPTNeoSelfAttention)"),
-        ("lfm2", {"full_attn_idxs": [2]}, "model.layers.0.conv (Lfm2ShortConv)"),
+        ("jamba", {}, "model.layers.0.mamba (JambaMambaMixer)"),
     ],
 )
 def test_a_refusal_names_the_module_on_every_rank(on_two, model_type, overrides, named):

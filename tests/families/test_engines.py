@@ -1,4 +1,4 @@
-"""Experts, delta nets and the check under real ZeRO engines: two groups of two ranks, against one process."""
+"""Experts, mixers and the check under real ZeRO engines: two groups of two ranks, against one process."""
 
 from unittest import mock
 
@@ -11,6 +11,8 @@ import sp_train
 from tests.families.configs import QWEN_EXPERTS, family_config, with_long_memory
 from tests.support.parity import build, packed, text_batch, text_config
 from tests.support.training import assert_same_training, fresh_engines, whole_weights, zero
+
+pytestmark = pytest.mark.slow
 
 RATE = 0.1
 
@@ -67,10 +69,23 @@ def test_a_ranks_tokens_miss_an_expert(ranks, model_type, implementation, stage)
     ranks(4, experts, model_type, implementation, stage)
 
 
+def hybrid(model_type):
+    fresh_engines()
+    sp_train.enable(size=2)
+    config = family_config(model_type)
+    model, plain = with_long_memory(build(config, "sp_auto")), with_long_memory(build(config))
+    train(sp_train.parallelize(model), plain, 3)
+
+
+@pytest.mark.parametrize("model_type", ["nemotron_h", "granitemoehybrid", "falcon_h1", "kimi_linear", "lfm2"])
+def test_mixers_under_zero3(ranks, model_type):
+    ranks(4, hybrid, model_type)
+
+
 def replicated():
     fresh_engines()
     sp_train.enable(size=2)
-    config = text_config("lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
+    config = family_config("lfm2")
     with mock.patch.dict("sp_train.models.adapters._registered"):
         sp_train.register_adapter("lfm2", sp_train.Adapter(mixers={"Lfm2ShortConv": sp_train.replicate_mixer}))
         train(sp_train.parallelize(build(config, "sp_auto")), build(config), 3)

@@ -1,6 +1,7 @@
 """Finds the modules that mix tokens by other means than a range mask, by the functions that their forward calls."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,17 @@ from torch import nn
 from sp_train.models.adapters import Adapter
 from sp_train.models.context import Decoding, ShardedMask, context_among
 from sp_train.models.indexed.attention import BUILD_MASK, shard_indexed_attention
-from sp_train.models.mixers.delta_net import CONVOLUTION, RULE, shard_delta_net
-from sp_train.models.rebinding import names_used
+from sp_train.models.mixers.delta_rule import GATED_DELTA_RULE, KIMI_DELTA_RULE, shard_delta_rule
+from sp_train.models.mixers.layer import CONVOLUTION, shard_mixer
+from sp_train.models.mixers.mamba2 import SCAN, shard_mamba2
+from sp_train.models.rebinding import functions_called, names_used
 
 ShardMixer = Callable[[nn.Module], None]
 
 MECHANISMS: dict[frozenset[str], ShardMixer] = {
-    frozenset({CONVOLUTION, RULE}): shard_delta_net,
+    frozenset({CONVOLUTION, GATED_DELTA_RULE}): partial(shard_delta_rule, GATED_DELTA_RULE),
+    frozenset({CONVOLUTION, KIMI_DELTA_RULE}): partial(shard_delta_rule, KIMI_DELTA_RULE),
+    frozenset({CONVOLUTION, SCAN}): shard_mamba2,
     frozenset({BUILD_MASK}): shard_indexed_attention,
 }
 
@@ -24,10 +29,20 @@ def find_mixers(decoder: nn.Module, adapter: Adapter) -> dict[nn.Module, ShardMi
     """Each mixer, with the function that shards it. An adapter's own come first."""
     found = {}
     for module in decoder.modules():
-        known = (shard for names, shard in MECHANISMS.items() if names <= names_used(module))
-        if shard := adapter.mixers.get(type(module).__name__) or next(known, None):
+        if shard := adapter.mixers.get(type(module).__name__) or _mechanism(module):
             found[module] = shard
     return found
+
+
+def _mechanism(module: nn.Module) -> ShardMixer | None:
+    used = names_used(module)
+    for names, shard in MECHANISMS.items():
+        if names <= used:
+            return shard
+    # Any other function, or a weight outside the submodules, may belong to a scan that we do not shard.
+    if CONVOLUTION in used and functions_called(module) <= {CONVOLUTION, "apply_mask_to_padding_states"}:
+        return None if list(module.parameters(recurse=False)) else shard_mixer
+    return None
 
 
 @torch.compiler.disable

@@ -1,85 +1,115 @@
-"""The gated delta rule over sharded tokens: the whole group trades tokens for heads, and back."""
+"""A recurrence over sharded tokens. An all-to-all gives each rank all tokens of some heads, and another undoes it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sp_train.comm.collectives import all_to_all
+from sp_train.comm.heads import Parts, Splits, heads_to_tokens, tokens_to_heads
 from sp_train.layout.heads import split_heads
 from sp_train.models.mixers.order import TokenOrder
+from sp_train.profiling import stage
 
-# (q, k, v, g=, beta=, initial_state=, output_final_state=, cu_seqlens=) -> (out, the final state or None)
-Rule = Callable[..., tuple[Tensor, Tensor | None]]
+
+@dataclass(frozen=True)
+class Operands:
+    """A recurrence keeps a `[key dim, value dim]` state for each head. Several heads may share their keys."""
+
+    keys: Sequence[Tensor]  # each [tokens, key heads, key dim]: q and k, or Mamba's B and C
+    values: Tensor  # [tokens, heads, value dim]
+    gates: Sequence[Tensor]  # each [tokens, heads] or [tokens, heads, key dim]
+    weights: Sequence[Tensor] = ()  # each [heads]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    # (keys, values and gates, each with a batch axis, then weights; the initial state or None; options)
+    # -> the output, and the final state if there was an initial one
+    run: Callable[..., tuple[Tensor, Tensor | None]]
+    packing: Callable[[TokenOrder, torch.device], dict[str, Tensor]]  # the options that keep documents apart in a row
+    chunk_size: int
+
+
+def head_parts(values: Tensor, ranks: int) -> int:
+    """The columns of a value never meet. So where ranks outnumber heads, each head is cut into so many."""
+    heads, dim = values.shape[1:]
+    return max(parts for parts in range(1, max(ranks // heads, 1) + 1) if dim % parts == 0)
 
 
 def recur(
-    rule: Rule, inputs: Sequence[Tensor], order: TokenOrder, before: Tensor | None = None, carry: bool = False
+    kernel: Kernel, operands: Operands, order: TokenOrder, before: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """From this rank's q, k, v `[tokens, heads, dim]` and g, beta `[tokens, heads]` to its `[tokens, heads, dim]`.
+    """This rank's output, in the shape of its values.
 
-    A document starts on zeros, or on its batch row's entry of `before`, `[batch, this rank's heads, key, value]`.
-    With `carry`, the same is returned for the documents' ends.
+    A document starts on zeros, or on its entry of `before`, `[documents, heads, key dim, value dim]` with heads cut by
+    `head_parts`, and only this rank's. If that is given, the same is returned for the documents' ends.
     """
-    q, k, v, g, beta = inputs
-    group, (heads, dim) = order.group, v.shape[1:]
-    # The columns of a value never meet. So where ranks outnumber heads, each head is cut into narrower ones.
-    parts = max(n for n in range(1, max(group.size // heads, 1) + 1) if dim % n == 0)
-    values = v.reshape(len(v), heads * parts, dim // parts)
-    gates = torch.stack([g, beta.to(g.dtype)], -1).repeat_interleave(parts, 1)  # g is fp32 in any model
+    group, counts = order.group, order.placement.counts
+    values, gates, weights = operands.values, operands.gates, operands.weights
+    if (parts := head_parts(values, group.size)) > 1:
+        values = values.unflatten(2, (parts, values.shape[2] // parts)).flatten(1, 2)
+        gates = [gate.repeat_interleave(parts, 1) for gate in gates]
+        weights = [weight.repeat_interleave(parts) for weight in weights]
 
-    (shares,) = split_heads(heads * parts, k.shape[1], group.size)
-    mine, key_heads, value_heads = shares[group.rank], [s.kv for s in shares], [s.q for s in shares]
-    q, k = (_to_heads(x, key_heads, order) for x in (q, k))
-    values, gates = (_to_heads(x, value_heads, order) for x in (values, gates))
+    (shares,) = split_heads(values.shape[1], operands.keys[0].shape[1], group.size)
+    mine = shares[group.rank]
+    key_splits, splits = Splits(counts, [share.kv for share in shares]), Splits(counts, [share.q for share in shares])
+    inputs = _to_heads([*((x, key_splits) for x in operands.keys), *((x, splits) for x in (values, *gates))], order)
+    values = inputs[len(operands.keys)]
     if mine.expansion:
-        q, k = q[:, mine.expansion], k[:, mine.expansion]
+        inputs[: len(operands.keys)] = [x[:, mine.expansion] for x in inputs[: len(operands.keys)]]
+    weights = [weight[mine.q_start : mine.q_end] for weight in weights]
 
-    if carry and before is None:
-        before = g.new_zeros(order.batch, len(mine.q), k.shape[2], values.shape[2])
-    if values.numel():
-        rows = None if before is None else order.rows.to(before.device)
-        traded = [q, k, values, gates[..., 0].contiguous(), gates[..., 1].to(beta.dtype).contiguous()]
-        out, ends = _by_document(rule, traded, order.borders, None if before is None else before[rows], carry)
-        if before is not None and rows is not None and ends is not None:
-            before = before.index_copy(0, rows, ends.to(before.dtype))
-    else:  # nothing to compute, but this rank must still take part in the backward of each trade
-        out = values + (q.sum() + k.sum() + gates.sum()).to(values.dtype)
-    return _to_tokens(out, value_heads, order).reshape(v.shape), before if carry else None
+    if not values.numel():  # nothing to compute, but this rank must take part in the backward of all that it was given
+        output, ends = values + torch.stack([x.sum().to(values.dtype) for x in (*inputs, *weights)]).sum(), before
+    else:
+        with stage("kernel"):
+            if before is None:
+                output, ends = _from_zeros(kernel, inputs, weights, order), None
+            else:
+                output, ends = _from_states(kernel, inputs, weights, order, before)
+    (output,) = heads_to_tokens([(order.by_rank.take(output), splits)], group)
+    return output.reshape(operands.values.shape), ends
 
 
-def _by_document(
-    rule: Rule, inputs: list[Tensor], borders: Tensor, before: Tensor | None, carry: bool
-) -> tuple[Tensor, Tensor | None]:
-    def run(tensors: Sequence[Tensor], state: Tensor | None, **packing: Tensor) -> tuple[Tensor, Tensor | None]:
-        q, k, v, g, beta = (x[None] for x in tensors)
-        out, end = rule(q, k, v, g=g, beta=beta, initial_state=state, output_final_state=carry, **packing)
-        return out[0], end
+def zero_states(operands: Operands, order: TokenOrder, count: int) -> Tensor:
+    """`count` of what `recur` takes for a document."""
+    (_, heads, value_dim), (_, key_heads, key_dim) = operands.values.shape, operands.keys[0].shape
+    parts = head_parts(operands.values, order.group.size)
+    mine = split_heads(heads * parts, key_heads, order.group.size)[0][order.group.rank]
+    return operands.values.new_zeros(count, len(mine.q), key_dim, value_dim // parts, dtype=torch.float32)
 
-    if len(borders) == 2:
-        return run(inputs, before)
+
+def _to_heads(parts: Parts, order: TokenOrder) -> list[Tensor]:
+    """Each as `[all tokens in order, own heads, ...]`. One all-to-all for each dtype, since a decay may be fp32."""
+    whole: dict[int, Tensor] = {}
+    for dtype in dict.fromkeys(x.dtype for x, _ in parts):
+        alike = {index: part for index, part in enumerate(parts) if part[0].dtype == dtype}
+        whole.update(zip(alike, tokens_to_heads(list(alike.values()), order.group), strict=True))
+    return [order.by_position.take(whole.pop(index)) for index in range(len(parts))]
+
+
+def _from_zeros(kernel: Kernel, inputs: list[Tensor], weights: list[Tensor], order: TokenOrder) -> Tensor:
+    packing = kernel.packing(order, inputs[0].device) if len(order.cu_seqlens) > 2 else {}
     try:
-        return run(inputs, before, cu_seqlens=borders.to(inputs[0].device, non_blocking=True))
+        return kernel.run([*(x[None] for x in inputs), *weights], None, **packing)[0].squeeze(0)
     except ValueError as error:  # how transformers says that it has no fast kernel here
         if "packed sequences" not in str(error):
             raise
-    documents = zip(*(x.split(borders.diff().tolist()) for x in inputs), strict=True)
-    results = [run(tensors, None if before is None else before[d : d + 1]) for d, tensors in enumerate(documents)]
-    outs, ends = zip(*results, strict=True)
-    return torch.cat(outs), torch.cat(ends) if carry else None
+    # PyTorch's form pads every row to whole chunks, so short documents get short chunks.
+    outputs = [
+        kernel.run([*batch, *weights], None, chunk_size=min(kernel.chunk_size, batch[0].shape[1]))[0]
+        for batch in zip(*map(order.buckets.split, inputs), strict=True)
+    ]
+    return order.buckets.join(outputs)
 
 
-def _to_heads(local: Tensor, heads: Sequence[range], order: TokenOrder) -> Tensor:
-    """From `[own tokens, all heads, dim]` to `[all tokens in order, own heads, dim]`."""
-    counts, mine = order.placement.counts, len(heads[order.group.rank])
-    sent = torch.cat([local[:, share.start : share.stop].flatten(0, 1) for share in heads])
-    received = all_to_all(sent, [len(local) * len(s) for s in heads], [n * mine for n in counts], order.group)
-    return order.by_time.take(received.view(sum(counts), mine, local.shape[2]))
-
-
-def _to_tokens(whole: Tensor, heads: Sequence[range], order: TokenOrder) -> Tensor:
-    """The way back, for heads that no two ranks share."""
-    tokens, (_, mine, dim) = len(order.own), whole.shape
-    send, receive = [n * mine for n in order.placement.counts], [tokens * len(share) for share in heads]
-    parts = all_to_all(order.by_rank.take(whole).flatten(0, 1), send, receive, order.group).split(receive)
-    return torch.cat([part.view(tokens, len(share), dim) for part, share in zip(parts, heads, strict=True)], 1)
+def _from_states(
+    kernel: Kernel, inputs: list[Tensor], weights: list[Tensor], order: TokenOrder, before: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One call for each prompt: Mamba's kernel takes only one state for a packed row."""
+    documents = zip(*(x[None].split(order.cu_seqlens.diff().tolist(), 1) for x in inputs), strict=True)
+    results = [kernel.run([*tensors, *weights], state[None]) for tensors, state in zip(documents, before, strict=True)]
+    outputs, ends = zip(*results, strict=True)
+    return torch.cat(outputs, 1).squeeze(0), torch.cat(ends)

@@ -10,12 +10,14 @@ from sp_train.comm.collectives import all_gather
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
 from sp_train.models.context import ForwardContext, Training
-from sp_train.models.mixers.order import TokenOrder, wrap_mixer
+from sp_train.models.mixers.layer import with_mask
+from sp_train.models.mixers.order import TokenOrder
+from sp_train.models.rebinding import replace_forward
 
 
 def replicate(module: nn.Module) -> None:
     """Every rank calls the module on each document alone, with no mask."""
-    wrap_mixer(module, _mix)
+    replace_forward(module, _mix)
     # Groups differ in their numbers of documents, so ZeRO-3 has to gather the module's weights all at once.
     vars(module)["_sp_train_replicated"] = True
     module.register_forward_pre_hook(_positional, with_kwargs=True, prepend=True)
@@ -30,15 +32,15 @@ def _positional(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple
     return (states, *rest), kwargs
 
 
-def _mix(
-    module: nn.Module, context: ForwardContext, order: TokenOrder, states: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def _mix(module: nn.Module, context: ForwardContext, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(context.mode, Training):
         raise UnsupportedModelError(
             f"{type(module).__name__} is replicated, and keeps no state for generation. Generate with the plain model."
         )
     forward: Callable[..., Tensor] = type(module).forward
-    whole = order.by_time.take(all_gather(states[0, : len(order.own)], order.placement.counts, order.group))
-    documents = whole.split(order.borders.diff().tolist())
+    order, (args, kwargs) = TokenOrder.of(context.partition), with_mask(None, args, kwargs)
+    own = order.with_padding(hidden_states)[0, : len(order.own)]
+    whole = order.by_position.take(all_gather(own, order.placement.counts, order.group))
+    documents = whole.split(order.cu_seqlens.diff().tolist())
     mixed = torch.cat([forward(module, document[None], *args, **kwargs)[0] for document in documents] or [whole])
-    return Rows(order.own).take(mixed)[None]
+    return order.without_padding(Rows(order.own).take(mixed)[None])

@@ -1,0 +1,268 @@
+"""Hybrids with delta rules, Mamba-2 and short convolutions, against the unpatched model in one process."""
+
+import copy
+import sys
+from functools import partial
+from itertools import pairwise
+from types import MethodType
+from unittest import mock
+
+import peft
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import sp_train
+from sp_train.models.mixers import convolution
+from sp_train.models.parallelize import refuse_unsharded_parts
+from sp_train.models.parts import find_parts
+from tests.families.configs import HYBRIDS, family_config, slow, with_long_memory
+from tests.generation.checks import check_greedy, prompts
+from tests.support.parity import (
+    assert_same_step,
+    build,
+    check_cases,
+    model_pair,
+    plain_loss,
+    rotating,
+    text_batch,
+    text_cases,
+)
+
+
+def some_cases(*names):
+    return {name: case for name, case in text_cases().items() if name in names}
+
+
+def pair(attention, model_type="qwen3_5_text", settings=None, **overrides):
+    return model_pair(family_config(model_type, **overrides), attention, with_long_memory, **settings or {})
+
+
+def some(model_type, attention, *names):
+    check_cases(*pair(attention, model_type), some_cases(*names))
+
+
+@pytest.mark.parametrize(("model_type", "attention"), rotating(HYBRIDS))
+def test_padding_and_packing(ranks, model_type, attention):
+    ranks(2, some, model_type, attention, "holes", "packed and padded")
+
+
+def with_lora(model, targets):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+
+
+def checkpointed_and_with_lora(model_type, attention):
+    model, plain = pair(attention, model_type)
+    model.activation_checkpointing_enable()
+    check_cases(model, plain, some_cases("one row", "left padding", "holes", "two tokens", "packed by cu_seq_lens_q"))
+    targets = ["in_proj", "in_proj_qkv", "in_proj_qkvz", "q_proj"]
+    check_cases(with_lora(model, targets), with_lora(plain, targets), some_cases("right padding", "packed"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "attention"), rotating(list(HYBRIDS)[1:]))
+def test_three_ranks_with_checkpointing_and_lora(ranks, model_type, attention):
+    ranks(3, checkpointed_and_with_lora, model_type, attention)
+
+
+def head_counts(model_type, overrides, settings):
+    model, plain = pair("sp_ring", model_type, settings, **overrides)
+    check_cases(model, plain, some_cases("one row", "holes", "two tokens", "packed and padded"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "settings"),
+    [
+        ("qwen3_5_text", {"linear_num_key_heads": 2, "linear_num_value_heads": 10}, {"head_degree": 2}),
+        ("kimi_linear", {"linear_num_heads": 2}, {}),  # each head is cut in two
+        ("nemotron_h", {"mamba_num_heads": 3, "n_groups": 3}, {"head_degree": 2}),  # one rank gets none
+    ],
+)
+def test_heads_that_four_ranks_cannot_share_evenly(ranks, model_type, overrides, settings):
+    ranks(4, head_counts, model_type, overrides, settings)
+
+
+def checkpointed(reentrant, lean):
+    config = family_config("qwen3_next")
+    sp_train.enable()
+    model, plain = with_long_memory(build(config, "sp_allgather")), with_long_memory(build(config))
+    with mock.patch.dict("sp_train.models.adapters._registered"):
+        if not lean:
+            sp_train.register_adapter("qwen3_next", sp_train.Adapter())
+        model = copy.deepcopy(sp_train.parallelize(model))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    check_cases(model, plain, some_cases("holes", "packed"))
+    first, second = text_batch([13, 8]), text_batch([22], seed=1)
+    loss = model(**first).loss + 2 * model(**second).loss
+    assert_same_step(loss, model, plain(**first).loss + 2 * plain(**second).loss, plain)
+
+
+@pytest.mark.parametrize(("reentrant", "lean"), [(True, True), slow(False, False)])
+def test_checkpointing(ranks, reentrant, lean):
+    ranks(2, checkpointed, reentrant, lean)
+
+
+def lora_and_compile():
+    model, plain = (with_lora(one, ["in_proj_qkv", "q_proj"]) for one in pair("sp_ulysses"))
+    model.base_model.model.model.layers[0].compile(backend="eager", dynamic=True)
+    check_cases(model, plain, some_cases("packed"))
+    torch._dynamo.reset()
+
+
+@pytest.mark.slow
+def test_lora_and_a_compiled_layer(ranks):
+    ranks(2, lora_and_compile)
+
+
+def packing_kernel():
+    """In the place of flash-linear-attention, which needs an accelerator: a rule that takes `cu_seqlens`."""
+    model, plain = pair("sp_ring")
+    source, calls = sys.modules[type(model).__module__], []
+    own = source.torch_chunk_gated_delta_rule
+
+    def fast(q, k, v, g, beta, cu_seqlens=None, **options):
+        if cu_seqlens is None:
+            return own(q, k, v, g=g, beta=beta, **options)
+        calls.append((tuple(v.shape[:3]), cu_seqlens.tolist()))
+        parts = ([x[:, start:end] for x in (q, k, v, g, beta)] for start, end in pairwise(cu_seqlens))
+        return torch.cat([own(*part, **options)[0] for part in parts], 1), None
+
+    with mock.patch.object(source, "torch_chunk_gated_delta_rule", fast):
+        check_cases(model, plain, some_cases("packed"))
+    return calls
+
+
+def test_the_models_own_kernel_gets_all_documents_at_once_and_a_share_of_the_heads(ranks):
+    assert ranks(2, packing_kernel) == [[((1, 62, 3), [0, 19, 20, 22, 55, 62])] * 2] * 2
+
+
+def fast_mamba():
+    """In the place of mamba-ssm: a fused kernel, which would see one rank's tokens, and a scan that takes `seq_idx`."""
+    model, plain = pair("sp_ring", "granitemoehybrid")
+    source, calls = sys.modules[type(model).__module__], []
+    own = source.mamba2_chunk_scan
+
+    def fast(x, dt, a, b, c, seq_idx, **options):
+        calls.append((tuple(x.shape[:3]), seq_idx.dtype))
+        parts = zip(*(one.split(seq_idx[0].bincount().tolist(), 1) for one in (x, dt, b, c)), strict=True)
+        return torch.cat([own(x, dt, a, b, c, **options) for x, dt, b, c in parts], 1)
+
+    batch, documents = text_cases()["packed"]
+    fused = mock.Mock(side_effect=AssertionError)
+    with mock.patch.multiple(source, mamba2_chunk_scan=fast, mamba2_split_conv1d_scan_combined=fused):
+        loss = model(**batch).loss
+    assert_same_step(loss, model, plain_loss(plain, documents), plain)
+    return calls
+
+
+def test_mambas_fused_kernel_is_declined_and_its_scan_gets_all_documents_at_once(ranks):
+    assert ranks(2, fast_mamba) == [[((1, 62, 3), torch.int32)]] * 2
+
+
+def short_documents():
+    model, plain = pair("sp_ring", "qwen3_5_text")
+    source, lengths = sys.modules[type(model).__module__], [2, 3, 8, 9] * 500
+    rows, own = text_batch(lengths), source.torch_chunk_gated_delta_rule
+    real = rows["attention_mask"].bool()
+    batch = {key: rows[key][real][None] for key in ("input_ids", "labels")}
+    batch["position_ids"] = torch.cat([torch.arange(length) for length in lengths])[None]
+    with (
+        mock.patch.object(source, "torch_chunk_gated_delta_rule", wraps=own) as rule,
+        mock.patch.object(convolution, "plan_route", wraps=convolution.plan_route) as plan_route,
+    ):
+        loss = model(**batch).loss
+    with mock.patch.object(source, "torch_chunk_gated_delta_rule", partial(own, chunk_size=9)):
+        assert_same_step(loss, model, plain(**rows).loss, plain)
+    batches = [(*call.args[0].shape[:2], call.kwargs["chunk_size"]) for call in rule.call_args_list[1:4]]
+    return rule.call_count, batches, plan_route.call_count
+
+
+@pytest.mark.slow
+def test_two_thousand_documents_take_a_few_calls_and_one_route(ranks):
+    # In each of two layers, the first call learns that there is no fast kernel.
+    assert ranks(2, short_documents) == [(8, [(500, 2, 2), (500, 3, 3), (1000, 9, 9)], 1)] * 2
+
+
+def biased(model_type, overrides):
+    model, plain = pair("sp_ulysses", model_type, **overrides)
+    check_cases(model, plain, some_cases("left padding", "holes", "packed"))
+    check_greedy(model.eval(), plain.eval(), prompts()["left padding"], chunks=(6,))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"), [("lfm2", {"conv_bias": True}), slow("granitemoehybrid", {"mamba_proj_bias": True})]
+)
+def test_a_bias_carries_the_padding_on_the_left_into_the_state(ranks, model_type, overrides):
+    ranks(2, biased, model_type, overrides)
+
+
+def generation(model_type, overrides):
+    model, plain = (one.eval() for one in pair("sp_ring", model_type, **overrides))
+    for name in ("left padding", "holes"):  # one chunk ends at the hole
+        check_greedy(model, plain, prompts()[name], chunks=(None, 5), what=name)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [
+        ("nemotron_h", {"mamba_num_heads": 1, "n_groups": 1, "mamba_head_dim": 6}),
+        slow("granitemoehybrid", {}),
+        slow("kimi_linear", {}),
+        slow("qwen3_5_text", {"linear_num_key_heads": 1, "linear_num_value_heads": 2}),
+    ],
+)
+def test_generation(ranks, model_type, overrides):
+    ranks(3, generation, model_type, overrides)
+
+
+def cache_of_two_kinds():
+    model, plain = (one.eval() for one in pair("sp_ring", "falcon_h1"))
+    batch = prompts()["left padding"]
+    with pytest.raises(sp_train.UnsupportedModelError, match=r"LinearAttentionAndFullAttentionLayer.*use_cache=False"):
+        model.generate(**batch, max_new_tokens=2)
+    check_greedy(model, plain, batch, use_cache=False, max_new_tokens=2, min_new_tokens=2)
+
+
+def test_falcon_h1_generates_without_a_cache_only(ranks):
+    ranks(2, cache_of_two_kinds)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "named"),
+    [
+        ("jamba", {}, "JambaMambaMixer"),  # Mamba-1
+        ("zamba", {}, "ZambaMambaMixer"),
+        ("qwen4_moe_text", {"ple_layer_ids": [1]}, r"ple\.conv1d"),
+    ],
+)
+def test_any_other_scan_or_convolution_is_refused_whatever_the_adapter(model_type, overrides, named):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **overrides))
+    with pytest.raises(sp_train.UnsupportedModelError, match=rf"{named}.* mixes tokens outside attention"):
+        refuse_unsharded_parts(find_parts(model), sp_train.Adapter(lean=True))
+
+
+def loaded(folder):
+    """`from_pretrained` switches hub kernels on, and then each `train()` and `eval()` sets the mixers' forward anew."""
+    sp_train.enable()
+    plain, model = (AutoModelForCausalLM.from_pretrained(folder, attn_implementation=a) for a in ("sdpa", "sp_ring"))
+    assert model.use_kernels
+    check_cases(sp_train.parallelize(model).train(), plain.train(), some_cases("one row", "packed"))
+
+    calls = []
+
+    def from_the_hub(self, q, k, v, **options):
+        calls.append(v.shape[1:3])
+        return type(self).forward(self, q, k, v, **options)
+
+    rule = model.model.layers[0].linear_attn._kernel_funcs["chunk_gated_delta_rule"]
+    rule.forward = MethodType(from_the_hub, rule)
+    model(**text_batch([30]))
+    return calls
+
+
+def test_hub_kernels_leave_a_mixer_sharded_and_serve_it(ranks, tmp_path):
+    with_long_memory(build(family_config("qwen3_5_text"))).save_pretrained(tmp_path)
+    assert ranks(2, loaded, tmp_path) == [[(30, 3)]] * 2
