@@ -9,11 +9,11 @@ from sp_train.models.adapters import Adapter
 from sp_train.models.media.adapters import VISION_FAMILIES
 
 LEAN = Adapter(lean=True, shares_prefixes=True, tiled_layers=True)
-UNTILED = Adapter(lean=True)
+UNTILED = Adapter(lean=True)  # a layer returns more than its hidden states
 
 FAMILIES: dict[str, Adapter] = {
     "deepseek_v3": LEAN,
-    "deepseek_v32": UNTILED,
+    "deepseek_v32": LEAN,
     "falcon_h1": UNTILED,
     "gemma2": LEAN,
     "gemma3_text": LEAN,
@@ -35,8 +35,8 @@ FAMILIES: dict[str, Adapter] = {
     "qwen3_5_moe_text": LEAN,
     "qwen3_5_text": LEAN,
     "qwen3_next": LEAN,
-    "qwen4_moe_text": UNTILED,
-    "qwen4_text": UNTILED,
+    "qwen4_moe_text": LEAN,
+    "qwen4_text": LEAN,
     **{name: replace(adapter, shares_prefixes=True, tiled_layers=True) for name, adapter in VISION_FAMILIES.items()},
 }
 

@@ -12,6 +12,7 @@ from sp_train.models.generation.generate import hook_generate
 from sp_train.models.layers import hook_layers
 from sp_train.models.mixers.known import find_mixers, hand_over_context
 from sp_train.models.parts import ModelParts, find_parts
+from sp_train.models.rebinding import names_used
 from sp_train.models.rotary import hook_rotary
 from sp_train.models.sharding import Sharding, predicts_tokens
 from sp_train.models.temperature import hook_temperature
@@ -52,17 +53,24 @@ def refuse_unsharded_parts(parts: ModelParts, adapter: Adapter) -> None:
     waiting, mixers = list(reversed(parts.layers)), find_mixers(parts.decoder, adapter)
     while waiting:
         module = waiting.pop()
-        kind = type(module).__name__
         if module in mixers:
             continue
         convolves = isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
-        named = any(word in kind.lower() for word in MIXER_WORDS) and not kind.lower().endswith(("norm", "mlp"))
-        if convolves or (named and module not in parts.layers):
+        encloses = module in parts.layers or any(part in mixers for part in module.modules())
+        if convolves or (_named_as_mixer(module) and not encloses):
             raise UnsupportedModelError(
-                f"{names[module]} ({kind}) mixes tokens outside attention, and each rank would see only its own. "
-                "Load the model with another attention name, or shard that layer through sp_train.register_adapter."
+                f"{names[module]} ({type(module).__name__}) mixes tokens outside attention, and each rank would see "
+                "only its own. Load the model with another attention name, or shard that layer through "
+                "sp_train.register_adapter."
             )
         waiting.extend(reversed(list(module.children())))
+
+
+def _named_as_mixer(module: nn.Module) -> bool:
+    """Some parts only carry their family's name, such as `KimiLinearAttention`, which is plain attention."""
+    kind = type(module).__name__.lower()
+    harmless = kind.endswith(("norm", "mlp")) or "ALL_ATTENTION_FUNCTIONS" in names_used(module)
+    return any(word in kind for word in MIXER_WORDS) and not harmless
 
 
 def _keep_towers_local(parts: ModelParts) -> None:

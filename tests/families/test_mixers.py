@@ -234,7 +234,7 @@ def test_falcon_h1_generates_without_a_cache_only(ranks):
     [
         ("jamba", {}, "JambaMambaMixer"),  # Mamba-1
         ("zamba", {}, "ZambaMambaMixer"),
-        ("qwen4_moe_text", {"ple_layer_ids": [1]}, r"ple\.conv1d"),
+        ("qwen4_moe_text", {"ple_layer_ids": [1], "eos_token_id": 2}, r"ple\.conv1d"),
     ],
 )
 def test_any_other_scan_or_convolution_is_refused_whatever_the_adapter(model_type, overrides, named):

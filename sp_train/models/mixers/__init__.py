@@ -1,3 +1,1 @@
 """Layers that mix tokens outside attention: a short convolution, with or without a recurrence behind it."""
-
-DELTA_NETS: dict = {}  # known.py finds them
