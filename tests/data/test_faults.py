@@ -150,13 +150,13 @@ def test_a_text_model_refuses_images(folder):
 def test_bad_rows_of_an_array_do_not_hide_the_rest(folder, monkeypatch, chunk):
     monkeypatch.setattr(json_file, "_CHUNK", chunk)
     tricky = json.dumps({"text": 'a ]} \\ " [{ é'}, ensure_ascii=False)
-    rows = [tricky, '{"text": "C:\\data"}', "null", '{\n"text": "open\n}', '"a, b"', '{"text": "a",}', tricky]
+    rows = [tricky, '{"text": "C:\\data"}', "null", '{\n"text": "open\n}', '"a, b"', '{"text": "a",}', '"', tricky]
     (folder / "x.json").write_text("[\n" + ",\n".join(rows) + "\n]")
     with pytest.raises(DataError, match=r"row 2 \(line 3\): bad JSON: Invalid \\escape at line 3"):
         prepare(folder / "x.json", "qwen2")
     data = prepare(folder / "x.json", "qwen2", skip_bad_rows=True)
-    assert [(row.place.row, row.load()) for (row,) in data.dataset] == [(n, json.loads(tricky)) for n in (1, 7)]
-    assert data.summary.bad == 5
+    assert [(row.place.row, row.load()) for (row,) in data.dataset] == [(n, json.loads(tricky)) for n in (1, 8)]
+    assert data.summary.bad == 6
 
 
 @pytest.mark.parametrize(

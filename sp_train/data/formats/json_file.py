@@ -1,5 +1,6 @@
 """JSON and JSON Lines files of any size. Memory is that of one row, and a bad row does not hide the next."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -66,10 +67,9 @@ def _values(file: TextIO) -> Iterator[Piece]:
 
 def _end_of_row(buffer: str, start: int) -> int | None:
     """None if the row does not end within the buffer."""
-    try:
-        return _DECODER.raw_decode(buffer, start)[1]
-    except (ValueError, RecursionError):
-        pass
+    if buffer.startswith("{", start):  # all else is a bad row, and a stray quote would swallow the next one
+        with contextlib.suppress(ValueError, RecursionError):
+            return _DECODER.raw_decode(buffer, start)[1]
     # The decoder stops at a fault, and --skip-bad-rows has to step over it: a broken row ends where its brackets do.
     depth = 0
     for token in _STRING_OR_PUNCTUATION.finditer(buffer, start):

@@ -8,7 +8,7 @@ import json
 import lzma
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -36,7 +36,8 @@ class TextFile:
     """A file that is one document. Subclasses say how a file falls into rows, and what each of them holds."""
 
     def __init__(self, path: Path, folders: tuple[Path, ...]) -> None:
-        self.name, self.folders, self.files = str(path), folders, [path.absolute()]
+        self.name, self.folders = str(path), folders
+        self.files: Sequence[Path] = [path.absolute()]
         self._path = path.absolute()
         self._version = self._stat()
         self._compressed = path.suffix.lower() in DECOMPRESSORS
