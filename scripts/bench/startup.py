@@ -31,7 +31,7 @@ def start_up(setup):
     draw = random.Random(0)
     words = ["".join(draw.choices("abcdefghijklmnop", k=draw.randint(2, 9))) for _ in range(2000)]
     processor = _processor(words)
-    # Beside the results, so that on a cluster every node sees it.
+    # In the current folder, which on a cluster every node sees.
     scratch = tempfile.TemporaryDirectory(prefix=".start-up-", dir=".") if dist.get_rank() == 0 else None
     folder = on_first_rank(lambda: _write(Path(scratch.name).absolute(), rows, words, draw))
 

@@ -10,6 +10,7 @@ import shutil
 from collections import Counter
 from unittest import mock
 
+import datasets
 import pyarrow
 import pytest
 from torch.utils.data import DataLoader
@@ -120,6 +121,18 @@ def test_a_folder_loses_no_file_without_a_word(folder, caplog):
     (folder / "notes.xlsx").touch()
     assert loaded(folder) == [{"text": "chat"}]
     assert "leaving out code.jsonl, math.jsonl, notes.xlsx" in caplog.text
+
+
+def test_folders_that_datasets_lays_out(folder):
+    arrow, card = folder.parent / "arrow", folder.parent / "card"
+    datasets.Dataset.from_list(ROWS).save_to_disk(arrow)
+    (arrow / "state.json").rename(arrow / "LICENSE.txt")
+    assert loaded(arrow) == ROWS
+    card.mkdir()
+    configs = "".join(f"- config_name: {name}\n  data_files: {name}.jsonl\n" for name in "ab")
+    (card / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    lettered(card, a=2, b=1)
+    assert loaded(card, subset="b") == [{"text": "b0"}]
 
 
 @pytest.mark.parametrize("name", ["llama", SMOLLM])
