@@ -146,17 +146,19 @@ def _decoded(read, ranks, seconds):
 
 
 def _peak_memory(function):
-    """This process's resident bytes and its workers' own, sampled 50 times a second."""
+    """This process's resident bytes, sampled 50 times a second, and its workers' own, which take longer to count."""
     gc.collect()
     with suppress(AttributeError):  # glibc keeps what an earlier run has freed
         ctypes.CDLL(None).malloc_trim(0)
     process, done, samples = psutil.Process(), threading.Event(), []
 
     def sample():
+        workers = 0
         while not done.wait(0.02):
-            with suppress(psutil.Error):
-                workers = sum(child.memory_full_info().uss for child in process.children())
-                samples.append(process.memory_info().rss + workers)
+            if len(samples) % 50 == 0:
+                with suppress(psutil.Error):
+                    workers = sum(child.memory_full_info().uss for child in process.children())
+            samples.append(process.memory_info().rss + workers)
 
     sampler = threading.Thread(target=sample)
     sampler.start()

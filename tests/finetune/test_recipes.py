@@ -1,4 +1,4 @@
-"""Each shipped recipe takes one step with a tiny model of its family, and is predicted to fit the hardware it names."""
+"""Each shipped recipe takes one step on real files with a tiny model of its family, and is predicted to fit."""
 
 import json
 import re
@@ -6,13 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from sp_train.cli import main
+from sp_train.data import load_processor
 from sp_train.finetune.engine import engine_config, zero_stage
 from sp_train.finetune.recipe import read_recipe
 from sp_train.finetune.run import finetune
-from tests.finetune.lesson import weights, write_chats
+from tests.finetune.lesson import SGD_RATE, assert_same_updates, batches_of, parameters, plain_sgd, weights, write_chats
+from tests.media.tiers import daily
 from tests.support.processors import save_tiny_model
+from tests.support.videos import count_decoded, write_video
 
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
@@ -27,19 +31,36 @@ FAMILIES = {  # model: (family, media)
 
 
 def take_a_step(path, overrides):
-    return finetune(read_recipe(path, overrides))
+    """The exit code, and how many frames this rank has decoded from video files."""
+    with pytest.MonkeyPatch.context() as patch:
+        decoded = count_decoded(patch.setattr)
+        return finetune(read_recipe(path, overrides)), len(decoded)
 
 
-@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_it_takes_a_step(fresh_ranks, path, tmp_path):
+def write_data(folder, media, rows=1):
+    path = write_chats(folder / "data.jsonl", rows, media)
+    if media == "video":
+        write_video(folder / "v.mp4", range(80), size=(320, 240))
+        lines = [json.loads(line) | {"videos": ["v.mp4"]} for line in path.read_text().splitlines()]
+        path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+@pytest.mark.parametrize(
+    "path", daily(RECIPES, ROOT / "recipes/qwen3-vl-8b-video-128k.yaml"), ids=lambda path: path.stem
+)
+def test_it_takes_a_step_with_its_own_workers(fresh_ranks, path, tmp_path):
     recipe = read_recipe(str(path), {"data": "any", "output": "any"})
     family, media = FAMILIES[recipe.model]
     model = save_tiny_model(family, tmp_path / "model")
-    data = write_chats(tmp_path / "data.jsonl", rows=1, media=media)
+    data = {"train": str(write_data(tmp_path, media))}
+    if media == "video":  # the tiny model's patches are a sixteenth of the real one's
+        data["max_pixels"] = 32 * 24
     # The first step of a warm-up has a learning rate of zero.
     training = {"max_steps": 1, "warmup_steps": 0, "save_strategy": "no"}
-    overrides = {"model": model, "data": str(data), "output": tmp_path / "out", "size": 2, "training": training}
-    assert fresh_ranks(2, take_a_step, str(path), overrides) == [0, 0]
+    overrides = {"model": model, "data": data, "output": tmp_path / "out", "size": 2, "training": training}
+    for code, decoded in fresh_ranks(2, take_a_step, str(path), overrides):
+        assert code == 0 and (media != "video" or 4 <= decoded < 40)  # of 80, where 8 are taken
 
     step = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"][0]
     assert 0 < step["loss"] < 10 and 0 < step["grad_norm"] < 1000
@@ -51,6 +72,24 @@ def test_it_takes_a_step(fresh_ranks, path, tmp_path):
         changed = [name for name in before if not torch.equal(before[name], after[name])]
         assert any("layers.0.self_attn.q_proj" in name for name in changed)
         assert not any("visual" in name or "vision" in name for name in changed)
+
+
+@pytest.mark.slow
+def test_divided_reading_trains_as_one_process_does_and_saves_its_media_options(fresh_ranks, tmp_path):
+    model, data = save_tiny_model("qwen3_vl", tmp_path / "model"), write_data(tmp_path, "video", rows=4)
+    media = {"fps": 0.75, "max_pixels": 32 * 24}
+    training = {"optim": "sgd", "learning_rate": SGD_RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    training |= {"train_sampling_strategy": "sequential", "num_train_epochs": 1, "save_strategy": "no"}
+    training |= {"gradient_accumulation_steps": 2, "dataloader_num_workers": 2}
+    recipe = {"model": model, "data": {"train": str(data), **media}, "output": tmp_path / "out", "training": training}
+    assert [code for code, _ in fresh_ranks(2, take_a_step, None, recipe)] == [0, 0]
+
+    plain, trained = (AutoModelForImageTextToText.from_pretrained(folder) for folder in (model, tmp_path / "out"))
+    start = parameters(plain)
+    saved = load_processor(str(tmp_path / "out")).video_processor
+    assert (saved.fps, saved.max_frames, saved.max_video_tokens) == (0.75, 64, 32 * 24 // 8**2)
+    plain_sgd(plain, batches_of(data, model, 2, **media))
+    assert_same_updates(parameters(trained), parameters(plain), start)
 
 
 @pytest.mark.parametrize("path", [path for path in RECIPES if path.stem != "quickstart"], ids=lambda path: path.stem)
