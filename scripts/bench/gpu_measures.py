@@ -11,7 +11,6 @@ from transformers import AutoConfig
 
 import sp_train
 from sp_train.comm.groups import Group
-from sp_train.planning.activations import activations
 from sp_train.planning.job import Job, Savings
 from sp_train.planning.rehearsal import play
 from sp_train.planning.search import USABLE, Budget, options
@@ -106,12 +105,13 @@ def rehearsal(device):
         return Job(shape_of(AutoConfig.for_model(**config | {"num_hidden_layers": layers})), devices=8, cpu=cpu)
 
     layers, (fewer, more) = config["num_hidden_layers"], FEW_LAYERS
-    budget = Budget(45e9 / USABLE, None, [8], [Savings(zero=3, offload_activations=not cpu)])
+    # Every layer does the same, so that a few stand for all.
+    savings = Savings(zero=3, offload_activations=True)
+    budget = Budget(45e9 / USABLE, None, [8], [savings], offloads_every_layer=True)
     option = options(job(layers), budget, sizes.rehearsal)[0]
     short, long = (play.measure(job(count), option, sizes.rehearsal, device) for count in FEW_LAYERS)
     seconds = long.seconds + (layers - more) * (long.seconds - short.seconds) / (more - fewer)
-    few = activations(job(more), option.layout, sizes.rehearsal, option.savings.offload_activations)
-    peak = long.peak + option.memory.saved - few.saved  # what the other layers are predicted to save
+    peak = long.peak  # offloaded layers add nothing to it, and room is held for the whole model's states
     figure = (
         f"a rank of 8 on {sizes.rehearsal:,} tokens of Qwen3, as {option.layout} with {option.savings}, scaled from "
         f"{fewer} and {more} layers to {layers}, without communication: {seconds:.3g} s in {peak / 1e9:.3g} GB"

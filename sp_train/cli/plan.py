@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output.resolve() in (Path(args.model).resolve(), Path(args.model, "config.json").resolve()):
         raise SequenceParallelError(f"--output {args.output} would overwrite the model's config. Pass another path.")
     job = _job(args)
-    tokens, notes = (args.tokens, []) if args.tokens else _longest(job, budget)
+    tokens, budget, notes = (args.tokens, budget, []) if args.tokens else _longest(job, budget)
     found = options(job, budget, tokens)
     if not found:
         raise SequenceParallelError(_why_nothing_fits(job, budget, tokens))
@@ -144,22 +144,22 @@ def _budget(args: argparse.Namespace) -> Budget:
     savings = [Savings(stage, *offload) for offload in offloads for stage in stages if stage or not offload[1]]
     if not savings:
         raise SequenceParallelError("DeepSpeed offloads states from ZeRO-1 on. Raise --zero, or change --offload.")
-    return Budget(args.memory, args.host_memory, sizes, savings)
+    return Budget(args.memory, args.host_memory, sizes, savings, offloads_every_layer=bool(args.offload))
 
 
-def _longest(job: Job, budget: Budget) -> tuple[int, list[str]]:
-    """The longest context with the least offload that lets anything fit, and what more offload would give."""
-    kinds = dict.fromkeys((savings.offload_activations, savings.offload_states) for savings in budget.savings)
-    tokens, notes = 0, []
-    for kind in kinds:
-        savings = [s for s in budget.savings if (s.offload_activations, s.offload_states) == kind]
-        most = longest(job, replace(budget, savings=savings))
+def _longest(job: Job, budget: Budget) -> tuple[int, Budget, list[str]]:
+    """The longest context with the least offload that lets anything fit, that budget, and what more would give."""
+    tokens, least, notes = 0, budget, []
+    for name, kind in OFFLOADS.items():
+        narrowed = replace(
+            budget, savings=[s for s in budget.savings if (s.offload_activations, s.offload_states) == kind]
+        )
+        most = longest(job, narrowed)
         if most and not tokens:
-            tokens, notes = most, [f"\nThe longest context that fits is {most:,} tokens."]
+            tokens, least, notes = most, narrowed, [f"\nThe longest context that fits is {most:,} tokens."]
         elif most > tokens:
-            name = next(name for name, offload in OFFLOADS.items() if offload == kind)
             notes.append(f"With --offload {name}, it is {most:,}.")
-    return tokens or STEP, notes
+    return tokens or STEP, least, notes
 
 
 def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
@@ -178,7 +178,8 @@ def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
 
 def _plain(option: Option) -> dict[str, object]:
     needed = asdict(option.memory) | {"working": option.memory.working}
-    return asdict(option) | {"memory": needed, "size": option.layout.size, "total": option.memory.total}
+    chosen = {name: asdict(getattr(option, name)) for name in ("layout", "savings", "mix")}
+    return chosen | asdict(option.speed) | {"memory": needed, "size": option.layout.size, "total": option.memory.total}
 
 
 def _quantity(text: str) -> int:

@@ -1,140 +1,162 @@
 """The activations that the busiest rank holds at the peak of a step, counted tensor by tensor.
 
-A step peaks in one of four places: in the loss, in the last layer's MLP or attention as backward begins, or in the
-vision tower as it ends. The first three come on top of what every layer has saved.
+A step peaks in the vision tower, in the loss, or in some layer's backward. That comes on top of what the layers before
+it have saved.
 """
 
+import math
 from dataclasses import dataclass
 
-from sp_train.layout.heads import split_heads
 from sp_train.layout.placement import Layout
+from sp_train.memory.policy import LayerPolicy
 from sp_train.memory.tiles import tile_tokens
-from sp_train.planning.job import Job
-from sp_train.planning.shape import AttentionShape, LayerShape
+from sp_train.models.media.encoding import ACCELERATOR_CHUNK, CPU_CHUNK
+from sp_train.planning.attention import attention_buffers, saved_operands
+from sp_train.planning.job import FP32, Job, Mix
+from sp_train.planning.shape import LayerShape
 
-FP32 = 4
-MIXER_VALUES, MIXER_SUMS = 10, 16
+NORM_BACKWARD = 7  # fp32 copies of its input that are alive in an RMS norm's backward, the saved ones included
+MIXER_VALUES, MIXER_SUMS = 10, 16  # copies of its inner width that a delta net saves: as they are, and in fp32
 
 
 @dataclass(frozen=True)
 class Activations:
-    saved: float  # from forward to backward: checkpoints, attention outputs and what the tower keeps
-    working: float  # the most that any one part of the step adds
+    saved: float  # on the device from forward to backward: checkpoints, attention outputs and what the tower keeps
+    peak: float
     offloaded: float
 
-    @property
-    def peak(self) -> float:
-        return self.saved + self.working
 
-
-def activations(job: Job, layout: Layout, tokens: int, offload: bool = False) -> Activations:
+def activations(job: Job, layout: Layout, tokens: int, mix: Mix | None = None) -> Activations:
     shape, size = job.shape, job.element_size
-    own = -(-tokens // layout.size)
-    states = own * shape.hidden * size
-    each = [states + _kept(job, layer, own) for layer in shape.layers]
-    offloaded = sum(each[:-1]) if offload else 0  # one layer's are back while it is recomputed
-    rotary = sum(2 * own * attention.dim * size for attention in shape.attentions)
-    tower_saved, tower_peak = _tower(job, tokens * job.media_share / (layout.size if shape.adapter.media else 1))
+    mix = mix or Mix(not layout.overlap, keep_attention=len(shape.layers))
+    own = math.ceil(tokens / layout.size)
+    embedded = own if shape.adapter.lean else tokens  # or else the model's two ends run on the whole sequence
+    saved, peak = _tower(job, tokens * job.media_share / (layout.size if shape.adapter.media else 1))
+    saved += sum(2 * own * attention.dim * size for attention in shape.attentions)  # rotary tables
+    saved += _norm(job, embedded, shape.layer_embeddings)
+    peak = max(peak, NORM_BACKWARD * embedded * shape.layer_embeddings * FP32)
+    # A tied output layer's gradient waits for the embedding's.
+    waiting = shape.vocabulary * shape.hidden * size * (shape.tied and not job.lora_rank)
 
-    in_layers = max(_layer(job, layer, layout, own) for layer in shape.kinds)
-    in_loss = _loss(job, own, own if shape.adapter.lean else tokens)  # or else the last norm runs on all tokens
-    saved = sum(each) - offloaded + rotary + tower_saved
-    return Activations(saved, max(in_loss, in_layers, tower_peak - saved), offloaded)
+    offloaded = prefetched = 0.0
+    needs: dict[tuple[LayerShape, LayerPolicy], tuple[float, float]] = {}
+    for pair in zip(shape.layers, mix.policies(shape), strict=True):
+        if pair not in needs:
+            needs[pair] = _layer(job, *pair, layout, own, mix.tiled_layers)
+        kept, working = needs[pair]
+        peak = max(peak, saved + waiting + kept + working + prefetched * (not mix.tiled_layers))
+        prefetched = kept * pair[1].offload
+        saved, offloaded = saved + kept - prefetched, offloaded + prefetched
+    return Activations(saved, max(peak, saved + _loss(job, own, embedded, mix.tiled_layers)), offloaded)
 
 
-def _kept(job: Job, layer: LayerShape, own: int) -> float:
-    """Attention's output and log-sum-exp."""
-    attention = layer.attention
-    return own * attention.heads * (attention.value_dim * job.element_size + FP32) if attention else 0
+def _layer(
+    job: Job, layer: LayerShape, policy: LayerPolicy, layout: Layout, own: int, tiled: bool
+) -> tuple[float, float]:
+    """What it keeps from forward to backward, and what its backward adds."""
+    size, attention, states = job.element_size, layer.attention, own * job.shape.hidden * job.element_size
+    keeps_output = policy.recompute and policy.keep_attention
+    output = operands = attending = 0.0
+    if attention:
+        output = own * (attention.outputs * size + attention.heads * FP32)  # with its log-sum-exp
+        operands = saved_operands(job, attention, layout, own, keeps_output)
+        # The gradients of the residual stream and of the output, and attention's own buffers.
+        attending = states + output + attention_buffers(job, attention, layout, own, keeps_output)
+        if layout.head_degree > 1 and not keeps_output:  # the exchanged output is among the operands
+            attending -= output
+    later_norms = (layer.norms - 1) * _norm(job, own, job.shape.hidden)
+    held = _before_attention(job, layer, own) + operands
+
+    if not policy.recompute:
+        later = later_norms + _mlp_saved(job, layer, own)
+        return held + output + later, max(states + _mlp_backward(job, layer, own), attending - later)
+    kept, repeated = states + output * keeps_output, output * (not keeps_output)
+    if not tiled:
+        held -= states * (size == FP32)  # in fp32, the first norm's input is the checkpoint
+        return kept, repeated + held + max(attending, states + later_norms + _tiled_mlp(job, layer, own))
+
+    tile, trained = _tile(job, own, 6 * layer.mlp), 0 if job.lora_rank else layer.parameters
+    in_tile = _before_attention(job, layer, tile) + _mlp_saved(job, layer, tile) + _mlp_backward(job, layer, tile)
+    in_tiles = 2 * states + output + trained * FP32 + max(in_tile, trained * size)
+    mixing = 2 * states + _mixer(job, layer, own) if layer.mixer else 0  # it runs on all tokens, as attention does
+    return kept, repeated + mixing + operands + max(attending, in_tiles)
 
 
-def _layer(job: Job, layer: LayerShape, layout: Layout, own: int) -> float:
-    size, hidden = job.element_size, job.shape.hidden
-    states = own * hidden * size
-    held = _norm(job, own, hidden) - (size == FP32) * states  # in fp32, its input is the checkpoint
-    held += own * layer.mixer * (MIXER_VALUES * size + MIXER_SUMS * FP32)
-    attending = 0.0
-    if attention := layer.attention:
-        keys = attention.kv_heads * (attention.dim + attention.value_dim)
-        held += own * (attention.heads * attention.dim + keys) * size
-        held += _norm(job, own, attention.normed)
-        if not attention.latent:  # rotation does not save its input, as a projection does
-            held -= own * attention.normed * size
-        attending = _attention(job, attention, layout, own)
-    return held + states + max(attending, (layer.norms - 1) * _norm(job, own, hidden) + _mlp(job, layer, own))
+def _before_attention(job: Job, layer: LayerShape, tokens: int) -> float:
+    """What a layer has saved by the end of its mixer, or until it attends. Attention's own q, k and v are apart."""
+    size, attention = job.element_size, layer.attention
+    held = _norm(job, tokens, job.shape.hidden) + _mixer(job, layer, tokens)
+    if attention:
+        held += _norm(job, tokens, attention.normed)
+        if attention.latent:  # the values are a view of the latents' whole expansion
+            held += tokens * attention.outputs * size
+        else:  # rotation does not save its input, as a projection does
+            held -= tokens * attention.normed * size
+    return held
+
+
+def _mixer(job: Job, layer: LayerShape, tokens: int) -> float:
+    return tokens * layer.mixer * (MIXER_VALUES * job.element_size + MIXER_SUMS * FP32)
 
 
 def _norm(job: Job, tokens: float, width: int) -> float:
     """What a norm keeps for backward: its input in fp32, then for the weights' sake its result, unscaled and scaled."""
-    return tokens * width * (FP32 + job.element_size * (1 if job.lora_rank else 2))
+    unscaled = 0 if job.lora_rank else FP32 if job.shape.scales_in_fp32 else job.element_size
+    return tokens * width * (FP32 + unscaled + job.element_size)
 
 
-def _tile(job: Job, tokens: int, width: int) -> int:
-    count = -(-tokens // tile_tokens(width, "cpu" if job.cpu else "cuda"))
-    return -(-tokens // count)
+def _mlp_saved(job: Job, layer: LayerShape, tokens: int) -> float:
+    """The gate, its activation, the up projection and their product. Experts get a copy of the token, and make two."""
+    return tokens * (4 * layer.mlp + 3 * layer.experts_per_token * job.shape.hidden) * job.element_size
 
 
-def _loss(job: Job, own: int, normed: int) -> float:
-    shape = job.shape
-    tile = _tile(job, own, shape.vocabulary) if shape.adapter.tiled_loss else normed
-    logits, weights = tile * shape.vocabulary * FP32, 0 if job.lora_rank else shape.vocabulary * shape.hidden
-    norm = _norm(job, normed, shape.hidden)
-    # Log-probabilities, their gradient and that of the logits; then only the last, and the tile's weight gradient.
-    in_tile = max(3 * logits, logits + weights * job.element_size) + weights * FP32 * (tile < own)
-    in_head = norm + own * shape.hidden * job.element_size + in_tile
-    return max(in_head, 7 * normed * shape.hidden * FP32)  # or the norm's backward, which follows
+def _mlp_backward(job: Job, layer: LayerShape, tokens: int) -> float:
+    size, hidden = job.element_size, job.shape.hidden
+    weights = 0 if job.lora_rank else layer.parameters * 2 / 3 if layer.experts_per_token else hidden * layer.mlp
+    return (tokens * (2 * layer.mlp + hidden) + weights) * size
 
 
-def _mlp(job: Job, layer: LayerShape, own: int) -> float:
-    shape, size = job.shape, job.element_size
-    if layer.experts_per_token:  # not tiled, and each token is copied to its experts and back
-        return own * (6 * layer.mlp + 3 * layer.experts_per_token * shape.hidden) * size
-    tile, weights = _tile(job, own, 6 * layer.mlp), 0 if job.lora_rank else 3 * shape.hidden * layer.mlp
-    in_tiles = (tile * (6 * layer.mlp + shape.hidden) + weights) * size
+def _tiled_mlp(job: Job, layer: LayerShape, own: int) -> float:
+    """In a layer that is otherwise whole. Only a dense MLP is tiled there."""
+    size, hidden = job.element_size, job.shape.hidden
+    if layer.experts_per_token:
+        return _mlp_saved(job, layer, own) + _mlp_backward(job, layer, own)
+    tile, weights = _tile(job, own, 6 * layer.mlp), 0 if job.lora_rank else 3 * hidden * layer.mlp
+    in_tiles = (tile * (6 * layer.mlp + hidden) + weights) * size
     if tile < own:  # the input's gradient is put together, and the weights' are summed in fp32
-        in_tiles += own * shape.hidden * size + weights * FP32
-    return max(in_tiles, 3 * own * shape.hidden * FP32)  # or the norm's backward, which follows
+        in_tiles += own * hidden * size + weights * FP32
+    return max(in_tiles, 3 * own * hidden * FP32)  # or the norm's backward, which follows
 
 
-def _attention(job: Job, shape: AttentionShape, layout: Layout, own: int) -> float:
-    """The output's gradient, and what trading, fetching and the kernel need for one chunk of heads."""
-    size, dim = job.element_size, (shape.dim + shape.value_dim) / 2
-    degree, shards = layout.head_degree, layout.sequence_degree
-    chunks = split_heads(shape.heads, shape.kv_heads, degree, layout.head_chunks)
-    q = max(len(heads.q) for chunk in chunks for heads in chunk) * dim
-    kv = 2 * max(len(heads.kv) for chunk in chunks for heads in chunk) * dim
-    rows, leaving = own * degree, (degree - 1) / degree
-
-    traded = rows * (3 * q + kv) * size * (degree > 1)  # q, k, v, the output and its gradient
-    in_flight = 2 * leaving * traded  # the buffers that send and receive them
-    gradients = rows * (q + kv) * FP32
-    # The CPU kernel makes each part's gradients anew. Flash attention makes dk and dv for every query head first.
-    kernel = rows * (kv + q) * size if job.cpu else rows * 3 * q * size
-    homecoming = own * dim * (shape.heads * size + 2 * shape.kv_heads * FP32) * (degree > 1 or len(chunks) > 1)
-    returning = 2 * leaving * rows * (q + kv) * size
-
-    fetched = rows * (shards - 1 if layout.fetch == "allgather" else min(shards - 1, 1))
-    # Beside the keys and their gradients, a ring has the next keys on their way in, and the last gradients out.
-    buffers = 4 if layout.fetch == "ring" and shards > 2 else 3
-    fetching = fetched * kv * (buffers * size + FP32) + rows * q * FP32 * (shards > 1)
-
-    computing = traded + gradients + kernel + fetching
-    if len(chunks) > 1:
-        peak = homecoming + returning + in_flight + max(computing, 2 * traded + gradients)
-    else:
-        peak = max(traded + in_flight, computing, traded + gradients + homecoming + returning)
-    return own * shape.heads * shape.dim * size + peak
+def _loss(job: Job, own: int, normed: int, tiled: bool) -> float:
+    """With the final norm, which runs on `normed` tokens."""
+    shape, size = job.shape, job.element_size
+    tile = _tile(job, own, shape.vocabulary) if shape.adapter.tiled_loss else normed
+    logits, weights = tile * shape.vocabulary, 0 if job.lora_rank else shape.vocabulary * shape.hidden
+    # Logits and their copy in fp32, which becomes their gradient; then only that, and the tile's weight gradient.
+    in_tile = max(logits * (FP32 + size), (logits + weights) * size) + weights * FP32 * (tile < own)
+    if tiled:
+        return 3 * normed * shape.hidden * size + in_tile
+    in_head = _norm(job, normed, shape.hidden) + own * shape.hidden * size + in_tile
+    return max(in_head, NORM_BACKWARD * normed * shape.hidden * FP32)
 
 
 def _tower(job: Job, tokens: float) -> tuple[float, float]:
-    """What the tower holds for backward, and at its own peak, for this many visual tokens."""
+    """What is held of this many visual tokens while the layers run, and the tower's own peak."""
     tower, size = job.shape.tower, job.element_size
-    if tower is None:
+    if tower is None or not tokens:
         return 0.0, 0.0
-    patches = tokens * tower.patches
+    chunks = math.ceil(tokens * tower.patches * tower.pixels / (CPU_CHUNK if job.cpu else ACCELERATOR_CHUNK))
+    patches = tokens * tower.patches / (chunks if job.shape.adapter.media else 1)
     pixels, states = patches * tower.pixels * size, patches * tower.hidden * size
     features = tower.outputs * tokens * job.shape.hidden * size
     if not job.trains_tower:
-        return 0.0, pixels + features + 8 * states + 2 * patches * tower.mlp * size
+        return 0.0, max(pixels + features + 8 * states + 2 * patches * tower.mlp * size, 4 * features)
     saved = pixels + (tower.layers + 4 * tower.outputs) * states
-    return saved, saved + features + 12 * states + 3 * patches * tower.mlp * size
+    peak = max(saved + features + 12 * states + 3 * patches * tower.mlp * size, 4 * features)
+    return saved * (patches == tokens * tower.patches), peak  # chunks are recomputed whole
+
+
+def _tile(job: Job, tokens: int, width: int) -> int:
+    count = math.ceil(tokens / tile_tokens(width, "cpu" if job.cpu else "cuda"))
+    return math.ceil(tokens / count)

@@ -1,10 +1,17 @@
 """What is asked of the planner, and the ways in which it may save memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
 
 import torch
 
+from sp_train.memory.policy import LayerPolicy, layer_policies
 from sp_train.planning.shape import ModelShape
+from sp_train.settings import Settings
+
+FP32 = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Job:
     def trains_tower(self) -> bool:
         return not (self.freeze_vision or self.lora_rank)
 
-    @property
+    @cached_property
     def adapter_parameters(self) -> int:
         return (self.lora_rank or 0) * sum(map(sum, self.shape.linears))
 
@@ -51,6 +58,40 @@ class Savings:
     offload_activations: bool = False
     offload_states: bool = False  # the optimizer's, the gradients, and under ZeRO-3 the weights
 
+    @property
+    def offloads(self) -> bool:
+        return self.offload_activations or self.offload_states
+
     def __str__(self) -> str:
         offloaded = ["activations"] * self.offload_activations + ["states"] * self.offload_states
         return f"ZeRO-{self.zero}" + (f", {' and '.join(offloaded)} on host" if offloaded else "")
+
+
+@dataclass(frozen=True)
+class Mix:
+    """What the layers do with their activations. These are the settings of the same names, as numbers of layers."""
+
+    tiled_layers: bool
+    keep_attention: int
+    offload_activations: int = 0
+    keep_activations: int = 0
+
+    def settings(self, layers: int) -> dict[str, bool | int]:
+        """Those that differ from their defaults. `tiled_layers` always does, since its default goes by the batch."""
+        chosen: dict[str, bool | int] = {"tiled_layers": self.tiled_layers}
+        if self.keep_activations:
+            chosen["keep_activations"] = self.keep_activations
+        if self.keep_attention < layers:
+            chosen["keep_attention"] = self.keep_attention or False
+        if self.offload_activations:
+            chosen["offload_activations"] = True if self.offload_activations == layers else self.offload_activations
+        return chosen
+
+    def policies(self, shape: ModelShape) -> Sequence[LayerPolicy]:
+        return _policies(self, shape.layer_types)
+
+
+@cache  # a search asks thousands of times
+def _policies(mix: Mix, layer_types: tuple[str, ...]) -> Sequence[LayerPolicy]:
+    settings: dict[str, Any] = mix.settings(len(layer_types))
+    return layer_policies(Settings(**settings), layer_types)

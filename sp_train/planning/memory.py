@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from sp_train.layout.placement import Layout
-from sp_train.planning.activations import FP32, activations
-from sp_train.planning.job import Job, Savings
+from sp_train.planning.activations import activations
+from sp_train.planning.job import FP32, Job, Mix, Savings
 
 MICRO_BATCHES = 2  # whose pixels are alive: the running one and the next, whatever the accumulation
 READERS, READER_BYTES = 4, 100e6  # threads of a rank that decode, and what one holds of a 1080p video
@@ -39,7 +39,7 @@ class Memory:
         return self.states + max(activations, self.update)
 
 
-def memory(job: Job, layout: Layout, savings: Savings, tokens: int) -> Memory:
+def memory(job: Job, layout: Layout, savings: Savings, mix: Mix, tokens: int) -> Memory:
     shape, size, trained = job.shape, job.element_size, job.trained_parameters
 
     def share(stage: int) -> float:
@@ -62,8 +62,10 @@ def memory(job: Job, layout: Layout, savings: Savings, tokens: int) -> Memory:
         weights += (largest + shape.layer_parameters) * size
     if savings.zero >= 2 and not job.lora_rank:
         gradients += largest * size
+    if savings.zero == 3 and mix.tiled_layers:  # a layer is then gathered whole, by a hook that holds its gradient
+        gradients += tokens / layout.size * shape.hidden * size
 
-    held = activations(job, layout, tokens, savings.offload_activations)
+    held = activations(job, layout, tokens, mix)
     media = _media(job, layout, tokens)
     return Memory(weights, gradients, optimizer, update, held.saved, held.peak, host + held.offloaded + media, media)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sp_train.integrations.zero_config import zero_config
 from sp_train.layout.cost import TIE
-from sp_train.planning.job import Job
+from sp_train.planning.job import Job, Mix
 from sp_train.planning.memory import memory
 from sp_train.planning.search import USABLE, Budget, Option, leanest
 from sp_train.settings import SECTION
@@ -39,10 +39,16 @@ def table(found: list[Option], budget: Budget) -> str:
     name, unit = ("GiB", GIB) if budget.device >= 4 * GIB else ("MiB", 2**20)
     rows = [["size", "layout", "savings", *COLUMNS, "wire", "+ZeRO", "balance", "speed"]]
     for option in found:
-        sizes = [*(getattr(option.memory, column) for column in COLUMNS), option.attention_bytes, option.zero_bytes]
-        speed = option.tokens_per_second / found[0].tokens_per_second
+        sizes = [
+            *(getattr(option.memory, column) for column in COLUMNS),
+            option.speed.attention_bytes,
+            option.speed.zero_bytes,
+        ]
+        speed = option.speed.tokens_per_second / found[0].speed.tokens_per_second
         labels = [str(option.layout.size), str(option.layout), str(option.savings)]
-        rows.append([*labels, *(f"{size / unit:,.1f}" for size in sizes), f"{option.imbalance:.2f}", f"{speed:.2f}"])
+        rows.append(
+            [*labels, *(f"{size / unit:,.1f}" for size in sizes), f"{option.speed.imbalance:.2f}", f"{speed:.2f}"]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(cell.ljust(widths[i]) if i in (1, 2) else cell.rjust(widths[i]) for i, cell in enumerate(row))
@@ -58,29 +64,42 @@ def table(found: list[Option], budget: Budget) -> str:
 def reasons(job: Job, budget: Budget, found: list[Option], tokens: int) -> list[str]:
     """Why the first of the options is recommended."""
     best, others = found[0], found[1:]
-    layout, savings = best.layout, best.savings
+    layout, savings, layers = best.layout, best.savings, len(job.shape.layers)
     said = [f"It needs {amount(best.memory.total)} of the {amount(USABLE * budget.device)} that are usable."]
-    if rivals := [other for other in others if other.offloads == best.offloads]:
-        kind = "fit" if best.offloads or len(rivals) == len(others) else "fit without offload"
+    said.append(mix_in_words(job, best.mix))
+    if rivals := [other for other in others if other.strained == best.strained]:
+        kind = "fit" if best.strained or len(rivals) == len(others) else "fit without offload or repeated attention"
         said.append(
             f"Of the {len(rivals) + 1} layouts that {kind}, it sends the fewest bytes among those within "
             f"{TIE - 1:.0%} of the fastest."
         )
     if (place := budget.savings.index(savings)) > 0:
         milder = budget.savings[place - 1]
-        said.append(f"With {milder}, it would need {amount(memory(job, layout, milder, tokens).total)}.")
+        mix = replace(best.mix, keep_activations=0, offload_activations=layers * milder.offload_activations)
+        said.append(f"With {milder}, it would need {amount(memory(job, layout, milder, mix, tokens).total)}.")
     smaller = [size for size in budget.sizes if size < layout.size]
-    if smaller and not any(other.layout.size in smaller and other.offloads == best.offloads for other in others):
-        *_, needed = leanest(job, replace(budget, sizes=smaller, savings=[savings]), tokens)
+    if smaller and not any(other.layout.size in smaller and other.strained == best.strained for other in others):
+        *_, needed = leanest(job, replace(budget, sizes=smaller, savings=[savings]), tokens, best.mix.keep_attention)
         said.append(f"A smaller group would need at least {amount(needed.total)} with {savings}.")
     if layout.size > job.per_node >= layout.head_degree > 1 and job.per_node % layout.head_degree == 0:
         said.append("The all-to-all stays inside a node, and only keys and values cross the network.")
     if best.memory.host:
         host, media = (amount(size * job.node_ranks) for size in (best.memory.host, best.memory.media))
-        purpose = (f", {media} of it for media" if best.offloads else " for media") if best.memory.media else ""
+        purpose = (f", {media} of it for media" if savings.offloads else " for media") if best.memory.media else ""
         said.append(f"Each node must have {host} of free memory{purpose}.")
     groups = job.devices // layout.size
     return [*said, f"A step takes {groups} sequence{'s' * (groups > 1)}, or {groups * tokens:,} tokens."]
+
+
+def mix_in_words(job: Job, mix: Mix) -> str:
+    layers = len(job.shape.layers)
+    recomputed = layers - mix.keep_activations
+    if not recomputed:
+        return f"All {layers} layers keep their activations, and none is recomputed."
+    said = f"{recomputed} of the {layers} layers are recomputed{' by tiles' * mix.tiled_layers}"
+    if mix.keep_attention < layers:
+        said += f", and only {mix.keep_attention} of them keep attention's output"
+    return said + (f". {mix.offload_activations} are offloaded." if mix.offload_activations else ".")
 
 
 def attention_name(option: Option) -> str:
@@ -94,8 +113,7 @@ def settings_section(job: Job, option: Option) -> dict[str, Any]:
         "head_degree": layout.head_degree,
         "head_chunks": layout.head_chunks,
     }
-    if option.savings.offload_activations:
-        section["offload_activations"] = True
+    section |= option.mix.settings(len(job.shape.layers))
     if job.deterministic:
         section["deterministic"] = True
     return section

@@ -22,6 +22,8 @@ from sp_train.models.adapters import Adapter, registered_adapter
 from sp_train.models.families import tested_adapter
 from sp_train.models.parts import find_parts
 
+MIXER_OUTPUTS = ("out_proj.weight", "o_proj.weight")  # a mixer ends in a projection from its inner width
+
 
 @dataclass(frozen=True)
 class AttentionShape:
@@ -33,9 +35,20 @@ class AttentionShape:
     normed: int  # values of a token that pass a norm inside the module: q, k and v, or latent attention's latents
     latent: bool
 
+    @property
+    def inputs(self) -> int:
+        """The values in a token's q, k and v."""
+        return self.heads * self.dim + self.kv_heads * (self.dim + self.value_dim)
+
+    @property
+    def outputs(self) -> int:
+        return self.heads * self.value_dim
+
 
 @dataclass(frozen=True)
 class LayerShape:
+    parameters: int
+    active_parameters: int  # that one token meets
     attention: AttentionShape | None
     mixer: int  # the inner width of a recurrence or convolution, or 0
     mlp: int  # for a mixture of experts, the summed width of those that a token is sent to
@@ -65,22 +78,21 @@ class ModelShape:
     active_parameters: int  # that one token meets in the layers and the output layer
     linears: tuple[tuple[int, int], ...]  # (inputs, outputs) of every linear layer that LoRA adapts
     layers: tuple[LayerShape, ...]
+    layer_types: tuple[str, ...]
     hidden: int
     vocabulary: int
+    layer_embeddings: int  # values that a token brings along for the layers, as in Gemma 4
+    scales_in_fp32: bool  # whether norms apply their weights before they round, as Gemma's do
     tied: bool  # whether the output layer is the embedding
     tower: TowerShape | None
 
-    @property
+    @cached_property
     def heads(self) -> int:
         return max(attention.heads for attention in self.attentions)
 
-    @property
+    @cached_property
     def kv_heads(self) -> int:
         return max(attention.kv_heads for attention in self.attentions)
-
-    @cached_property
-    def kinds(self) -> Counter[LayerShape]:
-        return Counter(self.layers)
 
     @cached_property
     def attentions(self) -> Counter[AttentionShape]:
@@ -119,20 +131,20 @@ def shape_of(config: PreTrainedConfig, trust_remote_code: bool = False) -> Model
     layers = tuple(map(_layer, parts.layers, configs, kinds))
     if not any(layer.attention for layer in layers):
         raise SequenceParallelError(f"{type(model).__name__} has no attention heads, so there is nothing to shard.")
-
-    experts = _first(text, "num_local_experts", "num_experts", "n_routed_experts", default=1)
-    idle = _routed(stack) * (experts - max(layer.experts_per_token for layer in layers)) // experts
     return ModelShape(
         config=config,
         trust_remote_code=trust_remote_code,
         adapter=registered_adapter(config.model_type) or tested_adapter(config) or Adapter(),
         parameters=_count(model),
         layer_parameters=max(map(_count, stack)),
-        active_parameters=_count(stack) - idle + text.vocab_size * text.hidden_size,
+        active_parameters=sum(layer.active_parameters for layer in layers) + text.vocab_size * text.hidden_size,
         linears=tuple((m.in_features, m.out_features) for m in stack.modules() if isinstance(m, nn.Linear)),
         layers=layers,
+        layer_types=tuple(kinds),
         hidden=text.hidden_size,
         vocabulary=text.vocab_size,
+        layer_embeddings=len(layers) * _first(text, "hidden_size_per_layer_input", default=0),
+        scales_in_fp32=_scales_in_fp32(parts.layers[0]),
         tied=getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight,
         tower=_tower(model) if getattr(config, "vision_config", None) else None,
     )
@@ -142,8 +154,7 @@ def _layer(layer: nn.Module, config: PreTrainedConfig, kind: str) -> LayerShape:
     mixers = [child for child in layer.children() if any(isinstance(part, nn.Conv1d) for part in child.children())]
     others = [part for child in layer.children() if child not in mixers for part in child.modules()]
     attention = next((part for part in others if "Attention" in type(part).__name__), None)
-    # A mixer ends in a projection from its inner width.
-    ends = [part for mixer in mixers for name, part in mixer.named_children() if name in ("out_proj", "o_proj")]
+    ends = [weight for mixer in mixers for name, weight in mixer.named_parameters() if name in MIXER_OUTPUTS]
 
     mlp = _first(config, "intermediate_size", "ffn_dim", "n_inner", default=4 * config.hidden_size)
     chosen = _first(config, "num_experts_per_tok", "top_k_experts", default=1) if _routed(layer) else 0
@@ -151,9 +162,12 @@ def _layer(layer: nn.Module, config: PreTrainedConfig, kind: str) -> LayerShape:
         width = _first(config, "moe_intermediate_size", default=mlp)
         shared = width * _first(config, "n_shared_experts", default=0)
         mlp = chosen * width + _first(config, "shared_expert_intermediate_size", default=shared)
+    experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
     return LayerShape(
+        parameters=_count(layer),
+        active_parameters=_count(layer) - _routed(layer) * (experts - chosen) // experts,
         attention=None if attention is None else _attention(attention, config, kind),
-        mixer=sum(end.weight.shape[1] for end in ends),
+        mixer=sum(weight.shape[1] for weight in ends),
         mlp=mlp,
         experts_per_token=chosen,
         norms=sum("norm" in type(child).__name__.lower() for child in layer.children()),
@@ -171,6 +185,16 @@ def _attention(module: nn.Module, config: PreTrainedConfig, kind: str) -> Attent
     norms = {"q_norm": heads, "k_norm": kv_heads, "v_norm": kv_heads}
     normed = sum(count * dim for name, count in norms.items() if getattr(module, name, None) is not None)
     return AttentionShape(heads, kv_heads, dim, _first(config, "v_head_dim", default=dim), window, normed, latent=False)
+
+
+def _scales_in_fp32(layer: nn.Module) -> bool:
+    """Seen from what its first norm saves for backward: nothing as narrow as its input."""
+    norms = [child for child in layer.children() if "RMSNorm" in type(child).__name__ and hasattr(child, "weight")]
+    saved: list[torch.dtype] = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype), lambda _: None), torch.enable_grad():
+        for norm in norms[:1]:
+            norm.bfloat16()(torch.ones_like(norm.weight, requires_grad=True)[None, None])
+    return set(saved) == {torch.float32}
 
 
 def _tower(model: PreTrainedModel) -> TowerShape | None:

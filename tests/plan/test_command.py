@@ -10,7 +10,11 @@ import sp_train
 from scripts.bench.meters import Traffic
 from sp_train.cli import main
 from sp_train.models.context import active_context
+from sp_train.layout.placement import Layout
+from sp_train.planning.job import Job, Mix, Savings
+from sp_train.planning.memory import memory
 from sp_train.planning.shape import read_model_config, shape_of
+from sp_train.settings import Settings
 from tests.support.parity import build, text_config
 
 ROOT = Path(__file__).parents[2]
@@ -35,7 +39,7 @@ def plan(capsys):
 
 @pytest.mark.parametrize(
     ("name", "billions", "patches"),
-    [("llama-3.1-8b", 8.03, None), ("qwen3-vl-8b", 8.77, 4), ("qwen2.5-vl-7b", 8.29, 4), ("gemma-3-12b", 12.19, 16)],
+    [("llama-3.1-8b", 8.03, None), ("qwen3-8b", 8.19, None), ("qwen3-vl-8b", 8.77, 4), ("qwen2.5-vl-7b", 8.29, 4), ("gemma-3-12b", 12.19, 16)],
 )
 def test_the_shipped_dimensions_give_the_published_sizes(name, billions, patches):
     shape = shape_of(read_model_config(str(MODELS / f"{name}.json")))
@@ -43,6 +47,7 @@ def test_the_shipped_dimensions_give_the_published_sizes(name, billions, patches
     assert (shape.tower and shape.tower.patches) == patches
 
 
+@pytest.mark.slow
 def test_a_million_tokens_on_four_nodes(capsys):
     assert main(["plan", str(QWEN), "--tokens", "1M", "--devices", "32", "--memory", "80GB", "--per-node", "8"]) == 0
     printed = capsys.readouterr().out
@@ -76,19 +81,61 @@ def test_states_follow_the_zero_paper(plan):
         assert 0 <= needed["weights"] - weights * parameters <= 3 * embedding
 
 
-def test_lora_a_frozen_tower_and_offload_each_save_what_they_should(plan):
-    def needed(flags=""):
-        return plan(QWEN, f"--tokens 256K --devices 8 --memory 1TB --size 8 --zero 2 {flags}")["options"][0]["memory"]
+def test_lora_a_frozen_tower_and_offload_each_save_what_they_should():
+    def needed(savings=None, **options):
+        savings = savings or Savings()
+        job = Job(shape, 8, **options)
+        mix = Mix(False, keep_attention=36, offload_activations=36 * savings.offload_activations)
+        return memory(job, Layout(8, 1), savings, mix, 2**18)
 
-    full, frozen, lora = needed(), needed("--freeze-vision"), needed("--lora-rank 16")
-    assert round((full["optimizer"] - frozen["optimizer"]) * 8 / 12e6) == 576  # million, in the tower
-    assert lora["optimizer"] * 8 / 12 == 43_646_976  # as peft counts them
-    assert needed("--media-share 0")["saved"] == lora["saved"] == frozen["saved"] < full["saved"]
-    offloaded = needed("--offload activations")
-    assert offloaded["saved"] + offloaded["host"] == full["saved"] + full["media"] and offloaded["host"] > 16 * GIB
-    assert needed("--offload states")["optimizer"] == 0
+    shape = shape_of(read_model_config(str(QWEN)))
+
+    full, frozen, lora = needed(), needed(freeze_vision=True), needed(lora_rank=16)
+    assert round((full.optimizer - frozen.optimizer) * 8 / 12e6) == 576  # million, in the tower
+    assert lora.optimizer * 8 / 12 == 43_646_976  # as peft counts them
+    offloaded = needed(Savings(offload_activations=True))
+    assert offloaded.saved + offloaded.host == full.saved + full.media and offloaded.host > 16 * GIB
+    assert needed(Savings(offload_states=True)).optimizer == 0
+    # Two micro-batches of a rank's pixels: four patches a token, each of two frames of 16 x 16, in fp32.
+    assert 0 < full.media - 2 * 2**15 * 4 * (2 * 3 * 16 * 16) * 4 < GIB and needed(media_share=0).host == 0
+    assert needed(reference=True).weights == 2 * full.weights
+    assert needed(reference=True, lora_rank=16).weights == lora.weights
 
 
+def test_the_flags_reach_the_plan(plan):
+    flags = "--tokens 256K --devices 2 --size 2 --memory 1TB --zero 2 --offload activations"
+    usual = plan(QWEN, flags)
+    other = plan(QWEN, f"{flags} --deterministic --reference --freeze-vision --media-share 0.5")
+    assert usual["deepspeed"]["sp_train"]["offload_activations"] is other["deepspeed"]["sp_train"]["deterministic"] is True
+    before, after = (found["options"][0]["memory"] for found in (usual, other))
+    assert after["weights"] == 2 * before["weights"] and after["optimizer"] < before["optimizer"]
+    assert after["media"] == pytest.approx(before["media"] / 2, rel=0.1)
+
+
+def test_spare_memory_is_spent_and_scarce_memory_is_saved(plan):
+    """From short to long: layers that keep everything, tiles and offload, and last of all attention that runs twice."""
+    flags = "--devices 8 --size 8 --memory 80GB --host-memory 1TB --zero 3"
+    short, long, longest = (plan(LLAMA, f"{flags} --tokens {tokens}") for tokens in ("128K", "1M", "3M"))
+    spending, offloading, repeating = (found["deepspeed"]["sp_train"] for found in (short, long, longest))
+    assert 0 < spending["keep_activations"] < 32 and "offload_activations" not in spending
+    assert 1 < offloading["offload_activations"] < 32 and "keep_attention" not in offloading
+    assert repeating["tiled_layers"] and 0 < repeating["keep_attention"] < 32
+    assert longest["options"][0]["memory"]["host"] * 8 <= 1024 * GIB
+    for found in (short, long, longest):
+        assert 64 * GIB < found["options"][0]["total"] <= 72 * GIB
+        Settings(**found["deepspeed"]["sp_train"])
+
+
+def test_the_micro_batch_is_as_long_as_fits(plan):
+    flags = "--devices 1 --memory 80GB --lora-rank 8"
+    found = plan(LLAMA, f"{flags} --tokens 4K")
+    option, most = found["options"][0], found["micro_batch_tokens"]
+    job = Job(shape_of(read_model_config(str(LLAMA))), 1, lora_rank=8)
+    chosen = Layout(**option["layout"]), Savings(**option["savings"]), Mix(**option["mix"])
+    assert most > 4096 and memory(job, *chosen, most).total <= 72 * GIB < memory(job, *chosen, most + 1024).total
+
+
+@pytest.mark.slow
 def test_without_tokens_it_gives_the_longest_that_fits(plan, capsys):
     flags = "--devices 8 --memory 80GB"
     found = plan(LLAMA, flags)
@@ -96,10 +143,19 @@ def test_without_tokens_it_gives_the_longest_that_fits(plan, capsys):
     assert 71 * GIB < found["options"][0]["total"] <= 72 * GIB
     assert main(["plan", str(LLAMA), *flags.split(), "--offload", "none", "--tokens", str(found["tokens"] + 1024)]) == 1
     assert f"--tokens {found['tokens']}, the most that fit" in capsys.readouterr().err
-    longer = plan(LLAMA, f"{flags} --tokens 1M")
-    assert longer["deepspeed"]["sp_train"]["offload_activations"]
-    assert main(["plan", str(LLAMA), *flags.split(), "--tokens", "1M", "--host-memory", "64GB"]) == 1
+    assert main(["plan", str(LLAMA), *flags.split(), "--tokens", "3M", "--host-memory", "64GB"]) == 1
     assert "more --host-memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model_type", "message"),
+    [("recurrent_gemma", "verify` would refuse this model"), ("mamba", "has no attention heads")],
+)
+def test_nothing_is_recommended_for_a_model_that_would_be_refused(capsys, model_type, message):
+    Path("model.json").write_text(json.dumps({"model_type": model_type}))
+    assert main(["plan", "model.json", "--tokens", "8K", "--devices", "8", "--memory", "80GB"]) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out and not Path("deepspeed-plan.json").exists()
 
 
 def _step(config, section, attention):

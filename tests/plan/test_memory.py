@@ -30,6 +30,7 @@ CASES = {
     "video": (Layout(2, 1), {"model_type": "qwen3_vl"}, {}),
     "video, with a frozen tower": (Layout(2, 1), {"model_type": "qwen3_vl"}, {"freeze_vision": True}),
     "head chunks": (Layout(2, 1, head_chunks=2), NARROW, {}),
+    "tiled layers": (Layout(2, 1, head_chunks=4, overlap=False), {"intermediate_size": 2304}, {}),
     "Ulysses": (Layout(4, 1), NARROW, {}),
     "all-gather": (Layout(1, 4), NARROW, {}),
     "ring": (Layout(1, 4, "ring"), NARROW, {}),
@@ -48,7 +49,7 @@ def measured_and_predicted(layout, dimensions, options):
     share = float((batch["input_ids"] == workloads.MEDIA_TOKENS["video_token_id"]).float().mean())
     job = Job(shape_of(config), layout.size, cpu=True, media_share=share, **{"element_size": 4} | options)
 
-    sp_train.enable(head_degree=layout.head_degree, head_chunks=layout.head_chunks)
+    sp_train.enable(head_degree=layout.head_degree, head_chunks=layout.head_chunks, tiled_layers=not layout.overlap)
     model = workloads.build(config, f"sp_{layout.fetch}", CPU, {2: torch.bfloat16, 4: torch.float32}[job.element_size])
     if job.freeze_vision:
         model.model.visual.requires_grad_(False)
@@ -62,7 +63,10 @@ def measured_and_predicted(layout, dimensions, options):
     return peak_bytes(lambda: model(**batch).loss.backward(), CPU), activations(job, layout, tokens).peak
 
 
-@pytest.mark.parametrize("name", CASES)
+DAILY = ("a mixture of experts", "video")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in DAILY else pytest.mark.slow) for name in CASES])
 def test_activation_memory_is_predicted_within_15_percent(ranks, name):
     measured, predicted = max(ranks(CASES[name][0].size, measured_and_predicted, *CASES[name]))
     print(f"{name}: measured {measured / 2**20:.2f} MiB, predicted {predicted / 2**20:.2f} MiB")

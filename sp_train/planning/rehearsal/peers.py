@@ -1,11 +1,20 @@
 """The other ranks of a rehearsed group. Nothing is sent: they answer at once, and their bytes are counted."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from sp_train.comm.groups import Group
+
+
+@dataclass
+class _Transfer:
+    sent: Tensor | None  # a back end holds on to it until it is waited for
+
+    def wait(self) -> None:
+        self.sent = None
 
 
 class Peers:
@@ -26,35 +35,32 @@ class Peers:
     def size(self) -> int:
         return len(self._nodes)
 
-    def all_to_all_single(self, result: Tensor, rows: Tensor, receive: list[int], send: list[int], _: Any) -> "Peers":
+    def all_to_all_single(self, result: Tensor, rows: Tensor, receive: list[int], send: list[int], _: Any) -> _Transfer:
         for peer, count in enumerate(receive):
             self._count(peer, result[:count].nbytes)
         return self._answer(result, rows)
 
-    def all_gather_single(self, result: Tensor, own: Tensor, _: Any) -> "Peers":
+    def all_gather_single(self, result: Tensor, own: Tensor, _: Any) -> _Transfer:
         self._count_ring(own.nbytes)
         return self._answer(result.view(self.size(), *own.shape), own)
 
-    def reduce_scatter_single(self, result: Tensor, terms: Tensor, _: Any) -> "Peers":
+    def reduce_scatter_single(self, result: Tensor, terms: Tensor, _: Any) -> _Transfer:
         self._count_ring(result.nbytes)
         return self._answer(result, terms[: len(result)])
 
-    def allreduce(self, tensors: list[Tensor], _: Any) -> "Peers":
+    def allreduce(self, tensors: list[Tensor], _: Any) -> _Transfer:
         self._count_ring(2 * tensors[0].nbytes / self.size())
-        return self
-
-    def wait(self) -> None:
-        pass
+        return _Transfer(tensors[0])
 
     # Their names in older releases of torch.
     alltoall_base, _allgather_base, _reduce_scatter_base = all_to_all_single, all_gather_single, reduce_scatter_single
 
-    def _answer(self, result: Tensor, own: Tensor) -> "Peers":
+    def _answer(self, result: Tensor, own: Tensor) -> _Transfer:
         if result.is_floating_point():
             result.normal_()  # a GPU multiplies zeros faster, and a router would send them all to one expert
         else:
             result.copy_(own)
-        return self
+        return _Transfer(own)
 
     def _count(self, peer: int, size: float) -> None:
         if self._nodes[peer] != self._nodes[self._rank]:

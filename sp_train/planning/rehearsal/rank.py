@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from transformers import PreTrainedModel
 
 from sp_train.layout.heads import split_heads
@@ -22,9 +23,10 @@ from sp_train.settings import Settings
 
 
 def busiest_rank(job: Job, layout: Layout) -> int:
-    """The first shard holds the sequence's end, and so fetches the most keys. Its ranks may differ in their heads."""
+    """The second shard sees nearly all keys, as the first does, but in more calls. Its ranks may differ in heads."""
     (shares,) = split_heads(job.shape.heads, job.shape.kv_heads, layout.head_degree)
-    return max(range(layout.head_degree), key=lambda rank: (len(shares[rank].q), len(shares[rank].kv)))
+    most_heads = max(range(layout.head_degree), key=lambda rank: (len(shares[rank].q), len(shares[rank].kv)))
+    return min(layout.sequence_degree - 1, 1) * layout.head_degree + most_heads
 
 
 def peers_of(job: Job, layout: Layout) -> Peers:
@@ -63,6 +65,10 @@ def prepare_step(
     batch = {name: x if name == "pixel_values" else x.to(device) for name, x in sample(job, model, tokens).items()}
 
     def step() -> None:
+        # Each gradient is dropped as it arrives, as ZeRO drops it once it is in a buffer of its own.
+        accumulators = {weight: get_gradient_edge(weight).node for weight in model.parameters() if weight.requires_grad}
+        for weight, accumulator in accumulators.items():
+            accumulator.register_hook(lambda *_, weight=weight: setattr(weight, "grad", None))
         if job.reference:
             with torch.no_grad():
                 model(**batch)
@@ -80,8 +86,6 @@ def _give_weights(model: nn.Module, dtype: torch.dtype, device: torch.device) ->
             mean = 1.0 if weight.ndim == 1 else 0.0
             values[weight.shape] = torch.empty(weight.shape, dtype=dtype, device=device).normal_(mean, 0.02)
         placed[weight] = nn.Parameter(values[weight.shape], weight.requires_grad)
-        if weight.requires_grad:  # as ZeRO does, which keeps the gradients in buffers of its own
-            placed[weight].register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, placed[weight])

@@ -24,16 +24,17 @@ def sample(job: Job, model: PreTrainedModel, tokens: int) -> dict[str, Tensor]:
     pixels = FRAME_SIDE if gridded else getattr(config.vision_config, "image_size", FRAME_SIDE)
     side = (pixels if isinstance(pixels, int) else pixels[0]) // tower.patch_side
     each = round(side**2 / tower.patches)
-    frames = int(tokens * job.media_share) // (each + 1)  # a word parts each from the next
-    if not frames:
+    stride = each if gridded else each + 1  # the frames of one grid, or images with a word between them
+    frames = min(int(tokens * job.media_share), tokens - 2) // stride
+    if frames < 1:
         return batch
 
-    ids[0, : frames * (each + 1)].view(frames, -1)[:, 1:] = config.image_token_id
+    ids[0, 1 : 1 + frames * stride].view(frames, stride)[:, :each] = config.image_token_id
     for name in ("mm_token_type_ids", "token_type_ids"):
         if accepts(model, name):
             batch[name] = (ids == config.image_token_id).long()
     if gridded:
-        batch["image_grid_thw"] = torch.tensor([[1, side, side]] * frames)
+        batch["image_grid_thw"] = torch.tensor([[frames, side, side]])
         size = [frames * side**2, tower.pixels]
     else:
         rows = [1] if accepts(model, "pixel_attention_mask") else []

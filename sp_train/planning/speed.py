@@ -1,0 +1,88 @@
+"""The time of a step, and the bytes that the busiest rank receives in it. It rests on round figures for hardware."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from sp_train.layout.cost import ACCELERATOR, CPU, SAMPLED_TOKENS, Estimate, Hardware, Workload, rank_layouts
+from sp_train.layout.placement import Layout
+from sp_train.layout.ranges import banded
+from sp_train.planning.flops import tower_flops
+from sp_train.planning.job import Job, Mix, Savings
+from sp_train.planning.memory import Memory
+from sp_train.planning.shape import AttentionShape
+
+HOST_BANDWIDTH = 2.5e10  # bytes a second between a device and its host
+HOST_UPDATES = 5e8  # parameters a second and rank, of AdamW on the host
+FORWARD_TIME, FORWARD_BYTES = 2 / 7, 1 / 3  # of attention's forward and backward together
+TILED_PROJECTIONS = 3  # how many more times a tiled layer makes q, k and v
+MIXER_EXCHANGES = 3  # inner widths that a mixer's all-to-alls move for a token in one pass: its inputs and its output
+
+
+@dataclass(frozen=True)
+class Speed:
+    attention_bytes: float  # received by the busiest rank in a step
+    zero_bytes: float
+    imbalance: float
+    tokens_per_second: float  # for each device
+
+
+def speed(job: Job, layout: Layout, savings: Savings, mix: Mix, needed: Memory, tokens: int) -> Speed:
+    shape, hardware, own = job.shape, _hardware(job), tokens / layout.size
+    passes = (2 if job.lora_rank else 3) + job.reference  # forward, and backward for the inputs and for the weights
+    encoded = (own if shape.adapter.media else tokens) * job.media_share
+    flops = tower_flops(shape, encoded) * ((4 if job.trains_tower else 1) + job.reference)
+    flops += 2 * own * shape.active_parameters * passes
+
+    estimates = {kind: _estimate(job, kind, layout, tokens) for kind in shape.attentions}
+    seconds = wire = 0.0
+    for layer, policy in zip(shape.layers, mix.policies(shape), strict=True):
+        flops += 2 * own * layer.active_parameters * policy.recompute
+        mixed = (2 + policy.recompute + job.reference) * MIXER_EXCHANGES * own * layer.mixer * job.element_size
+        wire += mixed * (1 - 1 / layout.size)
+        seconds += mixed / (hardware.network_bandwidth if layout.size > job.per_node else hardware.node_bandwidth)
+        if layer.attention:
+            again = (policy.recompute and not policy.keep_attention) + job.reference
+            seconds += estimates[layer.attention].seconds * (1 + FORWARD_TIME * again)
+            wire += estimates[layer.attention].bytes * (1 + FORWARD_BYTES * again)
+            if mix.tiled_layers and policy.recompute:
+                flops += 2 * own * shape.hidden * layer.attention.inputs * TILED_PROJECTIONS
+
+    gathered = (2 + job.reference) * shape.parameters if savings.zero == 3 else job.trained_parameters
+    zero_bytes = (job.trained_parameters + gathered) * job.element_size * (1 - 1 / job.devices)
+    # A ring over all ranks uses every link of a node.
+    seconds += zero_bytes / (hardware.uplink_bandwidth if job.devices > job.per_node else hardware.node_bandwidth)
+    seconds += flops / hardware.flops + 2 * (needed.host - needed.media) / HOST_BANDWIDTH
+    if savings.offload_states:
+        seconds += job.trained_parameters / job.devices / HOST_UPDATES
+    slowest = max(estimates.values(), key=lambda estimate: estimate.seconds)
+    return Speed(wire, zero_bytes, slowest.imbalance, own / seconds)
+
+
+def workload(job: Job, attention: AttentionShape, size: int, tokens: int, lean: bool) -> Workload:
+    """For the cost model that `sp_auto` uses: a shorter document, in which each token stands for `scale` tokens."""
+    scale = max(tokens // (SAMPLED_TOKENS * size), 1)
+    document = torch.tensor([0, tokens // scale])
+    left = math.ceil(attention.window / scale) - 1 if attention.window else None
+    return Workload(
+        masks=[(banded(document, document, left, 0), 1.0)],
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        dim=(attention.dim + attention.value_dim) * scale // 2,
+        element_size=job.element_size,
+        nodes=[rank // job.per_node for rank in range(size)],
+        hardware=replace(_hardware(job), flops=_hardware(job).flops / scale),
+        checkpointed=True,
+        lean=lean,
+    )
+
+
+def _estimate(job: Job, attention: AttentionShape, layout: Layout, tokens: int) -> Estimate:
+    work = workload(job, attention, layout.size, tokens, lean=not layout.overlap)
+    (estimate,) = rank_layouts(work, layout.fetch, layout.head_degree, layout.head_chunks)
+    return estimate
+
+
+def _hardware(job: Job) -> Hardware:
+    return CPU if job.cpu else ACCELERATOR
