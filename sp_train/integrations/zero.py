@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+ZERO_HOOKS = "deepspeed."  # where the hooks that gather a module's weights come from
+
 
 def is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from sp_train.layout.heads import split_heads
+from sp_train.layout.heads import latent_is_smaller, split_heads
 from sp_train.layout.mask import Mask
 from sp_train.layout.placement import Layout, Placement, place
 from sp_train.layout.plan import traffic
@@ -60,6 +60,7 @@ class Workload:
     fixed: tuple[Placement, Placement] | None = None  # queries and keys, when the caller has placed them already
     checkpointed: bool = False  # with kept outputs: Ulysses then sends q, k, v and the output once more, in backward
     lean: bool = False  # memory comes first: the finest chunks of heads, one at a time
+    latent: int = 0  # of latent attention: the width from which all heads' keys and values are expanded
 
     @property
     def tokens(self) -> int:
@@ -192,22 +193,27 @@ def _estimate(workload: Workload, layout: Layout, busiest: float, routes: list[t
     kv = 2 * workload.dim * max(sum(len(chunk[rank].kv) for chunk in chunks) for rank in range(degree))
     tokens = workload.tokens / shards
     compute = busiest * q * 14 / hardware.flops  # 2 products forward, 5 backward
+    sent_kv, expanding = kv, 0.0
+    if workload.latent and latent_is_smaller(workload.latent, workload.heads, 2 * workload.dim, layout):
+        # A reader expands each key in forward, and takes three such products in backward.
+        sent_kv, expanding = workload.latent * len(chunks), 8 * workload.latent * kv / hardware.flops
 
     ulysses_bytes = ulysses = 0.0
     if degree > 1:
         sets = [nodes[start : start + degree] for start in range(0, layout.size, degree)]
         load = link_load((1 - torch.eye(degree, dtype=torch.float64)) * tokens / degree, sets)
-        row = (2 + workload.checkpointed) * (2 * q + kv) * size  # q, k, v and the output, or their gradients
+        row = (2 + workload.checkpointed) * (2 * q + sent_kv) * size  # q, k, v and the output, or their gradients
         ulysses_bytes, ulysses = load.received * row, hardware.seconds(load, row)
 
     fetch_bytes = fetching = steps = held = 0.0
     for route, load, share in routes:
         # K and V go out twice. Their gradients come back, in fp32 if they are summed on the way.
-        row = kv * (2 * size + (max(size, FP32) if route in (Route.ALL_GATHER, Route.NEIGHBOURS) else size))
+        row = sent_kv * (2 * size + (max(size, FP32) if route in (Route.ALL_GATHER, Route.NEIGHBOURS) else size))
         count = 0 if not load.received else shards - 1 if route in (Route.DIRECT, Route.NEIGHBOURS) else 1
         fetch_bytes += share * load.received * row
         fetching += share * hardware.seconds(load, row)
         steps += share * count
+        compute += share * load.received * expanding
         held = max(held, load.received if count <= 1 else min(load.received, tokens))
 
     merging = steps * 6 * tokens * q * FP32 / hardware.memory_bandwidth  # passes over fp32 sums

@@ -5,6 +5,8 @@ from functools import cache, cached_property
 from itertools import pairwise
 from math import gcd
 
+from sp_train.layout.placement import Layout
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -42,3 +44,9 @@ def split_heads(heads: int, kv_heads: int, ranks: int, chunks: int = 1) -> tuple
     shares = Heads(0, heads, heads // kv_heads).split(ranks)
     chunks = min(chunks, max(len(share.q) for share in shares))
     return tuple(zip(*(share.split(chunks) for share in shares), strict=True))
+
+
+def latent_is_smaller(latent: int, heads: int, head_width: int, layout: Layout) -> bool:
+    """Whether a rank receives fewer numbers as a latent, once for each chunk, than as its heads' keys and values."""
+    own_heads = -(-heads // layout.head_degree)
+    return layout.size > 1 and latent * min(layout.head_chunks, own_heads) < own_heads * head_width

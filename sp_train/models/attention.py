@@ -10,6 +10,7 @@ from sp_train.batch.partition import with_dummy_token, without_dummy_token
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.kernels import Scores
 from sp_train.models.context import CachedMask, ShardedMask, TileMask, active_context
+from sp_train.models.latent import Expand, read_expansion
 from sp_train.models.masks import NOT_PARALLELIZED
 from sp_train.strategies.function import attend
 
@@ -26,11 +27,16 @@ def sharded_attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    expand_latents: Expand | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """From this rank's `[1, heads, tokens, dim]` to `[1, tokens, heads, dim]`. The mask alone says who sees whom."""
+    """From this rank's `[1, heads, tokens, dim]` to `[1, tokens, heads, dim]`. The mask alone says who sees whom.
+
+    With `expand_latents`, `key` and `value` are what it makes the keys and values from.
+    """
     if isinstance(attention_mask, TileMask):
-        whole = partial(_on_rows, module, attention_mask.whole, (dropout, scaling, softcap, s_aux, position_bias))
+        same = dropout, scaling, softcap, s_aux, position_bias, expand_latents
+        whole = partial(_on_rows, module, attention_mask.whole, same)
         rows = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
         return attention_mask.across_tokens(whole, rows)[None], None
     cached = isinstance(attention_mask, CachedMask)
@@ -51,8 +57,9 @@ def sharded_attention(
         raise _unsupported(module, "attends to other keys than its layer's tokens")
 
     q, k, v = (without_dummy_token(x.transpose(1, 2), len(partition.own)) for x in (query, key, value))
+    expansion = read_expansion(expand_latents, key, value) if expand_latents else None
     options = {"sinks": s_aux, "kernel": context.settings.kernel, "kept": attention_mask.next_saved()}
-    out = attend(q, k, v, attention_mask.plan, partition.group, scores, **options)
+    out = attend(q, k, v, attention_mask.plan, partition.group, scores, expansion=expansion, **options)
     return with_dummy_token(out)[None], None
 
 

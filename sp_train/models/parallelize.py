@@ -9,6 +9,7 @@ from sp_train.integrations.transformers import ATTENTION_NAMES, attention_name, 
 from sp_train.models.adapters import Adapter
 from sp_train.models.forward import run_backbone, run_language_model
 from sp_train.models.generation.generate import hook_generate
+from sp_train.models.latent import hook_latent_attention
 from sp_train.models.layers import hook_layers
 from sp_train.models.mixers.known import find_mixers, hand_over_context
 from sp_train.models.parts import ModelParts, find_parts
@@ -39,6 +40,7 @@ def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: G
     hook_layers(sharding)
     hook_rotary(parts.decoder)
     hook_temperature(parts.decoder)
+    hook_latent_attention(parts.layers, sharding.mixers)
     for module, shard_mixer in mixers.items():
         shard_mixer(module)
     for layer in parts.layers:

@@ -42,13 +42,18 @@ def workload_of(
     config: PreTrainedConfig, masks: Masks, dtype: torch.dtype, device: torch.device, group: Group, checkpointed: bool
 ) -> Workload:
     heads = config.num_attention_heads
+    dim, latent = getattr(config, "head_dim", None) or config.hidden_size // heads, 0
+    if getattr(config, "kv_lora_rank", None):  # keys and values differ in width, so this is their mean
+        dim = (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim) // 2
+        latent = config.kv_lora_rank + config.qk_rope_head_dim
     return Workload(
         masks=masks,
         heads=heads,
         kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        dim=dim,
         element_size=dtype.itemsize,
         nodes=group.nodes,
         hardware=CPU if device.type == "cpu" else ACCELERATOR,
         checkpointed=checkpointed,
+        latent=latent,
     )

@@ -9,8 +9,8 @@ import torch
 import sp_train
 from scripts.bench.meters import Traffic
 from sp_train.cli import main
-from sp_train.models.context import active_context
 from sp_train.layout.placement import Layout
+from sp_train.models.context import active_context
 from sp_train.planning.job import Job, Mix, Savings
 from sp_train.planning.memory import memory
 from sp_train.planning.shape import read_model_config, shape_of
@@ -39,7 +39,13 @@ def plan(capsys):
 
 @pytest.mark.parametrize(
     ("name", "billions", "patches"),
-    [("llama-3.1-8b", 8.03, None), ("qwen3-8b", 8.19, None), ("qwen3-vl-8b", 8.77, 4), ("qwen2.5-vl-7b", 8.29, 4), ("gemma-3-12b", 12.19, 16)],
+    [
+        ("llama-3.1-8b", 8.03, None),
+        ("qwen3-8b", 8.19, None),
+        ("qwen3-vl-8b", 8.77, 4),
+        ("qwen2.5-vl-7b", 8.29, 4),
+        ("gemma-3-12b", 12.19, 16),
+    ],
 )
 def test_the_shipped_dimensions_give_the_published_sizes(name, billions, patches):
     shape = shape_of(read_model_config(str(MODELS / f"{name}.json")))
@@ -106,7 +112,9 @@ def test_the_flags_reach_the_plan(plan):
     flags = "--tokens 256K --devices 2 --size 2 --memory 1TB --zero 2 --offload activations"
     usual = plan(QWEN, flags)
     other = plan(QWEN, f"{flags} --deterministic --reference --freeze-vision --media-share 0.5")
-    assert usual["deepspeed"]["sp_train"]["offload_activations"] is other["deepspeed"]["sp_train"]["deterministic"] is True
+    assert (
+        usual["deepspeed"]["sp_train"]["offload_activations"] is other["deepspeed"]["sp_train"]["deterministic"] is True
+    )
     before, after = (found["options"][0]["memory"] for found in (usual, other))
     assert after["weights"] == 2 * before["weights"] and after["optimizer"] < before["optimizer"]
     assert after["media"] == pytest.approx(before["media"] / 2, rel=0.1)

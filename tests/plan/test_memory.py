@@ -66,7 +66,9 @@ def measured_and_predicted(layout, dimensions, options):
 DAILY = ("a mixture of experts", "video")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in DAILY else pytest.mark.slow) for name in CASES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in DAILY else pytest.mark.slow) for name in CASES]
+)
 def test_activation_memory_is_predicted_within_15_percent(ranks, name):
     measured, predicted = max(ranks(CASES[name][0].size, measured_and_predicted, *CASES[name]))
     print(f"{name}: measured {measured / 2**20:.2f} MiB, predicted {predicted / 2**20:.2f} MiB")

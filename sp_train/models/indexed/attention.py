@@ -20,6 +20,7 @@ from sp_train.kernels.indexed import indexed_attention
 from sp_train.memory.tiles import tile_tokens
 from sp_train.models.context import CachedMask, ForwardContext
 from sp_train.models.indexed.indexer import PREPARE, choose_keys
+from sp_train.models.latent import EXPAND, Expand, expands_affinely, read_expansion
 from sp_train.models.rebinding import names_used, rebound, replace_forward
 from sp_train.profiling import stage
 
@@ -36,29 +37,26 @@ def shard_indexed_attention(module: nn.Module) -> None:
 
 
 class _Latent:
-    """Stands in for a module's `expand_kv`, and learns its matrices from one call on a basis."""
+    """Stands in for a module's `expand_kv`."""
 
-    states: Tensor  # [1, 1, tokens, latent + 1]. The last feature is 1, for a bias.
-    to_keys: Tensor  # [heads, latent + 1, dim]
+    states: Tensor  # [1, 1, tokens, latent + 1]. The last feature is 1, for the bias.
+    to_keys: Tensor  # [latent + 1, heads, dim]
     to_values: Tensor
 
-    def __call__(self, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
-        self.states = nn.functional.pad(torch.cat(latents, -1), (0, 1), value=1)
-        widths = [latent.shape[-1] for latent in latents]
-        basis = torch.eye(sum(widths) + 1, sum(widths), dtype=self.states.dtype, device=self.states.device)
-        images = (image[0] for image in expand(*basis[None, None].split(widths, -1)))  # the last is that of zero
-        self.to_keys, self.to_values = (torch.cat([x[:, :-1] - x[:, -1:], x[:, -1:]], 1) for x in images)
+    def __call__(self, expand: Expand, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        self.states = nn.functional.pad(torch.cat([first, second], -1), (0, 1), value=1)
+        matrix, key_dim = read_expansion(expand, first, second)
+        self.to_keys, self.to_values = matrix.tensor_split([key_dim], -1)
         return self.states, self.states
 
 
 def _attend(module: nn.Module, context: ForwardContext, *args: Any, **kwargs: Any) -> Any:
-    # With dropout, as LoRA's, each token's expansion is its own.
-    latent = _Latent() if "expand_kv" in names_used(module) and not context.sharding.drops_out(module) else None
+    latent = _Latent() if expands_affinely(module) else None
 
     def build_mask(config: object, topk_indices: Tensor, *_: Any, **__: Any) -> _ChosenKeys:
         return _ChosenKeys(context, topk_indices, latent)
 
-    with surrounded(module, "expand_kv", latent) if latent else nullcontext():
+    with surrounded(module, EXPAND, latent) if latent else nullcontext():
         return rebound(module, {BUILD_MASK: build_mask})(*args, **kwargs)
 
 
@@ -87,5 +85,5 @@ class _ChosenKeys(CachedMask):
             if latent is None:
                 keys, values = rows.split([k.shape[2], v.shape[2]], -1)
                 return with_dummy_token(indexed_attention(q, keys, values, *options))[None]
-            out = indexed_attention(torch.einsum("qhd,hld->qhl", q, latent.to_keys), rows, None, *options)
-            return with_dummy_token(torch.einsum("qhl,hld->qhd", out, latent.to_values))[None]
+            out = indexed_attention(torch.einsum("qhd,lhd->qhl", q, latent.to_keys), rows, None, *options)
+            return with_dummy_token(torch.einsum("qhl,lhd->qhd", out, latent.to_values))[None]
