@@ -1,7 +1,6 @@
 import atexit
 import os
 import shutil
-import sys
 import tempfile
 
 import pytest
@@ -23,8 +22,6 @@ if "SP_TRAIN_TEST_CACHE" not in os.environ:
     )
     os.environ["XDG_CACHE_HOME"] = os.environ["SP_TRAIN_TEST_CACHE"]
     atexit.register(shutil.rmtree, os.environ["SP_TRAIN_TEST_CACHE"], ignore_errors=True)
-if datasets := sys.modules.get("datasets"):  # a plugin has imported it already
-    datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]
 
 from tests.support.ranks import Ranks
 

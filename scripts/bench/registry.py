@@ -1,6 +1,6 @@
 """The benchmark's rows, by name and in the order in which they run."""
 
-from . import grpo, prefixes, reading, rows
+from . import grpo, layers, prefixes, reading, rows
 
 ROWS = {
     row.__name__: row
@@ -12,6 +12,8 @@ ROWS = {
         prefixes.questions,
         grpo.grpo,
         rows.memory,
+        layers.working,
+        layers.tiled,
         rows.prediction,
         rows.scaling,
         rows.tower,

@@ -36,7 +36,6 @@ from .comparing import (
     until,
     with_peers,
 )
-from .comparing import Setup as Setup
 from .contenders import DEEPSPEED, OURS, STOCK, TILED, UNKEPT, Contender, ours
 from .memory import held_bytes
 from .workloads import build, llama, qwen3_vl, text, video

@@ -40,8 +40,6 @@ def _serve(rank, world, port, pipe):
     import sp_train
 
     torch.set_num_threads(1)
-    if (datasets := sys.modules.get("datasets")) and "HF_DATASETS_CACHE" in os.environ:
-        datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]
     dist.init_process_group("gloo", rank=rank, world_size=world, timeout=timedelta(seconds=DEADLINE))
     with contextlib.suppress(EOFError):
         while True:
