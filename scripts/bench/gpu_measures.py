@@ -17,9 +17,9 @@ from sp_train.planning.search import USABLE, Budget, options
 from sp_train.planning.shape import shape_of
 
 from . import meters
+from .comparing import Setup
 from .contenders import OURS, TILED, ours, peer
 from .memory import peak_bytes
-from .rows import Setup
 from .workloads import SCALES, Scale, dimensions, llama, text
 
 QWEN = Path(__file__).parents[2] / "recipes/models/qwen3-8b.json"
