@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sp_train.kernels.band import split, window
 from sp_train.kernels.contract import Scores
-from sp_train.kernels.pieces import Piece, PiecewiseKernel, within_limits
+from sp_train.kernels.pieces import PiecewiseKernel, Subcall, within_limits
 from sp_train.kernels.shapes import widen
 from sp_train.layout.segments import Segments
 
@@ -44,7 +44,7 @@ class Ascend(PiecewiseKernel):
             return f"needs a head width of at most {self.limits.width}, not {width}"
         return None
 
-    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Piece]:
+    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
         return [
             piece._replace(heads=heads, kv_heads=kv_heads)
             for piece in within_limits(segments, self.limits.segments, self.limits.tokens)

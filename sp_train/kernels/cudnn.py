@@ -14,7 +14,7 @@ from torch import Tensor
 from sp_train.kernels.band import Band, length, window
 from sp_train.kernels.contract import Kernel, Scores, deterministic
 from sp_train.kernels.flash import Varlen
-from sp_train.kernels.pieces import Piece, band_of
+from sp_train.kernels.pieces import Subcall, band_of
 from sp_train.kernels.torch_cuda import TorchCuda
 from sp_train.layout.segments import Segments
 
@@ -38,18 +38,18 @@ class Cudnn(TorchCuda):
             return f"needs a head width of at most {widest} here, not {width}"
         return super()._refuses(capability, width, scores)
 
-    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Piece]:
+    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
         if segments.max_q < self.shortest_segment or window(segments) not in ((None, None), (None, 0)):
             return super().pieces(q, k, segments)
         long = [min(length(rows), length(keys)) >= self.shortest_segment for rows, keys in segments.spans()]
-        pieces: list[Piece] = []
+        pieces: list[Subcall] = []
         for is_long, group in groupby(range(len(segments)), long.__getitem__):
             run = list(group)
             if is_long:
-                pieces += [Piece.of_band(tile) for index in run for tile in self._tiles(band_of(segments, index))]
+                pieces += [Subcall.of_band(tile) for index in run for tile in self._tiles(band_of(segments, index))]
             else:
                 firsts = run[:: self.most_segments]
-                pieces += [Piece.of_run(segments, n, min(n + self.most_segments, run[-1] + 1)) for n in firsts]
+                pieces += [Subcall.of_run(segments, n, min(n + self.most_segments, run[-1] + 1)) for n in firsts]
         return pieces
 
     def _tiles(self, band: Band) -> Iterator[Band]:

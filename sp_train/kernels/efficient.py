@@ -10,7 +10,7 @@ from torch import Tensor
 from sp_train.kernels import flash
 from sp_train.kernels.band import Band, bands, window
 from sp_train.kernels.contract import Scores, deterministic
-from sp_train.kernels.pieces import Piece, PiecewiseKernel, within_limits
+from sp_train.kernels.pieces import PiecewiseKernel, Subcall, within_limits
 from sp_train.kernels.shapes import aligned, round_up
 from sp_train.layout.segments import Segments
 
@@ -33,10 +33,10 @@ class Efficient(PiecewiseKernel):
             return "has no soft-capping, bias or dropout"
         return None
 
-    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Piece]:
+    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
         if window(segments) not in _MASK_TYPES:
             # The operator's own window is aligned top-left in backward only. So windows are a bias on small tiles.
-            return [Piece.of_band(tile) for band in bands(segments) for tile in band.tiles(TILE)]
+            return [Subcall.of_band(tile) for band in bands(segments) for tile in band.tiles(TILE)]
         # It gives each segment the buffers of the longest, and addresses the tokens with 32 bits.
         even = 4 * max(len(q), len(k)) // max(segments.max_q, segments.max_k)
         most_tokens = 2**30 // max(q.stride(0), k.stride(0), q[0].numel())

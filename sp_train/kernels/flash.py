@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sp_train.kernels.band import window
 from sp_train.kernels.contract import Scores
-from sp_train.kernels.pieces import Piece, PiecewiseKernel, within_limits
+from sp_train.kernels.pieces import PiecewiseKernel, Subcall, within_limits
 from sp_train.kernels.shapes import aligned, round_up
 from sp_train.layout.segments import Segments
 
@@ -59,7 +59,7 @@ class Flash(PiecewiseKernel):
             return f"needs a head width of at most 256, not {width}"
         return self._refuses(capability(q.device), width, scores)
 
-    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Piece]:
+    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
         return list(within_limits(segments, self.most_segments, max(len(q), len(k))))
 
     def forward_piece(

@@ -16,7 +16,7 @@ from sp_train.layout.segments import Segments
 ALL = slice(None)
 
 
-class Piece(NamedTuple):
+class Subcall(NamedTuple):
     """Part of a call, which is a call of its own on these rows and heads."""
 
     queries: slice
@@ -26,24 +26,24 @@ class Piece(NamedTuple):
     kv_heads: slice = ALL
 
     @staticmethod
-    def of_band(band: Band) -> "Piece":
-        return Piece(band.queries, band.keys, band.as_segments())
+    def of_band(band: Band) -> "Subcall":
+        return Subcall(band.queries, band.keys, band.as_segments())
 
     @staticmethod
-    def of_run(segments: Segments, first: int, end: int) -> "Piece":
+    def of_run(segments: Segments, first: int, end: int) -> "Subcall":
         """The segments from `first` up to `end`."""
         cu_q, cu_k = segments.cu_q[first : end + 1], segments.cu_k[first : end + 1]
         if end - first < len(segments):
             from_zero = (tuple(border - cu[0] for border in cu) for cu in (cu_q, cu_k))
             segments = Segments(next(from_zero), next(from_zero), segments.left, segments.right)
-        return Piece(slice(cu_q[0], cu_q[-1]), slice(cu_k[0], cu_k[-1]), segments)
+        return Subcall(slice(cu_q[0], cu_q[-1]), slice(cu_k[0], cu_k[-1]), segments)
 
 
 class PiecewiseKernel(Kernel):
     """The pieces' results are merged, and their gradients summed, in fp32. A call in one piece costs nothing more."""
 
     @abstractmethod
-    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Piece]:
+    def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
         """Pieces that hold each score once."""
 
     @abstractmethod
@@ -90,16 +90,16 @@ class PiecewiseKernel(Kernel):
         return dq, dk, dv
 
 
-def within_limits(segments: Segments, most_segments: int, most_tokens: int) -> Iterator[Piece]:
+def within_limits(segments: Segments, most_segments: int, most_tokens: int) -> Iterator[Subcall]:
     """Runs of whole segments where those fit in a call, and tiles of a segment that does not."""
     first = 0
     while first < len(segments):
         fitting = (bisect_right(cu, cu[first] + most_tokens) - 1 for cu in (segments.cu_q, segments.cu_k))
         end = min(first + most_segments, *fitting)
         if end > first:
-            yield Piece.of_run(segments, first, end)
+            yield Subcall.of_run(segments, first, end)
         else:
-            yield from map(Piece.of_band, band_of(segments, first).tiles(most_tokens))
+            yield from map(Subcall.of_band, band_of(segments, first).tiles(most_tokens))
         first = max(end, first + 1)
 
 
@@ -108,12 +108,12 @@ def band_of(segments: Segments, index: int) -> Band:
     return next(bands(Segments(segments.cu_q[one], segments.cu_k[one], segments.left, segments.right)))
 
 
-def _is_whole(pieces: list[Piece], k: Tensor) -> bool:
+def _is_whole(pieces: list[Subcall], k: Tensor) -> bool:
     return len(pieces) == 1 and pieces[0].segments.cu_k[-1] == len(k)
 
 
 def _each(
-    pieces: list[Piece], scores: Scores
+    pieces: list[Subcall], scores: Scores
 ) -> Iterator[tuple[tuple[slice, slice], tuple[slice, slice], Segments, Scores]]:
     for number, piece in enumerate(pieces):
         own = replace(scores, seed=hash((scores.seed, number)) % 2**63) if scores.dropout else scores
