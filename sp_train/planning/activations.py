@@ -1,7 +1,7 @@
 """The activations that the busiest rank holds at the peak of a step, counted tensor by tensor.
 
-A step peaks in the vision tower, in the loss, or in some layer's backward. That comes on top of what the layers before
-it have saved.
+A step peaks in the vision tower, in the loss, or in some layer's forward or backward. That comes on top of what the
+layers before it have saved.
 """
 
 import math
@@ -38,6 +38,10 @@ def activations(job: Job, layout: Layout, tokens: int, mix: Mix | None = None) -
     # A tied output layer's gradient waits for the embedding's.
     waiting = shape.vocabulary * shape.hidden * size * (shape.tied and not job.lora_rank)
 
+    if job.lora_rank and mix.offload_activations:  # a frozen embedding's output is a leaf, which autograd holds on to
+        saved += embedded * shape.hidden * size
+    passing = _embeddings(job, embedded)
+
     offloaded = prefetched = 0.0
     needs: dict[tuple[LayerShape, LayerPolicy], tuple[float, float]] = {}
     for pair in zip(shape.layers, mix.policies(shape), strict=True):
@@ -45,9 +49,19 @@ def activations(job: Job, layout: Layout, tokens: int, mix: Mix | None = None) -
             needs[pair] = _layer(job, *pair, layout, own, mix.tiled_layers)
         kept, working = needs[pair]
         peak = max(peak, saved + waiting + kept + working + prefetched * (not mix.tiled_layers))
+        if attention := pair[0].attention:  # in forward, which matters where tiles have made backward lean
+            peak = max(peak, saved + passing + kept + own * attention.inputs * size)
         prefetched = kept * pair[1].offload
         saved, offloaded = saved + kept - prefetched, offloaded + prefetched
     return Activations(saved, max(peak, saved + _loss(job, own, embedded, mix.tiled_layers)), offloaded)
+
+
+def _embeddings(job: Job, tokens: int) -> float:
+    """Held until the last layer's forward ends: embeddings without and with media, and the features that arrived."""
+    states, tower = tokens * job.shape.hidden * job.element_size, job.shape.tower
+    if tower is None or not job.media_share:
+        return states
+    return 2 * states + (2 * tower.outputs - 1) * job.media_share * states  # those for later layers are copied
 
 
 def _layer(
@@ -64,7 +78,8 @@ def _layer(
         attending = states + output + attention_buffers(job, attention, layout, own, keeps_output)
         if layout.head_degree > 1 and not keeps_output:  # the exchanged output is among the operands
             attending -= output
-    later_norms = (layer.norms - 1) * _norm(job, own, job.shape.hidden)
+    norm = _norm(job, own, job.shape.hidden)
+    later_norms = (layer.norms - 1) * norm
     held = _before_attention(job, layer, own) + operands
 
     if not policy.recompute:
@@ -73,7 +88,9 @@ def _layer(
     kept, repeated = states + output * keeps_output, output * (not keeps_output)
     if not tiled:
         held -= states * (size == FP32)  # in fp32, the first norm's input is the checkpoint
-        return kept, repeated + held + max(attending, states + later_norms + _tiled_mlp(job, layer, own))
+        in_mlp = states + later_norms + _tiled_mlp(job, layer, own)
+        in_norm = states + max(layer.norms - 2, 0) * norm + (NORM_BACKWARD - 1) * own * job.shape.hidden * FP32
+        return kept, repeated + held + max(attending, in_mlp, in_norm)
 
     tile, trained = _tile(job, own, 6 * layer.mlp), 0 if job.lora_rank else layer.parameters
     in_tile = _before_attention(job, layer, tile) + _mlp_saved(job, layer, tile) + _mlp_backward(job, layer, tile)
@@ -125,13 +142,14 @@ def _tiled_mlp(job: Job, layer: LayerShape, own: int) -> float:
     in_tiles = (tile * (6 * layer.mlp + hidden) + weights) * size
     if tile < own:  # the input's gradient is put together, and the weights' are summed in fp32
         in_tiles += own * hidden * size + weights * FP32
-    return max(in_tiles, 3 * own * hidden * FP32)  # or the norm's backward, which follows
+    return in_tiles
 
 
 def _loss(job: Job, own: int, normed: int, tiled: bool) -> float:
     """With the final norm, which runs on `normed` tokens."""
     shape, size = job.shape, job.element_size
-    tile = _tile(job, own, shape.vocabulary) if shape.adapter.tiled_loss else normed
+    # With a few labels fewer, there may be fewer tiles and so larger ones.
+    tile = min(own, tile_tokens(shape.vocabulary, job.device_type)) if shape.adapter.tiled_loss else normed
     logits, weights = tile * shape.vocabulary, 0 if job.lora_rank else shape.vocabulary * shape.hidden
     # Logits and their copy in fp32, which becomes their gradient; then only that, and the tile's weight gradient.
     in_tile = max(logits * (FP32 + size), (logits + weights) * size) + weights * FP32 * (tile < own)
@@ -158,5 +176,5 @@ def _tower(job: Job, tokens: float) -> tuple[float, float]:
 
 
 def _tile(job: Job, tokens: int, width: int) -> int:
-    count = math.ceil(tokens / tile_tokens(width, "cpu" if job.cpu else "cuda"))
+    count = math.ceil(tokens / tile_tokens(width, job.device_type))
     return math.ceil(tokens / count)

@@ -35,6 +35,10 @@ class Job:
         return torch.bfloat16 if self.element_size == 2 else torch.float32
 
     @property
+    def device_type(self) -> str:
+        return "cpu" if self.cpu else "cuda"
+
+    @property
     def node_ranks(self) -> int:
         return min(self.per_node, self.devices)
 

@@ -76,7 +76,8 @@ def reasons(job: Job, budget: Budget, found: list[Option], tokens: int) -> list[
     if (place := budget.savings.index(savings)) > 0:
         milder = budget.savings[place - 1]
         mix = replace(best.mix, keep_activations=0, offload_activations=layers * milder.offload_activations)
-        said.append(f"With {milder}, it would need {amount(memory(job, layout, milder, mix, tokens).total)}.")
+        if not budget.fits_device(needed := memory(job, layout, milder, mix, tokens)):
+            said.append(f"With {milder}, it would need {amount(needed.total)}.")
     smaller = [size for size in budget.sizes if size < layout.size]
     if smaller and not any(other.layout.size in smaller and other.strained == best.strained for other in others):
         *_, needed = leanest(job, replace(budget, sizes=smaller, savings=[savings]), tokens, best.mix.keep_attention)

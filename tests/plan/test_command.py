@@ -59,7 +59,7 @@ def test_a_million_tokens_on_four_nodes(capsys):
     printed = capsys.readouterr().out
     assert "Predictions, not measurements, for 1,048,576 tokens" in printed
     assert "Recommended: groups of 32, as ulysses 8 x" in printed
-    assert "A smaller group would need" in printed and "inside a node" in printed and "262,144 positions" in printed
+    assert "of free memory for media" in printed and "inside a node" in printed and "262,144 positions" in printed
     section = json.loads(Path("deepspeed-plan.json").read_text())["sp_train"]
     assert (section["size"], section["head_degree"]) == (32, 8)
 

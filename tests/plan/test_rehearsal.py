@@ -41,10 +41,16 @@ def real_step(config, section, attention, tokens):
         calls[CallSize(False, len(q), len(k), q.shape[1], len(segments.cu_q) - 1)] += 1
         return forward(kernel, q, k, v, segments, scores)
 
-    with patch.object(Reference, "forward", noted), count_traffic() as traffic:
+    with (
+        patch.object(Reference, "forward", noted),
+        count_traffic() as traffic,
+        patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges,
+    ):
         model(input_ids=ids, labels=ids).loss.backward()
+    # A rank's rows for itself cross no link.
+    stayed = [call.args[0][: call.args[2][dist.get_rank()]].nbytes for call in exchanges.call_args_list]
     peak = peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward(), torch.device("cpu"))
-    return calls, traffic.received, peak
+    return calls, traffic.received - sum(stayed), peak
 
 
 @pytest.mark.parametrize(

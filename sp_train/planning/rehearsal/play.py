@@ -29,7 +29,7 @@ class Counts:
 
     activations: int  # at their peak
     host: int  # tensors that the step makes there, at their peak
-    calls: Counter[CallSize]  # of the language model's attention kernel
+    calls: Counter[CallSize]  # of the attention kernel, a vision tower's included
     inside_node: float  # received
     between_nodes: float
 
