@@ -26,6 +26,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--size": ("size", {"metavar": "N", "help": "ranks that share one sequence (default: all)"}),
     "--attention": ("attention", {"choices": ATTENTION_NAMES, "help": "the strategy (default: sp_auto)"}),
     "--deepspeed": ("deepspeed", {"metavar": "JSON", "help": "a file, zero2 (the default), zero3 or zero3-offload"}),
+    "--ep-size": ("ep_size", {"metavar": "N", "help": "ranks that divide the experts, under FSDP2 and not ZeRO"}),
     "--lora": ("lora", {**_SWITCH, "help": "train LoRA adapters on the language model"}),
     "--lora-rank": ("lora.r", {"metavar": "N", "help": "the same, with this rank (default: 16)"}),
     "--qlora": ("qlora", {**_SWITCH, "help": "LoRA on a language model that is held in 4 bits"}),

@@ -27,7 +27,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "auto_find_batch_size": (False, "one rank that retries with a smaller batch would leave the others waiting"),
     "dataloader_in_order": (True, "a resumed run could not tell which samples it has seen"),
     "enable_jit_checkpoint": (False, "SIGTERM and SIGUSR1 always save a checkpoint"),
-    "fsdp": (None, "this command trains with DeepSpeed"),
+    "fsdp": (None, "this command trains with DeepSpeed, and sets up FSDP by itself for --ep-size"),
     "hub_strategy": ("end", "only the final model is uploaded"),
     "neftune_noise_alpha": (None, "its noise would be scaled by a rank's length, not by the sequence's"),
     "remove_unused_columns": (False, "the collator needs every column"),
@@ -88,15 +88,15 @@ def _has_bf16(device: str) -> bool:
     return device != "cpu" and getattr(torch, device).is_bf16_supported()
 
 
-def training_arguments(recipe: Recipe, values: dict[str, Any], config: dict[str, Any]) -> TrainingArguments:
+def training_arguments(recipe: Recipe, values: dict[str, Any], config: dict[str, Any] | None) -> TrainingArguments:
     """Under ZeRO-3, weights that load while the result is alive are partitioned as they load."""
-    zero = {key: value for key, value in config.get("zero_optimization", {}).items() if value != "auto"}
+    zero = {key: value for key, value in (config or {}).get("zero_optimization", {}).items() if value != "auto"}
     try:
         DeepSpeedZeroConfig(**zero)
         args = TrainingArguments(output_dir=str(recipe.output), deepspeed=config, **values)
     except (TypeError, ValueError) as error:
         raise RecipeError(f"The training settings are not valid: {error}") from error
-    if mismatches := args.hf_deepspeed_config.mismatches:
+    if config and (mismatches := args.hf_deepspeed_config.mismatches):
         raise RecipeError("\n".join(['Set these values of the DeepSpeed config to "auto":', *mismatches]))
     # Accelerate would join the groups' batches on rank 0 and cut them up again, which fails on unequal lengths.
     args.accelerator_config.dispatch_batches = False

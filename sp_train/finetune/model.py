@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -20,6 +21,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.distributed import DistributedConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import has_file
 
@@ -129,6 +131,10 @@ def trainable_skeleton(recipe: Recipe, source: ModelSource) -> nn.Module:
 
 def load_model(recipe: Recipe, source: ModelSource, dtype: torch.dtype, new_tokens: Sequence[int]) -> nn.Module:
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": recipe.attention}
+    if recipe.ep_size > 1:  # each rank reads only its shards, which are the optimizer's master copy too
+        division = {"fsdp_size": dist.get_world_size(), "ep_size": recipe.ep_size}
+        options["distributed_config"] = DistributedConfig(**division, fsdp_mixed_precision=dtype == torch.bfloat16)
+        options["dtype"] = torch.float32
     if recipe.qlora is not None:
         options["quantization_config"] = _quantization(recipe.qlora, source.skeleton, dtype)
         options["device_map"] = None if is_deepspeed_zero3_enabled() else {"": current_device()}

@@ -55,6 +55,7 @@ class Recipe:
     dpo: dict[str, Any] | None = None
     micro_batch_tokens: PositiveInt | None = None
     save_minutes: PositiveFloat | None = None
+    ep_size: PositiveInt = 1
 
 
 _TOP_LEVEL: dict[str, Any] = {
@@ -81,6 +82,11 @@ def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
             raise RecipeError(f'No {flag} is given. Pass --{flag}, or set "{flag}:" in a recipe.')
     if values.get("attention", "sp_auto") not in ATTENTION_NAMES:
         raise RecipeError(f"attention={values['attention']!r} is not one of {', '.join(ATTENTION_NAMES)}.")
+    if values.get("ep_size", 1) > 1 and "deepspeed" in values:
+        raise RecipeError(
+            "ep_size divides the experts under FSDP2, which takes the place of DeepSpeed's ZeRO. Leave out one of "
+            '--ep-size and --deepspeed. "deepspeed: null" undoes that of an extended recipe.'
+        )
 
     values["training"] = _training(values.get("training", {}), f'"training:" of {where}')
     values["output"] = values["output"].expanduser()

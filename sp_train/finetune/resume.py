@@ -14,6 +14,7 @@ import torch
 from transformers import TrainerCallback
 
 from sp_train.finetune.recipe import RecipeError
+from sp_train.integrations.fsdp import SHARDS
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class CheckpointInfo:
     step: int
     batch_size: int  # distinct samples in one step
     ranks: int
-    zero_stage: int
+    zero_stage: int | None  # None under FSDP, with divided experts
     optimizer: str
 
     def write(self, checkpoint: Path) -> None:
@@ -39,7 +40,7 @@ class CheckpointInfo:
             raise RecipeError(
                 f"{checkpoint} is not a checkpoint of this command. To start from its weights, use --model."
             )
-        if not (checkpoint / "latest").is_file():
+        if not ((checkpoint / "latest").is_file() or (checkpoint / SHARDS).is_dir()):
             raise RecipeError(
                 f"{checkpoint} has no optimizer state, because of save_only_model. "
                 "To start from its weights, pass it as --model, with another --output."
@@ -57,14 +58,20 @@ class CheckpointInfo:
             )
         return self.batch_size // (micro_batch * groups)
 
-    def needs_conversion(self, ranks: int, zero_stage: int, load_best: bool | None) -> bool:
+    def needs_conversion(self, ranks: int, zero_stage: int | None, load_best: bool | None) -> bool:
         """Whether the optimizer state has to be cut anew for `ranks`. Refuses where that cannot be done."""
+        if (zero_stage is None) != (self.zero_stage is None):
+            written, fix = ("with", "Pass") if self.zero_stage is None else ("without", "Leave out")
+            raise RecipeError(
+                f"The checkpoint was written {written} divided experts, and only the same engine reads its optimizer. "
+                f"{fix} --ep-size, or start a new run with the checkpoint as --model."
+            )
         if zero_stage != self.zero_stage:
             raise RecipeError(
                 f"The checkpoint was written under ZeRO-{self.zero_stage}, and this run uses ZeRO-{zero_stage}. "
                 f"Pass a stage {self.zero_stage} config as --deepspeed."
             )
-        if ranks == self.ranks:
+        if ranks == self.ranks or zero_stage is None:
             return False
         obstacles = {
             f"DeepSpeed converts the state of Adam only, not of {self.optimizer}": "adam" not in self.optimizer.lower(),

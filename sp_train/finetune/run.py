@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
@@ -23,6 +24,7 @@ from sp_train.errors import SequenceParallelError
 from sp_train.finetune.arguments import training_arguments, with_defaults
 from sp_train.finetune.checksums import last_sound
 from sp_train.finetune.engine import engine_config, frozen_engine, take_shared_values, zero_stage
+from sp_train.finetune.experts import check_division, check_new_tokens
 from sp_train.finetune.identity import CONTENTS, run_settings
 from sp_train.finetune.meters import DivergedError, FlopCounter
 from sp_train.finetune.model import ModelSource, load_model, starts_as_its_base, trainable_skeleton, trains_adapter
@@ -35,7 +37,7 @@ from sp_train.finetune.resume import CheckpointInfo, MendUniversalLoad, convert_
 from sp_train.finetune.samples import batch_size, data_seed, train_order
 from sp_train.finetune.stopping import Stopped, StopRequest
 from sp_train.finetune.together import require_shared
-from sp_train.finetune.trainer import Finetuner
+from sp_train.finetune.trainer import Finetuner, FsdpFinetuner
 from sp_train.hangs.watchdog import HangError
 from sp_train.integrations.finetuning import start_deepspeed
 from sp_train.planning.shape import shape_of
@@ -47,14 +49,16 @@ logger = logging.getLogger(__name__)
 def finetune(recipe: Recipe, permission: Permission = None) -> int:
     """Call it on every rank. Returns the exit code: 0 when the model is saved, 128 + N when signal N stopped it."""
     stop_request = StopRequest()
-    config = engine_config(recipe.deepspeed)
+    config = engine_config(recipe.deepspeed) if recipe.ep_size == 1 else None  # divided experts train under FSDP
     _enable(recipe, config)
     group = current_group()
     source = ModelSource.read(recipe.model, recipe.trust_remote_code, recipe.config_overrides)
-    values = with_defaults(recipe, take_shared_values(config, recipe.training, group), trains_adapter(recipe, source))
+    training = take_shared_values(config, recipe.training, group) if config else recipe.training
+    values = with_defaults(recipe, training, trains_adapter(recipe, source))
     # These build models with no weights, which ZeRO-3 would try to partition once the arguments exist.
     sharding = check_model(recipe, trainable_skeleton(recipe, source))
     flops = _flop_counter(recipe, source)
+    check_division(recipe, source, flops.shape, values)
 
     with closing(Output(recipe.output)) as output:
         settings = run_settings(recipe, values, group.count)
@@ -73,10 +77,11 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         on_first_rank(lambda: output.judge(settings, permission))
         order = train_order(data.dataset, args, _regrouping(recipe, data, flops))
         source = source.with_tokens(data.new_token_ids)
+        check_new_tokens(recipe, source)
         served = served_processor(processor, recipe.data_options)
 
         model, objective = _load(recipe, source, args, data.new_token_ids)
-        trainer = Finetuner(
+        trainer = (Finetuner if config else FsdpFinetuner)(
             objective,
             order,
             flops,
@@ -108,11 +113,11 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
                 raise RuntimeError(str(error)) from error
 
 
-def _enable(recipe: Recipe, config: dict[str, Any]) -> None:
+def _enable(recipe: Recipe, config: dict[str, Any] | None) -> None:
     options = recipe.sp_train | ({} if recipe.size is None else {"size": recipe.size})
     if "ddp_timeout" in recipe.training:
         options.setdefault("timeout", recipe.training["ddp_timeout"])
-    settings = parse_settings(config, options)
+    settings = parse_settings(config or {}, options)
     # Hiding the GPUs is no way to choose the CPU: the deepspeed launcher shows them again.
     join(settings.timeout, cpu=os.environ.get("DS_ACCELERATOR") == "cpu")
     if dist.get_rank() > 0:  # the same words from every rank would bury them
@@ -120,7 +125,8 @@ def _enable(recipe: Recipe, config: dict[str, Any]) -> None:
         transformers.logging.disable_progress_bar()
     settings.group_size(dist.get_world_size(), "with --size")
     sp_train.enable(config, **options)
-    start_deepspeed(settings.timeout)
+    if config:
+        start_deepspeed(settings.timeout)
 
 
 def _claim(output: Output, recipe: Recipe, settings: dict[str, Any], permission: Permission) -> list[Path]:
@@ -140,16 +146,18 @@ def _claim(output: Output, recipe: Recipe, settings: dict[str, Any], permission:
     return [named] if named else []
 
 
-def _adapt_to(checkpoint: Path, values: dict[str, Any], config: dict[str, Any]) -> tuple[int, bool]:
+def _adapt_to(checkpoint: Path, values: dict[str, Any], config: dict[str, Any] | None) -> tuple[int, bool]:
     """Changes the settings so as to go on from `checkpoint`. Returns its step, and whether it has to be converted."""
     saved = on_first_rank(lambda: CheckpointInfo.read(checkpoint))
     steps = saved.accumulation_for(values["per_device_train_batch_size"], current_group().count)
-    convert = saved.needs_conversion(dist.get_world_size(), zero_stage(config), values.get("load_best_model_at_end"))
+    stage = zero_stage(config) if config else None
+    convert = saved.needs_conversion(dist.get_world_size(), stage, values.get("load_best_model_at_end"))
     logger.info("Resuming from %s.", checkpoint)
     if steps != values["gradient_accumulation_steps"]:
         logger.info("gradient_accumulation_steps becomes %d, to keep %d samples a step.", steps, saved.batch_size)
     values |= {"gradient_accumulation_steps": steps, "eval_on_start": False}
-    config.setdefault("checkpoint", {})["load_universal"] = convert
+    if config:
+        config.setdefault("checkpoint", {})["load_universal"] = convert
     return saved.step, convert
 
 
@@ -183,9 +191,11 @@ def _regrouping(recipe: Recipe, data: PreparedData, flops: FlopCounter) -> Regro
 def _load(
     recipe: Recipe, source: ModelSource, args: TrainingArguments, new_tokens: list[int]
 ) -> tuple[nn.Module, Objective]:
+    dtype = args.hf_deepspeed_config.dtype() if args.deepspeed else torch.bfloat16 if args.bf16 else torch.float32
+
     def load() -> nn.Module:
         transformers.set_seed(args.seed)  # for LoRA's first weights, and the rows of new tokens
-        model = load_model(recipe, source, args.hf_deepspeed_config.dtype(), new_tokens)
+        model = load_model(recipe, source, dtype, new_tokens)
         if recipe.dpo:
             switch_off_dropout(model)
         return model
@@ -194,7 +204,9 @@ def _load(
         return load(), Supervised(args.label_smoothing_factor)
     reference = None
     if not starts_as_its_base(recipe, source):
-        reference = frozen_engine(sp_train.parallelize(load()), args.hf_deepspeed_config.config)
+        reference = sp_train.parallelize(load()).eval()
+        if args.deepspeed:
+            reference = frozen_engine(reference, args.hf_deepspeed_config.config)
     return load(), DirectPreference(recipe.dpo["beta"], reference)
 
 
@@ -208,7 +220,7 @@ def _train(trainer: Finetuner, checkpoint: Path | None) -> int:
         saved = f"Step {step} is saved, and the same command goes on from there" if step else "No step had finished"
         logger.info("Stopped by %s. %s.", stop.signal.name, saved)
         return 128 + stop.signal
-    trainer.skipped.check_run(trainer.deepspeed.skipped_steps, trainer.state.global_step)
+    trainer.skipped.check_run(trainer.skipped_steps, trainer.state.global_step)
     trainer.save_final_model()
     logger.info("The model is saved in %s.", trainer.output.path)
     if trainer.base_changes:

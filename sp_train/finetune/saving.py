@@ -70,10 +70,11 @@ class SavingTrainer(ExtensibleTrainer):
             self.base_changes.write(Path(folder))
 
     def _checkpoint_info(self) -> CheckpointInfo:
-        config = self.args.hf_deepspeed_config.config
-        optimizer = config.get("optimizer", {}).get("type", self.args.optim.value)
-        step, ranks = self.state.global_step, dist.get_world_size()
-        return CheckpointInfo(step, batch_size(self.args), ranks, zero_stage(config), optimizer)
+        stage, optimizer = None, self.args.optim.value
+        if self.is_deepspeed_enabled:
+            config = self.args.hf_deepspeed_config.config
+            stage, optimizer = zero_stage(config), config.get("optimizer", {}).get("type", optimizer)
+        return CheckpointInfo(self.state.global_step, batch_size(self.args), dist.get_world_size(), stage, optimizer)
 
     @contextmanager
     def _saving(self, what: str) -> Iterator[None]:

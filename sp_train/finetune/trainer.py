@@ -27,6 +27,7 @@ from sp_train.finetune.progress import ProgressBar
 from sp_train.finetune.samples import Endless, WithFillers, eval_order
 from sp_train.finetune.saving import SavingTrainer
 from sp_train.finetune.stopping import StopRequest
+from sp_train.integrations.fsdp import FsdpTrainer
 from sp_train.integrations.pixels import with_pixels
 
 
@@ -147,7 +148,7 @@ class Finetuner(SavingTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs |= self.since_log.means() | self.since_log.speed()
-            logs |= {"peak_memory_gib": self.peak_memory / 2**30, "skipped_steps": self.deepspeed.skipped_steps}
+            logs |= {"peak_memory_gib": self.peak_memory / 2**30, "skipped_steps": self.skipped_steps}
             self.since_log = Interval()
         if "train_loss" in logs and self.since_start.finite_steps:
             logs["train_loss"] = self.since_start.means()["loss"]
@@ -167,7 +168,7 @@ class Finetuner(SavingTrainer):
             lambda: _Report(step.sums.read(), step.waited, peak_memory(), time.monotonic() - self.saved_at)
         )
         means = means_over([report.sums for report in reports[:: current_group().size]])
-        self.skipped.note(state.global_step + 1, means["loss"], self.deepspeed.was_step_applied())
+        self.skipped.note(state.global_step + 1, means["loss"], self.end_step())
 
         seconds, waited = time.monotonic() - step.started, max(report.waited for report in reports)
         for interval in (self.since_log, self.since_start):
@@ -177,6 +178,10 @@ class Finetuner(SavingTrainer):
         state.total_flos += step.flops
         if self.save_minutes and reports[0].seconds_unsaved >= 60 * self.save_minutes:
             self.control.should_save = True
+
+
+class FsdpFinetuner(Finetuner, FsdpTrainer):
+    """For a model with divided experts. Its optimizer steps after `_finish_step`."""
 
 
 class _PresentIntervals(TrainerCallback):

@@ -21,8 +21,11 @@ def start_deepspeed(timeout: float) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(backend_name())
     # The engine talks over its own copy of the world, which starts with torch's default timeout, not ours.
-    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
-    set_timeout(timedelta(seconds=timeout), deepspeed.utils.groups._clone_world_group())
+    set_timeout(deepspeed.utils.groups._clone_world_group(), timeout)
+
+
+def set_timeout(group: c10d.ProcessGroup, seconds: float) -> None:
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timedelta(seconds=seconds), group)
 
 
 def gather_token_rows_on_any_device() -> None:
@@ -41,6 +44,14 @@ class ExtensibleTrainer(Trainer):
 
     train_sampler: Sampler | None
     eval_sampler: Sampler | None
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.deepspeed.skipped_steps
+
+    def end_step(self) -> bool:
+        """Called after a step's last backward. Returns whether the optimizer applies the step."""
+        return self.deepspeed.was_step_applied()
 
     def save_checkpoint(self) -> None:
         """Called when a checkpoint is due."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,7 @@ class AttentionShape:
 class LayerShape:
     parameters: int
     active_parameters: int  # that one token meets
+    expert_parameters: int  # of all its routed experts
     attention: AttentionShape | None
     mixer: int  # the inner width of a recurrence or convolution, or 0
     mlp: int  # for a mixture of experts, the summed width of those that a token is sent to
@@ -85,6 +87,7 @@ class ModelShape:
     scales_in_fp32: bool  # whether norms apply their weights before they round, as Gemma's do
     tied: bool  # whether the output layer is the embedding
     tower: TowerShape | None
+    divisible_experts: int  # in a layer, if transformers has a plan to divide them among ranks, or else 0
 
     @cached_property
     def heads(self) -> int:
@@ -147,6 +150,7 @@ def shape_of(config: PreTrainedConfig, trust_remote_code: bool = False) -> Model
         scales_in_fp32=_scales_in_fp32(parts.layers[0]),
         tied=getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight,
         tower=_tower(model) if getattr(config, "vision_config", None) else None,
+        divisible_experts=_divisible_experts(model),
     )
 
 
@@ -166,6 +170,7 @@ def _layer(layer: nn.Module, config: PreTrainedConfig, kind: str) -> LayerShape:
     return LayerShape(
         parameters=_count(layer),
         active_parameters=_count(layer) - _routed(layer) * (experts - chosen) // experts,
+        expert_parameters=_routed(layer),
         attention=None if attention is None else _attention(attention, config, kind),
         mixer=sum(weight.shape[1] for weight in ends),
         mlp=mlp,
@@ -219,6 +224,13 @@ def _tower(model: PreTrainedModel) -> TowerShape | None:
         pixels=3 * patch**2 * _first(vision, "temporal_patch_size", default=1),
         outputs=1 + len(getattr(vision, "deepstack_visual_indexes", ())),
     )
+
+
+def _divisible_experts(model: PreTrainedModel) -> int:
+    styles = model.ep_plan if model.fsdp_plan else {}
+    blocks = [pattern for pattern, style in styles.items() if style == "ep_dispatch_experts"]
+    modules = (module for name, module in model.named_modules() if any(fnmatch(name, block) for block in blocks))
+    return next((len(weight) for module in modules for weight in module.parameters(recurse=False)), 0)
 
 
 def _count(module: nn.Module) -> int:

@@ -1,0 +1,123 @@
+"""`sp-train finetune --ep-size`, against a plain loop in one process."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from tests.experts.models import save_tiny_experts
+from tests.finetune.conftest import fresh_ranks, output  # noqa: F401
+from tests.finetune.jobs import finetune, spoil_steps, stop_after, succeed
+from tests.finetune.lesson import (
+    SGD,
+    Lesson,
+    assert_same,
+    assert_same_updates,
+    batches_of,
+    logged,
+    parameters,
+    plain_sgd,
+    weights,
+    write_chats,
+)
+from tests.finetune.test_refusals import complaint
+from tests.support.processors import save_tiny_model
+
+
+@pytest.fixture(scope="module")
+def lesson(tmp_path_factory, ranks):
+    folder = tmp_path_factory.mktemp("experts")
+    save_tiny_experts(folder / "model")
+    write_chats(folder / "chats.jsonl")
+    return Lesson(folder)
+
+
+def test_it_stops_goes_on_and_saves_what_plain_transformers_loads(lesson, output):
+    command = [lesson.recipe, "--output", output, "--ep-size", 2]
+    stop_after(3, 2, *command, midway=True)
+    succeed(2, *command, "--size", 1)
+    lesson.check(output)
+    assert weights(output).keys() == weights(lesson.recipe.parent / "model").keys()
+    config = json.loads((output / "config.json").read_text())
+    assert config["architectures"] == ["Qwen3MoeForCausalLM"] and "distributed_config" not in config
+
+
+@pytest.mark.slow
+def test_it_goes_on_with_other_ranks_and_another_division(lesson, output):
+    command = [lesson.recipe, "--output", output]
+    stop_after(1, 2, *command, "--ep-size", 2, "--micro-batch-tokens", 200)
+    stop_after(4, 4, *command, "--ep-size", 2, "--size", 2)  # two groups, and each expert is sharded over two ranks
+    ended = finetune(1, *command)
+    assert ended.codes == [1] and "was written with divided experts" in ended.log, ended.log
+    succeed(2, *command, "--ep-size", 2)
+    lesson.check(output)
+
+
+@pytest.mark.slow
+def test_in_bf16_a_stopped_run_ends_on_the_same_bits_and_skips_a_spoiled_step(lesson, output, tmp_path):
+    command = [lesson.recipe, "--ep-size", 2, "--bf16", "--max-steps", 3, "--save-steps", 2, "--eval-data", lesson.data]
+    spoil = [partial(spoil_steps, {2})]
+    assert "Step 2 is skipped" in succeed(2, *command, "--output", output, hooks=spoil)
+    succeed(2, *command, "--output", tmp_path / "later", "--resume-from-checkpoint", output / "checkpoint-2")
+    assert_same(weights(tmp_path / "later"), weights(output), tolerance=0)
+    assert logged(tmp_path / "later", "skipped_steps") == [0, 1, 1]
+    assert logged(output)[0] == pytest.approx(lesson.plain["losses"][0], rel=1e-2)
+    assert {tensor.dtype for tensor in weights(output).values()} == {torch.bfloat16}
+    assert AutoModelForCausalLM.from_pretrained(output).dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_video_on_two_groups_with_a_tower_that_first_runs_after_resuming(ranks, output, tmp_path):
+    model = save_tiny_experts(tmp_path / "model", vision=True)
+    text, video = (write_chats(tmp_path / f"{media}.jsonl", 3, media).read_text() for media in (None, "video"))
+    data = tmp_path / "data.jsonl"
+    data.write_text(text + video)  # in the second step, one group has a video and the other has none
+    command = ["--model", model, "--data", data, "--output", output, "--ep-size", 2, "--size", 1, *SGD]
+    stop_after(1, 2, *command)
+    succeed(2, *command)
+    plain, trained = (AutoModelForImageTextToText.from_pretrained(folder) for folder in (model, output))
+    start = parameters(plain)
+    plain_sgd(plain, batches_of(data, model, 2))
+    assert_same_updates(parameters(trained), parameters(plain), start)
+
+
+@pytest.mark.slow
+def test_dpo_and_the_best_model_are_those_under_zero(lesson, tmp_path):
+    data = tmp_path / "pairs.jsonl"
+    pairs = ({"prompt": f"Count to {n}.", "chosen": "1 2 3 4"[: 2 * n - 1], "rejected": "No."} for n in (1, 2, 3))
+    data.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    command = ["--model", lesson.model, "--data", data, "--eval-data", data, "--dpo", *SGD, "--save-steps", 1]
+    command += ["--load-best-model-at-end", "--metric-for-best-model", "loss", "--greater-is-better", "--max-steps", 2]
+    succeed(2, *command, "--output", tmp_path / "zero")
+    succeed(2, *command, "--output", tmp_path / "divided", "--ep-size", 2)
+    assert_same_updates(*(weights(folder) for folder in (tmp_path / "divided", tmp_path / "zero", Path(lesson.model))))
+    assert_same(weights(tmp_path / "divided"), weights(tmp_path / "divided/checkpoint-1"), tolerance=0)
+
+
+REFUSED = {
+    "--deepspeed zero3": "takes the place of DeepSpeed's ZeRO",
+    "--ep-size 3": "Set --ep-size to one of 2",
+    "--model dense": "A llama model has no experts",
+    "--lora": "cannot be used with LoRA",
+    "--fp16": "cannot be used with fp16",
+    "--optim adafactor": "cannot be used with optim=adafactor",
+    "--torch-compile": "cannot be used with torch_compile",
+    "--save-only-model --load-best-model-at-end": "load_best_model_at_end under save_only_model",
+    "tiled.yaml": "cannot be used with tiled_layers",
+    "--new-tokens <new>": "cannot grow",
+}
+
+
+def test_what_cannot_work_is_refused_before_weights_load(fresh_ranks, lesson, tmp_path):  # noqa: F811
+    shutil.copytree(lesson.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    save_tiny_model("llama", tmp_path / "dense")
+    (tmp_path / "tiled.yaml").write_text("sp_train: {tiled_layers: true}")
+    common = ["--model", "model", "--data", str(lesson.data), "--output", "out", "--ep-size", "2"]
+    for words, message in REFUSED.items():
+        for code, printed in fresh_ranks(2, complaint, tmp_path, common + words.split()):
+            assert code == 1 and message in printed, words
+    assert not list(tmp_path.glob("out/*"))
