@@ -1,4 +1,7 @@
-"""Which rank encodes which of a batch's images and frames. The data loader and the model divide them alike."""
+"""Which rank encodes which of a batch's images, frames and audio. The data loader and the model divide them alike.
+
+Here, and wherever media are divided, the frames of an audio clip's spectrogram count as its pixels.
+"""
 
 import math
 from collections import defaultdict
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from sp_train.layout.assignment import assign
 
+MODALITIES = ("image", "video", "audio")  # in the order of a batch's pieces
 _SAMPLED = 64  # values of a piece, which tell most pieces apart
 
 
@@ -19,7 +23,7 @@ class Outline(NamedTuple):
 
     modality: str
     shape: tuple[int, ...]
-    detail: Hashable = None  # what else its encoder needs, such as its grid
+    detail: Any = None  # hashable: what else its encoder needs, such as its grid
 
     @property
     def cost(self) -> int:
@@ -29,12 +33,13 @@ class Outline(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """An image, a tile or a group of frames, whose features depend on no other piece."""
+    """An image, a tile, a group of frames or a stretch of audio, whose features depend on no other piece."""
 
     modality: str
     pixels: Tensor
     detail: Any = None
     mask: Tensor | None = None  # which pixels are no padding
+    start: int = 0  # of audio, its first frame in the clip
 
     @property
     def outline(self) -> Outline:
@@ -46,7 +51,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Division:
-    """For each of a batch's pieces, images first, in the order of their tokens. Every rank of the group knows it."""
+    """For each of a batch's pieces, by `MODALITIES` and then in the order of their tokens. Every rank knows it."""
 
     outlines: Sequence[Outline]
     originals: Sequence[int]  # the first piece that is equal to it. Only those are encoded.
@@ -75,15 +80,20 @@ class PixelShare:
 
 
 def divide(outlines: Sequence[Outline], ranks: int, identities: Sequence[Hashable] | None = None) -> Division:
-    """Balances the pieces by cost. Those with equal `identities` count once."""
+    """Balances the pieces by cost, audio apart from the rest, since it has a tower of its own.
+
+    Those with equal `identities` count once.
+    """
     first: dict[Hashable, int] = {}
     originals = [first.setdefault(identity, index) for index, identity in enumerate(identities or range(len(outlines)))]
-    distinct = list(first.values())
-    costs = [outlines[index].cost for index in distinct]
-    # Pieces of one cost can change places. So each rank gets a run of a video's frames, and decodes it with one seek.
-    by_cost = sorted(range(len(distinct)), key=costs.__getitem__)
-    in_turn = sorted(zip(costs, assign(costs, ranks), strict=True))
-    holders = {distinct[at]: rank for at, (_, rank) in zip(by_cost, in_turn, strict=True)}
+    holders: dict[int, int] = {}
+    for audio in (False, True):
+        distinct = [index for index in first.values() if (outlines[index].modality == "audio") == audio]
+        costs = [outlines[index].cost for index in distinct]
+        # Pieces of one cost can change places. So each rank gets a run of a video's frames, and decodes it in one seek.
+        by_cost = sorted(range(len(distinct)), key=costs.__getitem__)
+        in_turn = sorted(zip(costs, assign(costs, ranks), strict=True))
+        holders |= {distinct[at]: rank for at, (_, rank) in zip(by_cost, in_turn, strict=True)}
     return Division(outlines, originals, [holders[original] for original in originals])
 
 

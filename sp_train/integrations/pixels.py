@@ -65,7 +65,7 @@ class _Whole:
     """A tensor that has been split."""
 
     like: Tensor  # on the meta device
-    starts: dict[int, int]  # where in it each piece lies, by the piece's index
+    places: dict[int, tuple[tuple[int, ...], int]]  # each piece's strides and offset in it, by the piece's index
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class TensorSplitter:
         wholes = {key: _Whole(tensor.to("meta"), {}) for key, tensor in tensors.items()}
         for index, piece in enumerate(pieces):
             for key, view in self.media.tensors_of(piece).items():
-                wholes[key].starts[index] = view.storage_offset() - tensors[key].storage_offset()
+                wholes[key].places[index] = view.stride(), view.storage_offset() - tensors[key].storage_offset()
         common = copy(batch)
         for key in keys:
             common[key] = None
@@ -112,10 +112,10 @@ class TensorSplitter:
             index: part for held in on_every_rank(lambda: own, self.broadcast.handle) for index, part in held.items()
         }
         tensor = torch.zeros_like(whole.like, device="cpu")  # between the pieces there is only padding
-        for index, start in whole.starts.items():
+        for index, (strides, start) in whole.places.items():
             part = parts[share.division.originals[index]]
             assert part is not None
-            tensor.view(-1)[start : start + part.numel()] = part.flatten()
+            tensor.as_strided(part.shape, strides, start).copy_(part)
         return tensor
 
 

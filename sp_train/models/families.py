@@ -44,7 +44,14 @@ FAMILIES: dict[str, Adapter] = {
 def tested_adapter(config: Any) -> Adapter | None:
     """A type such as LLaVA wraps any language model, and counts as tested only around one that is."""
     adapter = FAMILIES.get(config.model_type)
+    if adapter and _passes_more_than_states(config.get_text_config()):
+        adapter = replace(adapter, tiled_layers=False)
     if adapter is None or config.sub_configs.get("text_config") is not AutoConfig:
         return adapter
     inner = FAMILIES.get(config.text_config.model_type)
     return replace(inner, positions=adapter.positions, media=adapter.media) if inner and inner.lean else None
+
+
+def _passes_more_than_states(config: Any) -> bool:
+    """The smaller Gemma 4 models hand a layer an embedding of its own for each token, or an earlier layer's keys."""
+    return any(getattr(config, name, 0) for name in ("hidden_size_per_layer_input", "num_kv_shared_layers"))

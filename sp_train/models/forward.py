@@ -33,6 +33,7 @@ from sp_train.models.context import (
     ForwardContext,
     LabelledTokens,
     LastColumns,
+    Prefill,
     Training,
     activate,
     active_context,
@@ -59,7 +60,7 @@ def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Call
     if inputs.get("labels") is None and inputs.get("shift_labels") is None:
         if inputs.get("use_cache") and isinstance(context.mode, Training):  # a decoding loop would lose its past
             raise SequenceParallelError("use_cache=True gives no cache here. Decode with model.generate instead.")
-        with activate(replace(context, output=_states_read(model, inputs))):
+        with activate(replace(context, output=_states_read(context, model, inputs))):
             return forward(**inputs)
 
     targets = context.partition.unpadded.targets(inputs)
@@ -113,8 +114,10 @@ def read_batch(sharding: Sharding, inputs: Inputs) -> UnpaddedBatch:
     return unpadded
 
 
-def _states_read(model: PreTrainedModel, inputs: Inputs) -> AllTokens | LastColumns:
+def _states_read(context: ForwardContext, model: PreTrainedModel, inputs: Inputs) -> AllTokens | LastColumns:
     keep: int | Tensor | None = inputs.get("logits_to_keep") if accepts(model, "logits_to_keep") else None
+    if isinstance(context.mode, Prefill) and context.sharding.adapter.media:  # Qwen's Omni has no such argument
+        keep = 1
     all_states = inputs.get("output_hidden_states", model.config.output_hidden_states)
     return LastColumns(keep) if isinstance(keep, int) and keep > 0 and not all_states else AllTokens()
 

@@ -29,6 +29,11 @@ def backbone_inputs(
     inputs = {name: _with_whole_gradient(value, sharding) for name, value in inputs.items()}
     arguments = {name: value for name, value in inputs.items() if name not in PACKING}
     arguments.update(use_cache=inputs.get("cache") is not None, return_dict=True)
+    if getattr(sharding.parts.decoder.config, "num_kv_shared_layers", 0) and accepts(
+        sharding.parts.decoder, "logits_to_keep"
+    ):
+        # Given a number, Gemma 4 runs its last layers on that many tokens only, and slices their masks.
+        arguments["logits_to_keep"] = None
 
     positions = whole_positions(sharding, module, inputs, unpadded)
     if not sharding.adapter.lean:
@@ -63,6 +68,8 @@ def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: I
         # With no mask, transformers would read the jumps in this rank's positions as packing.
         "attention_mask": torch.ones(1, len(partition.rows), dtype=torch.bool, device=tokens.device),
     }
+    if inputs.get("per_layer_inputs") is not None:
+        arguments["per_layer_inputs"] = partition.take(inputs["per_layer_inputs"])
     if media and module is context.sharding.parts.backbone:
         arguments |= media.localize(module, inputs, partition)
     return arguments

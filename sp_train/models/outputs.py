@@ -8,7 +8,7 @@ from sp_train.comm.routing import route
 from sp_train.layout.rows import Rows
 from sp_train.models.context import ForwardContext, LabelledTokens, LastColumns, LocalEmbedding
 
-TOWER_OUTPUTS = ("image_outputs", "video_outputs")
+TOWER_OUTPUTS = ("image_outputs", "video_outputs", "audio_outputs")
 
 
 def backbone_outputs(context: ForwardContext, outputs: ModelOutput) -> ModelOutput:

@@ -54,8 +54,8 @@ class Sharding:
         """Whether this part of the model draws random numbers, in the mode that it is in."""
         rates = [part.p for part in module.modules() if isinstance(part, nn.Dropout) and part.training]
         if module.training:
-            tower = getattr(self.parts.model.config, "vision_config", None)
-            for config in filter(None, (self.parts.decoder.config, tower)):
+            towers = (getattr(self.parts.model.config, name, None) for name in ("vision_config", "audio_config"))
+            for config in filter(None, (self.parts.decoder.config, *towers)):
                 rates += [rate for key, rate in vars(config).items() if "drop" in key or "jitter" in key]
         return any(isinstance(rate, float) and rate > 0 for rate in rates)
 

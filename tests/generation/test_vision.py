@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from tests.generation.checks import GREEDY, assert_same, check_greedy
-from tests.media.families import CONFIGS, END, IMAGE, image, padded, sample, video, vision_pair
+from tests.media.families import CONFIGS, END, HEARING_FAMILIES, IMAGE, audio, image, padded, sample, video, vision_pair
 
 NO_PLACEHOLDERS = {"suppress_tokens": list(range(IMAGE, END + 1))}
 
 
 def media_prompt(family):
     second = image(1, 2) if family != "glm4v" else video(1)  # whose plain model takes no batch with both
-    batch = padded([sample(family, 1, video(3), 5, seed=3), sample(family, 2, second, 2, seed=1)], "left")
+    heard = [audio(30)] * (family in HEARING_FAMILIES)
+    batch = padded([sample(family, 1, video(3), 5, seed=3), sample(family, 2, second, *heard, 2, seed=1)], "left")
     del batch["labels"]
     return batch
 

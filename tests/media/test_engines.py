@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sp_train.comm.groups import current_group
 from sp_train.models.media import encoding
-from tests.media.families import IMAGE, image, padded, sample, video, vision_pair
+from tests.media.families import HEARING_FAMILIES, IMAGE, audio, image, padded, sample, video, vision_pair
 from tests.support.parity import assert_exact, gradients
 from tests.support.training import arguments, assert_same_training, fresh_engines, whole_weights, zero
 
@@ -28,6 +28,9 @@ def steps(family):
     both = sample(family, 1, video(3), 2, image(2, 1), 3, seed=5)
     stray = sample(family, 6, seed=6)
     stray["input_ids"][0, 2] = IMAGE  # as a model may sample it
+    if family in HEARING_FAMILIES:
+        speech, everything = sample(family, 1, audio(431), 2, seed=7), sample(family, 2, audio(30), image(), 3, seed=8)
+        return [(speech, both), (everything, stray), (other_text, speech), (frames, one_image)]
     return [(text, both), (one_image, stray), (other_text, text), (frames, one_image)]
 
 
@@ -101,6 +104,11 @@ def uneven_groups(engine, family, frozen=False, reentrant=None):
         ("zero3", "qwen3_vl", {"reentrant": False}),
         ("zero3", "llava_onevision", {}),
         ("zero3", "idefics3", {"frozen": True, "reentrant": True}),
+        ("zero3", "gemma4", {"reentrant": False}),
+        ("zero3", "qwen3_omni_moe_thinker", {"reentrant": False}),
+        ("zero3", "muse_glimmer", {"frozen": True}),
+        ("zero2", "qwen2_5_omni_thinker", {"reentrant": False}),
+        ("fsdp", "gemma4_unified", {}),
     ],
 )
 def test_text_only_group_beside_images_and_video(ranks, engine, family, options):

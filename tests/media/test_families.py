@@ -1,4 +1,4 @@
-"""Loss and gradients of each vision-language family, against the unpatched model in one process."""
+"""Loss and gradients of each multimodal family, against the unpatched model in one process."""
 
 import pytest
 import torch
@@ -9,8 +9,11 @@ from sp_train.models.media.adapters import VISION_FAMILIES
 from tests.media.families import (
     CONFIGS,
     DELTA_NET,
+    HEARING_FAMILIES,
     MOE,
     SHARED,
+    audio,
+    audio_cases,
     image,
     sample,
     vision_cases,
@@ -18,12 +21,12 @@ from tests.media.families import (
     vision_pair,
 )
 from tests.media.tiers import daily
-from tests.support.parity import STRATEGIES, TINY, assert_exact, check_cases, gradients, plain_loss
+from tests.support.parity import STRATEGIES, TINY, assert_exact, check_cases, gradients, plain_loss, rotating
 
 
-def every_case(family, strategies, **settings):
+def every_case(family, strategies, cases=vision_cases, **settings):
     model, plain = vision_pair(family, kernel="torch_cpu", **settings)  # a fused kernel, whatever the mask
-    for name, (batch, samples) in vision_cases(family).items():
+    for name, (batch, samples) in cases(family).items():
         wanted = plain_loss(plain, samples)
         wanted.backward()
         for attention in strategies:
@@ -36,10 +39,28 @@ def every_case(family, strategies, **settings):
         plain.zero_grad()
 
 
-@pytest.mark.parametrize("family", daily(CONFIGS, "qwen3_vl", "gemma3"))
+@pytest.mark.parametrize("family", daily(CONFIGS, "qwen3_vl", "gemma3", "gemma4"))
 def test_images_and_video_padded_and_packed(ranks, family):
     turn = list(CONFIGS).index(family) % len(STRATEGIES)
     ranks(2, every_case, family, list(STRATEGIES)[turn : turn + 1])
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    daily(rotating(HEARING_FAMILIES), ("gemma4", "sp_ulysses"), ("qwen3_omni_moe_thinker", "sp_ulysses")),
+)
+def test_audio_padded_and_packed(ranks, family, attention):
+    ranks(2, every_case, family, [attention], audio_cases)
+
+
+def packed_cases(family):
+    heard = {"packed audio": audio_cases(family)["packed"]} if family in HEARING_FAMILIES else {}
+    return {"packed": vision_cases(family)["packed"]} | heard
+
+
+@pytest.mark.parametrize("family", daily([*HEARING_FAMILIES, "muse_glimmer"], "qwen2_5_omni_thinker", "muse_glimmer"))
+def test_three_ranks_on_every_strategy(ranks, family):
+    ranks(3, every_case, family, STRATEGIES, packed_cases)
 
 
 @pytest.mark.parametrize(("family", "attention"), [("qwen3_vl", "sp_ring"), ("gemma3", "sp_allgather")])
@@ -71,7 +92,8 @@ def test_a_wrapper_is_only_as_tested_as_its_language_model(ranks):
 def in_bfloat16():
     for family in CONFIGS:
         model, plain = vision_pair(family, prepare=lambda model: model.bfloat16())
-        batch = sample(family, 2, image(), 6)  # fp32 pixels, as the host keeps them, and a rank with none
+        heard = [audio(30)] * (family in HEARING_FAMILIES)
+        batch = sample(family, 2, image(), *heard, 6)  # fp32 pixels, as the host keeps them, and a rank with none
         with torch.no_grad():
             torch.testing.assert_close(model(**batch).loss, plain(**batch).loss, rtol=2**-7, atol=0)
 

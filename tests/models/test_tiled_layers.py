@@ -19,7 +19,7 @@ from sp_train.models.families import FAMILIES
 from sp_train.models.sharding import sharding_of
 from tests.families.configs import DENSE, EXPERTS, HYBRIDS, INDEXED, family_config, with_long_memory
 from tests.media.families import CONFIGS as VISION
-from tests.media.families import image, sample, video, vision_pair
+from tests.media.families import image, large_gemma4, sample, video, vision_pair
 from tests.support.parity import (
     STRATEGIES,
     assert_exact,
@@ -55,7 +55,7 @@ def with_lora(model, targets=("q_proj", "v_proj", "down_proj"), **options):
 
 def each_family(family, attention):
     if family in VISION:
-        model, plain = vision_pair(family, attention, **TILED)
+        model, plain = vision_pair(family, attention, config=large_gemma4() if family == "gemma4" else None, **TILED)
         moving = [video(2)] if "depth" in VISION[family]["vision_config"] else []
         batch = sample(family, 9, image(), 8, *moving, 7)
     else:

@@ -56,7 +56,9 @@ def prefill(
     model = sharding.parts.model
     inputs = inputs | {"cache": prompt.cache} | ({"logits_to_keep": 1} if accepts(model, "logits_to_keep") else {})
     logits = states = None
-    for start, end in pairwise(_chunk_edges(prompt.unpadded, chunks, inputs.get("token_type_ids"))):
+    sees_ahead = getattr(sharding.parts.decoder.config, "use_bidirectional_attention", None) == "vision"
+    token_types = inputs.get("mm_token_type_ids" if sees_ahead else "token_type_ids")
+    for start, end in pairwise(_chunk_edges(prompt.unpadded, chunks, token_types)):
         with activate(prompt.begin_chunk(start, end)):
             outputs = forward(**inputs)
         new = outputs.logits[:, -1:][rows]
@@ -127,7 +129,8 @@ def _chunk_edges(unpadded: UnpaddedBatch, chunks: int, token_types: Tensor | Non
     """Nearly equal chunks, of which some may be empty."""
     joined = unpadded.flat_index.diff() > 1  # a recurrent layer's state runs on through padding inside a row
     if token_types is not None and tuple(token_types.shape) == unpadded.shape:
-        image = token_types.cpu().flatten()[unpadded.flat_index] == 1  # whose tokens see each other
+        types = token_types.cpu().flatten()[unpadded.flat_index]
+        image = (types == 1) | (types == 2)  # or a video's frame, whose tokens see each other
         joined |= image[:-1] & image[1:]
     allowed = torch.cat([(~joined).nonzero().flatten() + 1, unpadded.cu_seqlens]).unique()
     even = torch.arange(chunks + 1) * len(unpadded) // chunks

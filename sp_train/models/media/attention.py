@@ -7,9 +7,16 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from sp_train.kernels import Scores, varlen_attention
 from sp_train.layout.segments import Segments
+from sp_train.models.sharding import sharding_of
 
 # All of a tower's layers are handed the same one or two `cu_seqlens`, so the host reads each once.
 _segments: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+
+
+def attention_options(backbone: nn.Module) -> dict[str, Any]:
+    """What a tower has to pass on to `tower_attention`."""
+    sharding = sharding_of(backbone)
+    return {"deterministic": True} if sharding and sharding.settings.deterministic else {}
 
 
 def tower_attention(

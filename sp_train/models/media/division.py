@@ -1,20 +1,23 @@
-"""Divides a batch's images and frames among the ranks, and sends each feature to the ranks that hold its tokens."""
+"""Divides a batch's images, frames and audio among the ranks, and sends each feature to the rank with its token."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sp_train.batch.media import Division, Piece, PixelShare, content_identities, divide, gathered, share_among
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.routing import route
-from sp_train.errors import SequenceParallelError
+from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.integrations.towers import as_input_features
 from sp_train.models.context import Prefill, active_context
+from sp_train.models.media.audio import AudioSpans, AudioWindows
 from sp_train.models.media.encoding import Encoded, depending_on, encode, joined_ranges
 from sp_train.models.media.lockstep import tower_parts
 from sp_train.models.media.towers import PIXEL_MASK, PIXELS, Inputs, Tower, levels_of
@@ -26,10 +29,18 @@ VIDEO_TYPE = 2  # in mm_token_type_ids
 
 @dataclass(frozen=True)
 class DividedMedia:
-    towers: tuple[Tower, ...]
+    vision: tuple[Tower, ...]
     stacked: tuple[str, ...] = ()  # the modalities whose features the model takes as a tensor, and not as a list
     one_placeholder: bool = False  # whether the image token stands for video too
-    host_keys: tuple[str, ...] = (*PIXELS.values(), PIXEL_MASK)
+    audio: AudioWindows | AudioSpans | None = None
+
+    @property
+    def towers(self) -> tuple[Tower, ...]:
+        return (*self.vision, self.audio) if self.audio else self.vision
+
+    @property
+    def host_keys(self) -> tuple[str, ...]:
+        return (*(key for modality, key in PIXELS.items() if self.audio or modality != "audio"), PIXEL_MASK)
 
     @property
     def modalities(self) -> list[str]:
@@ -37,6 +48,9 @@ class DividedMedia:
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         """Of a batch that has all its pixels, in the order of `modalities`."""
+        for modality in self._with_pixels(inputs):
+            if getattr(backbone.config, "audio_config" if modality == "audio" else "vision_config") is None:
+                raise UnsupportedModelError(f"This model has no tower for {modality}. Leave {PIXELS[modality]} out.")
         return [piece for tower in self.towers for piece in tower.pieces(backbone, inputs)]
 
     def divide(self, pieces: Sequence[Piece], sharding: Sharding) -> Division:
@@ -49,7 +63,8 @@ class DividedMedia:
 
     def localize(self, backbone: Any, inputs: Inputs, partition: Partition) -> dict[str, Any]:
         own = self._with_pixels(inputs)
-        supplied = _supplied(inputs, self.modalities, own)
+        pictured = [modality for tower in self.vision for modality in tower.modalities]
+        supplied = _supplied(inputs, pictured, [modality for modality in own if modality in pictured])
         context = active_context()  # the tower runs for a prompt's first chunk only
         carried = context.mode.carried if context and isinstance(context.mode, Prefill) else {}
         if backbone not in carried:
@@ -57,42 +72,32 @@ class DividedMedia:
                 share = self._share(backbone, inputs)
                 device = _tokens(inputs).device
                 carried[backbone] = encode(self.towers, backbone, inputs, share, own, partition.group, device)
-        encoded = cast(Encoded | None, carried[backbone])
-        if encoded is None and not supplied:
+        encoded = cast(list[Encoded], carried[backbone])
+        if not encoded and not supplied:
             return {}
 
         # All ranks hand the model the same modalities, empty or not, so that they call the same modules.
         present = [*own, *supplied]
-        handed = [m for m in self.modalities if m in supplied or (encoded and m in encoded.numbers)]
+        handed = [m for m in self.modalities if m in supplied or any(m in each.numbers for each in encoded)]
         marks = self._placeholders(backbone, inputs, handed, present)
-        if any(mark.any() for modality, mark in marks.items() if modality not in present):
-            # With no pixels, a placeholder is just text.
-            marks = {modality: mark for modality, mark in marks.items() if modality in present}
-        if not marks:
-            assert encoded is not None
-            tokens = partition.take(_tokens(inputs))
-            embedded = backbone.get_input_embeddings()(tokens) if tokens.ndim == 2 else tokens
-            return {"input_ids": None, "inputs_embeds": depending_on(embedded, encoded.features)}
+        # With no pixels, a placeholder is just text.
+        marks = {modality: mark for modality, mark in marks.items() if modality in present or not mark.any()}
+        audio_marks = {"audio": marks.pop("audio")} if "audio" in marks else {}
+        seen, heard = (next((x for x in encoded if ("audio" in x.numbers) == audio), None) for audio in (False, True))
 
-        marked = torch.stack(list(marks.values())).any(0)
-        wanted = [
-            flat_index[marked[flat_index]]
-            for flat_index in (partition.flat_index[owned] for owned in partition.placement.owned)
-        ]
-        mine = wanted[partition.group.rank]
-        if encoded is None or supplied:
-            features = _select(supplied, marks, mine)
-            features = depending_on(features, encoded.features) if encoded else features
-        else:
-            numbers = _numbers_by_token(marks, encoded.numbers)
-            features = route(encoded.features, encoded.held, [numbers[tokens] for tokens in wanted], partition.group)
-
-        marks = {"image": marked} if self.one_placeholder else marks
-        outputs = {
-            modality: self._as_outputs(modality, features if len(marks) == 1 else features[mark[mine]])
-            for modality, mark in marks.items()
-        }
-        return {key: None for key in self.host_keys if key in inputs} | {"mm_encoder_outputs": outputs}
+        arguments: dict[str, Any] = {key: None for key in self.host_keys if key in inputs}
+        if marks:
+            features, mine = _own_features(seen, supplied, marks, partition)
+            marks = {"image": torch.stack(list(marks.values())).any(0)} if self.one_placeholder else marks
+            arguments["mm_encoder_outputs"] = {
+                modality: self._as_outputs(modality, features if len(marks) == 1 else features[mark[mine]])
+                for modality, mark in marks.items()
+            }
+        if self.audio and audio_marks:
+            outputs, companions = self.audio.hand_over(_own_features(heard, {}, audio_marks, partition)[0][:, 0])
+            arguments |= {PIXELS["audio"]: as_input_features(backbone, outputs), **companions}
+        unused = [each.features for each, used in ((seen, marks), (heard, audio_marks)) if each and not used]
+        return arguments | _tied_to_embeddings(unused, backbone, inputs, partition)
 
     def identities(self, backbone: Any, inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor:
         division = self._share(backbone, inputs).division
@@ -133,6 +138,8 @@ class DividedMedia:
 
         def find(modality: str) -> Tensor:
             token, tokens = getattr(backbone.config, f"{modality}_token_id"), _tokens(inputs)
+            if token is None:
+                return torch.zeros(tokens.shape[:2].numel(), dtype=torch.bool)
             if tokens.ndim == 2:
                 return tokens.flatten().cpu() == token
             embedded = backbone.get_input_embeddings()(torch.tensor(token, device=tokens.device))
@@ -155,6 +162,39 @@ class DividedMedia:
 
 def _tokens(inputs: Inputs) -> Tensor:
     return inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+
+
+def _own_features(
+    encoded: Encoded | None, supplied: Mapping[str, Any], marks: Mapping[str, Tensor], partition: Partition
+) -> tuple[Tensor, Tensor]:
+    """The features for this rank's placeholders, and their flat indices."""
+    marked = torch.stack(list(marks.values())).any(0)
+    wanted = [
+        flat_index[marked[flat_index]]
+        for flat_index in (partition.flat_index[owned] for owned in partition.placement.owned)
+    ]
+    mine = wanted[partition.group.rank]
+    if encoded is None or supplied:
+        features = _select(supplied, marks, mine)
+        return depending_on(features, encoded.features) if encoded else features, mine
+    numbers = _numbers_by_token(marks, encoded.numbers)
+    return route(encoded.features, encoded.held, [numbers[tokens] for tokens in wanted], partition.group), mine
+
+
+def _tied_to_embeddings(unused: list[Tensor], backbone: Any, inputs: Inputs, partition: Partition) -> dict[str, Any]:
+    """Features that the model is not handed still need their backward, which the other groups wait for."""
+    if not unused:
+        return {}
+    if (given := inputs.get("inputs_embeds")) is not None:
+        return {"inputs_embeds": reduce(depending_on, unused, partition.take(given))}
+
+    def tie(module: nn.Module, arguments: tuple[object, ...], embedded: Tensor) -> Tensor:
+        hook.remove()
+        return reduce(depending_on, unused, embedded)
+
+    # The model keeps its ids: some embed a placeholder as padding, or look up more for each layer.
+    hook = backbone.get_input_embeddings().register_forward_hook(tie)
+    return {}
 
 
 def _supplied(inputs: Inputs, known: Sequence[str], with_pixels: Sequence[str]) -> dict[str, Any]:
@@ -194,6 +234,6 @@ def _placeholder_indices(marks: Mapping[str, Tensor], features: Mapping[str, int
             raise SequenceParallelError(
                 f"The batch has {tokens} {modality} tokens, which do not match its {features.get(modality, 0)} "
                 f"{modality} features. Pass the ids and pixels that the processor made together, and do not truncate "
-                "inside an image or a video."
+                "inside an image, a video or an audio clip."
             )
     return torch.cat([mark.nonzero().flatten() for mark in marks.values()])

@@ -25,11 +25,12 @@ from sp_train.models.parts import is_checkpointed
 # Pixel values in a chunk. On an accelerator that is 22,000 patches of Qwen3-VL, or 14 images of Gemma 3.
 ACCELERATOR_CHUNK = 2**25
 CPU_CHUNK = 2**23
+AUDIO_WEIGHT = 8  # a spectrogram's first convolutions are wide, so a chunk has fewer values: 5 minutes on an accelerator
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """This rank's features, and what it knows of the group's. Those are numbered in the order of their pieces."""
+    """This rank's features of pictures, or of audio, and what it knows of the group's, which are numbered in order."""
 
     features: Tensor  # [own features, levels, hidden]
     held: list[Tensor]  # for each rank, the numbers of its features
@@ -44,38 +45,45 @@ def encode(
     present: Sequence[str],
     group: Group,
     device: torch.device,
-) -> Encoded | None:
-    """`present` are the modalities that this batch has pixels of. None if no rank has to run the tower."""
-    division = share.division
-    layers = [module for module in tower_modules(backbone) if isinstance(module, GradientCheckpointingLayer)]
-    recomputed = [layer for layer in layers if is_checkpointed(layer) and _is_trained(layer)]
-    # A reentrant checkpoint would hand the engine a gradient for each chunk, and ZeRO-2 takes only one.
-    limit: float = CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK
-    limit = math.inf if any(map(checkpoints_reentrantly, recomputed)) else limit
-    needed = {m: _chunk_count(tower, division, limit) * (m in present) for tower in towers for m in tower.modalities}
-    calls = dict(zip(needed, most_anywhere(list(needed.values()), backbone, group), strict=True))
-    if not any(calls.values()):
-        return None
-    _refuse_batch_statistics(backbone)
+) -> list[Encoded]:
+    """Pictures and then audio, where any rank has to run their tower. `present` are this batch's own modalities."""
+    division, modalities = share.division, [modality for tower in towers for modality in tower.modalities]
+    recomputed = {audio: _recomputed_layers(backbone, audio) for audio in {m == "audio" for m in modalities}}
+    needed = {
+        modality: _chunk_count(tower, division, _chunk_limit(recomputed[modality == "audio"], modality, device))
+        for tower in towers
+        for modality in tower.modalities
+        if modality in present
+    }
+    calls = dict(zip(modalities, most_anywhere([needed.get(m, 0) for m in modalities], backbone, group), strict=True))
+    if any(calls.values()):
+        _refuse_batch_statistics(backbone)
 
-    parts: list[Tensor] = []
-    lengths: list[int] = []  # of this rank's pieces
-    for tower in towers:
-        count = max(calls[modality] for modality in tower.modalities)
-        own = [piece for _, piece in sorted(share.pieces.items()) if piece.modality in tower.modalities]
-        like = next((outline for outline in division.outlines if outline.modality in tower.modalities), None)
-        for chunk in _chunks(own, count):
-            # A rank with nothing to encode still runs the tower, and takes part in its backward, for the engine's sake.
-            run = partial(_run, tower, backbone, inputs, chunk or [tower.dummy(backbone, like)])
-            on_device = torch.empty(0, device=device)  # tells a checkpoint whose random state to replay
-            features = checkpoint(run, on_device, use_reentrant=False) if recomputed and count > 1 else run(on_device)
-            parts += features if chunk else [features[0][:0]]
-            lengths += [len(rows) for rows in features[: len(chunk)]]
+    encoded = []
+    for audio in (False, True):  # apart, since only pictures have DeepStack's levels, and one tower may be frozen
+        if not (wanted := [m for m, count in calls.items() if count and (m == "audio") == audio]):
+            continue
+        parts: list[Tensor] = []
+        lengths: list[int] = []  # of this rank's pieces
+        for tower in (tower for tower in towers if ("audio" in tower.modalities) == audio):
+            count = max(calls[modality] for modality in tower.modalities)
+            own = [piece for _, piece in sorted(share.pieces.items()) if piece.modality in tower.modalities]
+            like = next((outline for outline in division.outlines if outline.modality in tower.modalities), None)
+            for chunk in _chunks(own, count):
+                # A rank with nothing to encode still runs the tower and its backward, for the engine's sake.
+                run = partial(_run, tower, backbone, inputs, chunk or [tower.dummy(backbone, like)])
+                if recomputed[audio] and count > 1:
+                    run = partial(checkpoint, run, use_reentrant=False)
+                features = run(torch.empty(0, device=device))  # which tells a checkpoint whose random state to replay
+                parts += features if chunk else [features[0][:0]]
+                lengths += [len(rows) for rows in features[: len(chunk)]]
 
-    held = torch.cat(parts)
-    for key in PIXELS.values():  # if pixels want gradients, every rank must send its features' back
-        held = depending_on(held, inputs[key]) if isinstance(inputs.get(key), Tensor) else held
-    return _numbered(held, lengths, division, [modality for modality, count in calls.items() if count], group)
+        held = torch.cat(parts)
+        for pixels in (inputs.get(PIXELS[m]) for m in wanted):
+            # If pixels want gradients, every rank must send its features' back.
+            held = depending_on(held, pixels) if isinstance(pixels, Tensor) else held
+        encoded.append(_numbered(held, lengths, division, wanted, group))
+    return encoded
 
 
 def depending_on(tensor: Tensor, other: Tensor) -> Tensor:
@@ -95,6 +103,27 @@ def _run(tower: Tower, backbone: Any, inputs: Inputs, pieces: list[Piece], on_de
     pieces = [piece.map(lambda tensor: tensor.to(on_device.device, non_blocking=True)) for piece in pieces]
     with _no_needless_gradients(backbone):
         return list(tower.encode(backbone, pieces, inputs))
+
+
+def _recomputed_layers(backbone: Any, audio: bool) -> list[nn.Module]:
+    """The checkpointed layers for whose sake a chunk of this tower keeps only its features."""
+    parts = tower_parts(backbone, audio)
+    if layers := _layers_in(parts):
+        return [layer for layer in layers if is_checkpointed(layer) and _is_trained(layer)]
+    # Gemma 4's audio layers have no checkpoints of their own, so they go by the language model's.
+    if audio and any(map(_is_trained, parts)):
+        return [layer for layer in _layers_in([backbone.get_decoder()]) if is_checkpointed(layer)]
+    return []
+
+
+def _layers_in(parts: list[nn.Module]) -> list[nn.Module]:
+    return [module for part in parts for module in part.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _chunk_limit(recomputed: list[nn.Module], modality: str, device: torch.device) -> float:
+    if any(map(checkpoints_reentrantly, recomputed)):
+        return math.inf  # it would hand the engine a gradient for each chunk, and ZeRO-2 takes only one
+    return (CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK) / (AUDIO_WEIGHT if modality == "audio" else 1)
 
 
 def _chunk_count(tower: Tower, division: Division, limit: float) -> int:
@@ -117,7 +146,10 @@ def _chunks(pieces: list[Piece], count: int) -> list[list[Piece]]:
 
 def _numbered(features: Tensor, own: list[int], division: Division, modalities: list[str], group: Group) -> Encoded:
     """The ranks tell each other how many features their pieces gave."""
-    indices = [division.encoded_by(rank) for rank in range(group.size)]
+    indices = [
+        [index for index in division.encoded_by(rank) if division.outlines[index].modality in modalities]
+        for rank in range(group.size)
+    ]
     padded = own + (own[-1:] or [0]) * (max(map(len, indices)) - len(own))
     everyone = gather_integers(padded, group) if padded else [[]] * group.size
     lengths = dict(sorted(pair for both in zip(indices, everyone, strict=True) for pair in zip(*both, strict=False)))
@@ -156,6 +188,6 @@ def _refuse_batch_statistics(backbone: Any) -> None:
     for module in tower_modules(backbone):
         if module.training and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
             raise UnsupportedModelError(
-                f"The vision tower's {type(module).__name__} would take its statistics from one rank's images only. "
+                f"The tower's {type(module).__name__} would take its statistics from one rank's images only. "
                 "Put the tower in eval() mode."
             )

@@ -1,4 +1,4 @@
-"""Keeps the groups of a job in step, when some have more images or video than others."""
+"""Keeps the groups of a job in step, when some have more images, video or audio than others."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,10 +27,11 @@ def most_anywhere(calls: Sequence[int], backbone: Any, group: Group) -> list[int
     return most.tolist()
 
 
-def tower_parts(backbone: Any) -> list[nn.Module]:
-    """The backbone's children but the language model."""
+def tower_parts(backbone: Any, audio: bool | None = None) -> list[nn.Module]:
+    """The backbone's children but the language model: all, those for `audio`, or those for the rest."""
     decoder = backbone.get_decoder()
-    return [child for child in backbone.children() if child is not decoder]
+    named = [(name, child) for name, child in backbone.named_children() if child is not decoder]
+    return [child for name, child in named if audio in (None, "audio" in name)]
 
 
 def tower_modules(backbone: Any) -> Iterator[nn.Module]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -50,10 +51,70 @@ def multimodal_positions(backbone: Any, inputs: Mapping[str, Any], unpadded: Unp
         return None
 
     along = counted[:, 0].T  # [tokens and spacers, 3]
-    positions = unpadded.spread(along[places] - unpadded.per_token(along[spacers, 0] + 1)[:, None]).permute(2, 0, 1)
+    return _spread(along[places] - unpadded.per_token(along[spacers, 0] + 1)[:, None], backbone, inputs, unpadded)
+
+
+def omni_positions(backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> Tensor | None:
+    """The same for Qwen's Omni thinkers. Their times may be fractions, so each document is counted from 0, alone."""
+    given = inputs.get("position_ids")
+    has_media = any(inputs.get(name) is not None for name in GRIDS)
+    if not has_media or inputs.get("input_ids") is None or (given is not None and given.ndim == 3):
+        return None
+    if given is None and inputs.get("attention_mask") is None and not unpadded.packed:
+        return None  # with no mask, the model counts every token as text
+
+    config, ids, mask = backbone.config, unpadded.pick(inputs["input_ids"]), inputs.get("feature_attention_mask")
+    images, videos, seconds = (_on_host(inputs.get(name)) for name in (*GRIDS, "video_second_per_grid"))
+    frames = None if mask is None else mask.sum(1).cpu()
+
+    def before(token: int) -> Tensor:
+        """How often it occurs before each document, and in all."""
+        return torch.searchsorted((ids == token).nonzero().flatten(), unpadded.cu_seqlens)
+
+    def firsts(grids: Tensor | None, tokens: Tensor) -> list[int]:
+        ends = tokens[:0] if grids is None else (grids.prod(1) // backbone.spatial_merge_size**2).cumsum(0)
+        return torch.searchsorted(ends, tokens, right=True).tolist()
+
+    image_tokens, video_tokens = before(config.image_token_id), before(config.video_token_id)
+    image, video = firsts(images, image_tokens), firsts(videos, video_tokens)
+    clip, borders = before(config.audio_start_token_id).tolist(), unpadded.cu_seqlens.tolist()
+    counted = []
+    for at, (start, stop) in enumerate(pairwise(borders)):
+        if image[at] == image[at + 1] and video[at] == video[at + 1]:  # audio alone counts as text does
+            counted.append(torch.arange(stop - start).expand(3, -1))
+            continue
+        row = ids[None, start:stop]
+        has_track = (row[:, :-1] == config.vision_start_token_id) & (row[:, 1:] == config.audio_start_token_id)
+        try:
+            positions, _ = backbone.get_rope_index(
+                row,
+                _rest(images, image[at]),
+                _rest(videos, video[at]),
+                torch.ones_like(row),
+                bool(inputs.get("use_audio_in_video")) and bool(has_track.any()),
+                _rest(frames, clip[at]),
+                _rest(seconds, video[at]),
+            )
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            raise SequenceParallelError(
+                f"The media tokens do not match {', '.join(GRIDS)}, video_second_per_grid and feature_attention_mask. "
+                "Pass them as the processor made them, with use_audio_in_video=True if it read the videos' sound, and "
+                "do not truncate inside an image, a video or an audio clip."
+            ) from error
+        counted.append(positions[:, 0])
+    return _spread(torch.cat(counted, 1).T, backbone, inputs, unpadded)
+
+
+def _spread(along: Tensor, backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> Tensor:
+    """From `[real tokens, 3]` to `[3, batch, tokens]`, and to the backbone's `rope_deltas`."""
+    positions = unpadded.spread(along).permute(2, 0, 1)
     deltas = positions.amax((0, 2)) + 1 - unpadded.real.sum(1)
     backbone.rope_deltas = deltas[:, None].to(inputs["input_ids"].device)
     return positions
+
+
+def _rest(values: Tensor | None, first: int) -> Tensor | None:
+    return None if values is None else values[first:]
 
 
 def _on_host(value: Any) -> Any:

@@ -11,10 +11,9 @@ from torch import Tensor
 from sp_train.batch.media import Outline, Piece
 from sp_train.errors import SequenceParallelError
 from sp_train.integrations.towers import use_varlen_attention
-from sp_train.models.media.attention import tower_attention
-from sp_train.models.sharding import sharding_of
+from sp_train.models.media.attention import attention_options, tower_attention
 
-PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+PIXELS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 PIXEL_MASK = "pixel_attention_mask"
 FEATURE_CHOICE = ("vision_feature_layer", "vision_feature_select_strategy")
 
@@ -51,7 +50,7 @@ def levels_of(outputs: Any) -> Sequence[Tensor]:
 
 @dataclass(frozen=True)
 class PatchGrids:
-    """Qwen and GLM: flat patches with a (time, height, width) grid for each image or video.
+    """Qwen, GLM and Muse Glimmer: flat patches with a (time, height, width) grid for each image or video.
 
     The tower attends within one step of time and has no notion of which, so a video is a run of images.
     """
@@ -64,7 +63,7 @@ class PatchGrids:
         for modality in self.modalities:
             if (pixels := inputs.get(PIXELS[modality])) is None:
                 continue
-            grids, merge = inputs.get(f"{modality}_grid_thw"), backbone.config.vision_config.spatial_merge_size
+            grids, merge = inputs.get(f"{modality}_grid_thw"), self._merge(backbone)
             frames = [] if grids is None else [(1, h, w) for t, h, w in grids.tolist() for _ in range(t)]
             sizes = [h * w for _, h, w in frames]
             expected = sum(sizes), self._patch_values(backbone)
@@ -77,10 +76,10 @@ class PatchGrids:
         return pieces
 
     def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
-        return [outline.shape[0] // backbone.config.vision_config.spatial_merge_size**2 for outline in outlines]
+        return [outline.shape[0] // self._merge(backbone) ** 2 for outline in outlines]
 
     def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        merge = backbone.config.vision_config.spatial_merge_size
+        merge = self._merge(backbone)
         return Piece("image", torch.ones(merge**2, self._patch_values(backbone)), (1, merge, merge))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
@@ -88,11 +87,10 @@ class PatchGrids:
         grids = [piece.detail for piece in pieces]
         if self.takes_videos:  # neighbours of one shape go as one, since positions and windows are found grid by grid
             grids = [(len(list(run)), h, w) for (_, h, w), run in groupby(grids)]
-        use_varlen_attention(backbone.visual, tower_attention)
+        use_varlen_attention(backbone.get_encoder(modality="image"), tower_attention)
         # Unless they are told a longest segment, the layers each wait for the device to find it.
         options = dict.fromkeys(("max_seqlen", "max_window_seqlen"), max(h * w for _, h, w in grids))
-        if (sharding := sharding_of(backbone)) and sharding.settings.deterministic:
-            options["deterministic"] = True
+        options |= attention_options(backbone)
         grid_thw = torch.tensor(grids, device=pixels.device)
         outputs = backbone.get_image_features(pixels, grid_thw, return_dict=True, **options)
         return [
@@ -100,9 +98,15 @@ class PatchGrids:
         ]
 
     @staticmethod
+    def _merge(backbone: Any) -> int:
+        config = backbone.config.vision_config
+        return getattr(config, "merge_size", None) or config.spatial_merge_size
+
+    @staticmethod
     def _patch_values(backbone: Any) -> int:
         config = backbone.config.vision_config
-        return config.in_channels * config.temporal_patch_size * config.patch_size**2
+        frames = getattr(config, "patch_temporal", None) or config.temporal_patch_size
+        return getattr(config, "in_channels", 3) * frames * config.patch_size**2
 
 
 @dataclass(frozen=True)
