@@ -1,7 +1,7 @@
 """Judges every causal and image-text model type of the installed transformers on two ranks, for docs/models.md.
 
     nice python scripts/sweep_models.py                  # every type that has no result yet
-    nice python scripts/sweep_models.py gpt2 falcon      # these, again
+    nice python scripts/sweep_models.py gpt2 falcon      # these, again; the table keeps the others
 
 Each type is shrunk and handed to `sp_train.parallelize`. Whatever that accepts is then judged here, on other weights,
 lengths, batches and strategies than its own check uses. The exit status is 1 if any type is wrong.
@@ -10,6 +10,7 @@ lengths, batches and strategies than its own check uses. The exit status is 1 if
 import argparse
 import copy
 import gc
+import inspect
 import json
 import multiprocessing
 import os
@@ -18,7 +19,6 @@ import sys
 import tempfile
 import time
 import traceback
-from collections import Counter
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -29,13 +29,14 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 import transformers
+from model_table import EXACT, REFUSED, UNBUILT, WRONG, entry_of, read_table, with_table
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
 from transformers.models.auto import modeling_auto
 
 import sp_train
 import sp_train.integrations.trainer  # what `enable` imports: once here, and not in every rank
 import sp_train.models.parallelize
-from sp_train.integrations.copies import from_config
+from sp_train.integrations.copies import from_config, ties_by_position
 from sp_train.models.families import FAMILIES
 from sp_train.models.parts import find_parts
 from sp_train.models.sharding import sharding_of
@@ -46,8 +47,8 @@ from sp_train.verify.step import build, compare, rounding, shrink, take_step
 SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - SEEING.keys()) + sorted(SEEING)
 UNIT, SEED = 12, 1
-EXACT, REFUSED, UNBUILT, WRONG = "exact", "refused", "could not be built small", "WRONG"
-BEGIN, END = "<!-- written by scripts/sweep_models.py -->", "<!-- end -->"
+# Kinds of layer that a configuration class may offer and leave out by default. A window needs a length too.
+LAYER_KINDS = ("full_attention", "linear_attention", "indexed_attention", "conv")
 # Settings that these types' default configurations leave out, and that their models need.
 HALF_ROTARY = {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}}
 GAPS = {
@@ -65,7 +66,19 @@ GAPS = {
 
 
 def default_config(model_type):
-    return AutoConfig.for_model(model_type, **copy.deepcopy(GAPS.get(model_type, {})))
+    """With a layer of every kind that the code of its language model names."""
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(GAPS.get(model_type, {})))
+    text = config.get_text_config()
+    for index, kind in enumerate(missing_layers(text), 1):
+        text.layer_types[index] = kind
+    return config
+
+
+def missing_layers(config):
+    present = vars(config).get("layer_types")
+    source = Path(inspect.getfile(type(config))).read_text()
+    source += "".join(path.read_text() for path in Path(inspect.getfile(type(config))).parent.glob("modeling_*.py"))
+    return [kind for kind in LAYER_KINDS if present and kind not in present and f'"{kind}"' in source]
 
 
 def further_cases(sampler):
@@ -157,7 +170,8 @@ def judge(model_type, rank):
 def serve(model_type, rank, store, pipe):
     try:
         dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
-        result = judge(model_type, rank)
+        with ties_by_position():
+            result = judge(model_type, rank)
     except Exception as error:
         pipe.send({"verdict": WRONG, "why": repr(error), "trace": traceback.format_exc()})
     else:
@@ -197,58 +211,6 @@ def work(types, taken, args):
             print(json.dumps(result), file=file)
 
 
-def table(results):
-    def of(verdict):
-        return {name: result for name, result in sorted(results.items()) if result["verdict"] == verdict}
-
-    def names(types):
-        return ", ".join(f"`{name}`" for name in types)
-
-    counts = Counter(result["verdict"] for result in results.values())
-    lines = [
-        f"Of the {len(TYPES)} types in transformers {transformers.__version__}, "
-        + (f"{len(results)} have been judged: " if len(results) < len(TYPES) else "")
-        + f"**{counts[EXACT]} are exact**, "
-        f"{counts[REFUSED]} are refused, {counts[UNBUILT]} could not be built small, and {counts[WRONG]} are wrong.",
-        "\n### Exact\n\n| Front end | Loss | Packing | Images | Types |\n|---|---|---|---|---|",
-    ]
-    ways = {}
-    for name, result in of(EXACT).items():
-        way = (
-            "lean" if result["lean"] else "whole-length",
-            "tiled" if result["tiled"] else "whole logits",
-            "yes" if result["packing"] else "refused",
-            {None: "", True: "yes", False: "refused"}[result["images"]],
-        )
-        ways.setdefault(way, []).append(name)
-    lines += [f"| {' | '.join(way)} | {names(types)} |" for way, types in sorted(ways.items())]
-    if rounded := [name for name, result in of(EXACT).items() if result.get("rounding")]:
-        lines.append(f"\nAbove the bound in some case, but within rounding as `verify` measures it: {names(rounded)}.")
-    for verdict in filter(of, (REFUSED, WRONG)):
-        reasons = {}
-        for name, result in of(verdict).items():
-            reasons.setdefault(_reason(result["why"]), []).append(
-                (name, re.search(r" \(([a-zA-Z]\w+)\) ", result["why"]))
-            )
-        lines.append(f"\n### {verdict.capitalize()}\n\n| Why | Types, and the module that is named |\n|---|---|")
-        for reason, types in sorted(reasons.items()):
-            listed = ", ".join(f"`{name}`" + (f" ({module[1]})" if module else "") for name, module in types)
-            lines.append(f"| {reason} | {listed} |")
-    return "\n".join([*lines, f"\n### {UNBUILT.capitalize()}\n", names(of(UNBUILT))])
-
-
-def _reason(message):
-    reasons = {
-        "mixes tokens outside": "A layer mixes tokens outside attention",
-        "encoder-decoder": "It is an encoder-decoder model",
-        "no stack of decoder layers": "It has no plain stack of decoder layers",
-        "mask": "It builds its own mask, or computes with it",
-        "gives another result": "It gives another result on a part of the tokens",
-        "fails on a part": "It cannot run on a part of the tokens",
-    }
-    return next((reason for words, reason in reasons.items() if words in message), message.partition(". ")[0])
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", metavar="TYPE", help="judge these again")
@@ -277,10 +239,11 @@ def main():
     for job in jobs:
         job.join()
 
-    results = read()
-    before, _, rest = args.docs.read_text().partition(BEGIN)
-    args.docs.write_text(f"{before}{BEGIN}\n{table(results)}\n{END}{rest.partition(END)[2]}")
-    return int(any(result["verdict"] == WRONG for result in results.values()))
+    page = args.docs.read_text()
+    entries = read_table(page) | {name: entry_of(result) for name, result in read().items()}
+    entries = {name: entry for name, entry in entries.items() if name in TYPES}
+    args.docs.write_text(with_table(page, entries, transformers.__version__))
+    return int(any(entry.verdict == WRONG for entry in entries.values()))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 from multiprocessing.connection import wait
@@ -81,13 +82,20 @@ def _serve(rank: int, store: str, args: argparse.Namespace) -> None:
 
 def verify(args: argparse.Namespace) -> int:
     """On every rank. The first one also runs the plain model, prints, and returns the exit status."""
-    from sp_train.verify.ranks import sharded_step
-    from sp_train.verify.step import compare, rounding, take_step
+    from sp_train.integrations.copies import ties_by_position
 
     sp_train.enable()
     if args.adapters:
         runpy.run_path(args.adapters)
-    model, plain, cases = _prepare(args)
+    kind, config = _read_model(args)
+    with ties_by_position():
+        return _compare(args, *_prepare(args, kind, config))
+
+
+def _compare(args: argparse.Namespace, model: Any, plain: Any, cases: list[Any]) -> int:
+    from sp_train.verify.ranks import sharded_step
+    from sp_train.verify.step import compare, rounding, take_step
+
     strategies = [args.strategy] if args.strategy else [name for name in STRATEGIES if name != "auto"]
     first, device, mismatches, compared = dist.get_rank() == 0, current_device(), 0, 0
 
@@ -117,16 +125,31 @@ def verify(args: argparse.Namespace) -> int:
                     f"{difference.gradient * 1e-5:.1e}  {verdict}  ({difference.parameter})"
                 )
     say(f"\n{mismatches} of {compared} differ." if mismatches or not compared else f"\nAll {compared} agree.")
+    for line in _left_out(model, cases):
+        say(line)
     return 1 if mismatches or not compared else 0
 
 
-def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
+def _left_out(model: Any, cases: list[Any]) -> Iterator[str]:
+    from sp_train.models.sharding import sharding_of
+    from sp_train.verify.verdict import inputs_beyond_text
+
+    sharding = sharding_of(model)
+    assert sharding is not None
+    refused = [*sharding.adapter.refused_inputs, *([] if sharding.adapter.packing else ["packed batches"])]
+    covered = {*refused, *(name for case in cases for name in case.batch)}
+    if refused:
+        yield f"Will be refused: {', '.join(refused)}."
+    if untried := [name for name in inputs_beyond_text(type(model)) if name not in covered]:
+        yield f"Accepted, but not tried here: {', '.join(untried)}."
+
+
+def _prepare(args: argparse.Namespace, kind: Any, config: Any) -> tuple[Any, Any, list[Any]]:
     """The parallelized model, the plain one (on the first rank), and the cases."""
     from sp_train.integrations.copies import from_config
     from sp_train.verify.cases import Sampler
     from sp_train.verify.step import shrink
 
-    kind, config = _read_model(args)
     cases = list(_data_cases(args)) if args.data else None
     if args.weights:
 
@@ -136,7 +159,7 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
                     args.model, dtype=torch.float32, attn_implementation=attention, use_kernels=False
                 )
             except OSError as error:
-                raise SequenceParallelError(f"Cannot load the weights of {args.model}: {error}") from error
+                raise SequenceParallelError(f"Cannot load the weights of {args.model}: {_one_line(error)}") from error
 
         model, plain = sp_train.parallelize(load("sp_auto")), load("eager") if dist.get_rank() == 0 else None
         drawn = [cases]
@@ -172,8 +195,13 @@ def _read_model(args: argparse.Namespace) -> tuple[Any, Any]:
         with torch.device("meta"):
             model = auto.from_config(config, attn_implementation="eager", **trust)
     except (OSError, ValueError, ImportError) as error:
-        raise SequenceParallelError(f"Cannot read the model {args.model}: {error}") from error
+        raise SequenceParallelError(f"Cannot read the model {args.model}: {_one_line(error)}") from error
     return type(model), model.config
+
+
+def _one_line(error: Exception) -> str:
+    """transformers goes on to list every class that it knows."""
+    return textwrap.shorten(str(error).strip().partition("\n")[0], 240)
 
 
 def _data_cases(args: argparse.Namespace) -> Iterator[Any]:

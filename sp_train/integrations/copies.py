@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -31,6 +32,16 @@ def switch_strategy(model: nn.Module, attention: str) -> None:
         config = getattr(module, "config", None)
         if isinstance(config, PreTrainedConfig) and attention_name(config) in ATTENTION_NAMES:
             config._attn_implementation_internal = attention
+
+
+@contextmanager
+def ties_by_position() -> Iterator[None]:
+    """Inside, of two keys that an indexer scores alike, it takes the earlier. `topk` may take either, by the shapes."""
+    with ExitStack() as undo:
+        for name, source in list(sys.modules.items()):
+            if name.startswith("transformers") and (select := vars(source).get("select_topk_indices")):
+                undo.enter_context(shadowed(source, "select_topk_indices", partial(select, deterministic=True)))
+        yield
 
 
 @contextmanager

@@ -150,6 +150,8 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
     def shrunk(key: str, value: Any) -> Any:
         if key == "image_grid_pinpoints" and not plan.fits_data:  # multiples of the tower's image size
             return [[shrunk("vision_config", section["vision_config"])["image_size"]] * 2]
+        if key == "mamba_d_head":  # the heads must fill the mixer's width
+            return "auto"
         if isinstance(value, dict):
             if key == "per_layer_config":
                 value = {index: part for index, part in value.items() if not layers or int(index) < kept}
@@ -182,6 +184,8 @@ def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int
     if ANY_HEADS.search(key):
         queries = section["linear_num_value_heads"] if key == "linear_num_key_heads" else _first(section, HEADS)
         return min(value, plan.heads // 2 if KEY_HEADS.search(key) and value != queries else plan.heads)
+    if re.search(r"n_?groups$", key):  # of Mamba's heads
+        return min(value, 2)
     if HEAD_WIDTH.search(key):
         return value
     if re.search(r"experts_per|moe_k$|moe_top_?k|^top_k|selected_experts|(n|num_expert)_group$|o_groups", key):

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import Group
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.integrations.copies import apart_from_the_job
+from sp_train.integrations.copies import apart_from_the_job, ties_by_position
 from sp_train.models.adapters import Adapter
 from sp_train.models.parallelize import shard
 from sp_train.models.parts import ModelParts
@@ -56,7 +56,7 @@ def _verdict(model: PreTrainedModel) -> Adapter | str:
         key = type(model), repr(model.config.to_dict())
         if key not in _verdicts:
             started = time.monotonic()
-            with apart_from_the_job():
+            with apart_from_the_job(), ties_by_position():
                 (_verdicts[key],) = simulate(1, lambda _: _examine(model))
             logger.info("checked a shrunken %s in %.1f s", type(model).__name__, time.monotonic() - started)
         return _verdicts[key]
@@ -85,13 +85,17 @@ def _examine(model: PreTrainedModel) -> Adapter | str:
 
     sees_images = bool(images) and not trial.failure(adapter, images[:1])
     packed = [pair for pair in (*text, *images * sees_images) if pair[0].packed]
-    untested = [name for name in inspect.signature(type(model).forward).parameters if not TEXT_INPUTS.fullmatch(name)]
+    untested = inputs_beyond_text(type(model))
     tested = [*TOKEN_TYPES, *(name for name in untested if sees_images and _describes_images(name))]
     refused = tuple(name for name in untested if name not in tested)
     shares = bool(branching) and not trial.failure(replace(adapter, shares_prefixes=True), branching)
     tiles = not trial.failure(replace(adapter, tiled_layers=True), [*unpacked, *images[:1] * sees_images])
     packs = not trial.failure(adapter, packed)
     return replace(adapter, packing=packs, refused_inputs=refused, shares_prefixes=shares, tiled_layers=tiles)
+
+
+def inputs_beyond_text(kind: type[PreTrainedModel]) -> list[str]:
+    return [name for name in inspect.signature(kind.forward).parameters if not TEXT_INPUTS.fullmatch(name)]
 
 
 def _describes_images(argument: str) -> bool:
