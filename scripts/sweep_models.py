@@ -8,9 +8,7 @@ lengths, batches and strategies than its own check uses. The exit status is 1 if
 """
 
 import argparse
-import copy
 import gc
-import inspect
 import json
 import multiprocessing
 import os
@@ -29,6 +27,7 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 import transformers
+from model_configs import default_config
 from model_table import EXACT, REFUSED, UNBUILT, WRONG, entry_of, read_table, with_table
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
 from transformers.models.auto import modeling_auto
@@ -40,45 +39,15 @@ from sp_train.integrations.copies import from_config, ties_by_position
 from sp_train.models.families import FAMILIES
 from sp_train.models.parts import find_parts
 from sp_train.models.sharding import sharding_of
+from sp_train.verify.admission import adapter_for
 from sp_train.verify.cases import Case, Sampler
 from sp_train.verify.ranks import sharded_step
 from sp_train.verify.step import build, compare, rounding, shrink, take_step
+from sp_train.verify.verdict import inputs_beyond_text
 
 SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - SEEING.keys()) + sorted(SEEING)
 UNIT, SEED = 12, 1
-# Kinds of layer that a configuration class may offer and leave out by default. A window needs a length too.
-LAYER_KINDS = ("full_attention", "linear_attention", "indexed_attention", "conv")
-# Settings that these types' default configurations leave out, and that their models need.
-HALF_ROTARY = {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}}
-GAPS = {
-    "glm4v": {"text_config": HALF_ROTARY},
-    "glm4v_moe": {"text_config": HALF_ROTARY | {"head_dim": 128}},
-    "dbrx": {"d_model": 256, "attn_config": {"rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"hidden_size": 256}},
-    "deepseek_v2": {"num_experts_per_tok": 2},
-    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "hunyuan_v1_dense": {"head_dim": 128},
-    "hunyuan_v1_moe": {"head_dim": 128},
-    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
-    "ministral": {"head_dim": 128},
-    "nemotron": {"num_key_value_heads": 8},
-}
-
-
-def default_config(model_type):
-    """With a layer of every kind that the code of its language model names."""
-    config = AutoConfig.for_model(model_type, **copy.deepcopy(GAPS.get(model_type, {})))
-    text = config.get_text_config()
-    for index, kind in enumerate(missing_layers(text), 1):
-        text.layer_types[index] = kind
-    return config
-
-
-def missing_layers(config):
-    present = vars(config).get("layer_types")
-    source = Path(inspect.getfile(type(config))).read_text()
-    source += "".join(path.read_text() for path in Path(inspect.getfile(type(config))).parent.glob("modeling_*.py"))
-    return [kind for kind in LAYER_KINDS if present and kind not in present and f'"{kind}"' in source]
 
 
 def further_cases(sampler):
@@ -117,7 +86,8 @@ def prepare(model_type):
     kind = None
     try:
         kind, config = model_class(model_type), default_config(model_type)
-        suspect = re.search(r"mamba|linear|conv|ssm|recurrent|time_step|lstm", repr(config.get_text_config()))
+        suspect = re.search(r"mamba|conv|ssm|recurrent|time_step|lstm", repr(config.get_text_config()))
+        suspect = suspect or getattr(config, "is_encoder_decoder", False)
         if suspect and model_type not in FAMILIES and (why := structural_refusal(kind, model_type)):  # saves time
             return {"verdict": REFUSED, "why": why}, None
         small = shrink(kind, config, UNIT, SEED)
@@ -128,6 +98,10 @@ def prepare(model_type):
         if kind and (why := structural_refusal(kind, model_type)):
             return {"verdict": REFUSED, "why": why}, None
         return {"verdict": UNBUILT, "why": repr(error), "trace": traceback.format_exc()}, None
+
+
+def takes_images(kind):
+    return any(re.search("pixel|patches", name) for name in inputs_beyond_text(kind))
 
 
 def judge(model_type, rank):
@@ -161,7 +135,7 @@ def judge(model_type, rank):
         "lean": adapter.lean,
         "tiled": adapter.tiled_loss,
         "packing": "packed" in errors,
-        "images": "image" in errors or bool(adapter.media) if model_type in SEEING else None,
+        "images": ("image" in errors or bool(adapter.media)) if takes_images(kind) else None,
         "errors": errors,
         "refused": refused,
     }
@@ -201,14 +175,24 @@ def work(types, taken, args):
             index, taken.value = taken.value, taken.value + 1
         if index >= len(types):
             return
-        started = time.monotonic()
+        started = sum(os.times()[:4])  # on the CPU, with the ranks
         with suppress(Exception):  # imported once for both ranks, which report any error
             model_class(types[index])
         result = {"type": types[index], **sweep(types[index], args.limit)}
-        seconds = time.monotonic() - started
+        seconds = sum(os.times()[:4]) - started
         print(f"{types[index]:28}{seconds:5.0f} s  {result['verdict']}: {result['why'][:260]}", flush=True)
         with args.results.open("a") as file:
             print(json.dumps(result), file=file)
+
+
+def warm_up():
+    """Imports all that a check needs, so that no forked rank has to."""
+    sp_train.enable()
+    config = AutoConfig.for_model("llava_next", text_config={"model_type": "granite", "num_hidden_layers": 2})
+    with torch.device("meta"):
+        adapter_for(find_parts(from_config(model_class("llava_next"), config, "sp_ring")))
+    sp_train.disable()
+    gc.freeze()  # or every rank's first collection copies all that was imported
 
 
 def main():
@@ -223,8 +207,7 @@ def main():
         parser.error(f"{unknown[0]} is no causal or image-text model type")
 
     transformers.logging.set_verbosity_error()
-    shrink(model_class("llama"), AutoConfig.for_model("llama", num_hidden_layers=1))  # and what a first step imports
-    gc.freeze()  # or every rank's first collection copies all that was imported
+    warm_up()
     args.results.parent.mkdir(parents=True, exist_ok=True)
     args.results.touch()
 

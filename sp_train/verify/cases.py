@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from sp_train.batch.prefixes import SHORTEST_BRANCH
 from sp_train.batch.unpadded import IGNORED
 from sp_train.models.sharding import accepts
+from sp_train.verify.images import count_features, image_forms
 
 Batch = dict[str, Any]
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
@@ -30,6 +31,10 @@ class Case:
     @property
     def packed(self) -> bool:
         return self.plain is not self.batch
+
+    @property
+    def has_image(self) -> bool:
+        return "pixel_values" in self.batch
 
 
 @dataclass
@@ -67,20 +72,26 @@ class Sampler:
         return [Case(BRANCHING, batch, batch)]
 
     def image_cases(self) -> list[Case]:
-        """None, unless the plain model takes an image in one of the usual forms."""
-        for pixels in self._pixels():
+        """None, unless the plain model takes an image in a form that can be found."""
+        if self._image_token < 0 or not accepts(self.model, "pixel_values"):
+            return []
+        for pixels in image_forms(self.model, self.generator):
             try:
-                sample = self._around(pixels)
-                values = pixels["pixel_values"].clone().requires_grad_()
-                outputs = self.model(**self.rows([sample]) | pixels | {"pixel_values": values}, use_cache=False)
-                if not torch.autograd.grad(outputs[0].square().sum(), values)[0].any():
-                    continue
+                with torch.no_grad():
+                    sample = self._around(count_features(self.model, pixels))
+                    if not self._looks_at(pixels, self.rows([sample])):
+                        continue
             except Exception:  # not this model's form
                 continue
             samples = [self.text(self.unit + 3), sample]
             padded = self.rows(samples) | pixels
             return [Case("image", padded, padded), self.packed("packed with an image", samples, pixels)]
         return []
+
+    def _looks_at(self, pixels: Batch, row: Batch) -> bool:
+        other = pixels | {"pixel_values": pixels["pixel_values"] * -3}
+        first, second = (self.model(**row | one, use_cache=False)[0] for one in (pixels, other))
+        return not torch.equal(first, second)
 
     def text(self, length: int) -> Tensor:
         configs = self.model.config, self.model.config.get_text_config()
@@ -114,35 +125,9 @@ class Sampler:
         taken = inspect.signature(type(self.model).forward).parameters
         return {name: (ids == self._image_token).long() for name in TOKEN_TYPES if name in taken}
 
-    def _pixels(self) -> Iterator[Batch]:
-        vision = getattr(self.model.config, "vision_config", None)
-        if vision is None or self._image_token < 0:
-            return
-        taken = inspect.signature(type(self.model).forward).parameters
-
-        def setting(name: str, default: int) -> int:
-            value = getattr(vision, name, None) or default
-            return value if isinstance(value, int) else value[0]
-
-        def noise(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=self.generator)
-
-        patch, merge = setting("patch_size", 14), setting("spatial_merge_size", 2)
-        if "image_grid_thw" in taken:  # a flat list of patches
-            grid, frames = torch.tensor([[1, 2 * merge, 3 * merge]]), setting("temporal_patch_size", 1)
-            for shape in ((3 * frames * patch**2,), (3 * patch**2,), (3, patch, patch)):
-                yield {"pixel_values": noise(int(grid.prod()), *shape), "image_grid_thw": grid}
-        side = setting("image_size", 4 * patch)
-        sizes = {"image_sizes": torch.tensor([[side, side]])} if "image_sizes" in taken else {}
-        for tiles in ((), (1,), (2,), (3,)):
-            yield {"pixel_values": noise(1, *tiles, 3, side, side), **sizes}
-
-    def _around(self, pixels: Batch) -> Tensor:
-        """Text, as many placeholders as the model makes features of the image, and text again."""
-        with torch.no_grad():
-            features = self.model.base_model.get_image_features(**pixels)
-        features = getattr(features, "pooler_output", features)
-        count = sum(part.numel() // part.shape[-1] for part in features)
-        start, end = (getattr(self.model.config, f"vision_{edge}_token_id", None) for edge in ("start", "end"))
+    def _around(self, count: int) -> Tensor:
+        """Text, an image's placeholders, and text again."""
+        kind = "vision" if hasattr(self.model.config, "vision_start_token_id") else "image"
+        start, end = (getattr(self.model.config, f"{kind}_{edge}_token_id", None) for edge in ("start", "end"))
         image = [token for token in (start, *[self._image_token] * count, end) if token is not None]
         return torch.cat([self.text(5), torch.tensor(image), self.text(2 * self.unit)])

@@ -13,6 +13,7 @@ from sp_train.integrations.copies import from_config
 from sp_train.models.parts import find_parts
 
 VOCABULARY, WIDTH, POSITIONS = 256, 32, 512
+PATCHES = 8  # along an image's side
 MOST_PARAMETERS = 80_000_000  # of a copy that has to keep all its layers
 
 # What a setting is, going by its name.
@@ -23,7 +24,8 @@ ANY_HEADS = re.compile(r"(heads|n_head|query_groups|heads_per_layer)$")
 KEY_HEADS = re.compile(r"key_value_heads|kv_heads|kv_n_heads|query_groups|num_key_heads")
 HEAD_WIDTH = re.compile(r"head_?dim|head_size|d_head|dim_head|d_kv|kv_channels|rotary_dim")
 OTHER_WIDTH = re.compile(
-    r"hidden|intermediate|ffn|dff|d_ff|dim|rank$|width|d_model|embd|inner|embedding_size|(in|out)put_size"
+    r"hidden|intermediate|ffn|dff|d_ff|dim|rank$|width|d_model|embd|inner|embedding_size|(in|out)put_size|"
+    r"downsample_channels"
 )
 TOKEN = re.compile(r"_ids?$|token_index$")
 VOCABULARIES = re.compile(r"vocab(_size)?($|_base|_per)|codebook_size|num_embeddings")
@@ -150,6 +152,8 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
     def shrunk(key: str, value: Any) -> Any:
         if key == "image_grid_pinpoints" and not plan.fits_data:  # multiples of the tower's image size
             return [[shrunk("vision_config", section["vision_config"])["image_size"]] * 2]
+        if key == "projector_patch_to_query_dict" and not plan.fits_data:  # by the number of an image's patches
+            return {PATCHES**2: 16}
         if key == "mamba_d_head":  # the heads must fill the mixer's width
             return "auto"
         if isinstance(value, dict):
@@ -161,7 +165,7 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
             isinstance(value, list | tuple | str)
             and layers
             and len(value) == layers
-            and (not tower or "layer_types" in key)
+            and (not tower or re.search("layer_types|depths|_sizes$", key))
         ):
             value = value[:kept] if not isinstance(value, str) or key.endswith("pattern") else value
         elif isinstance(value, list | tuple) and LAYER_INDICES.search(key) and all(type(v) is int for v in value):
@@ -196,14 +200,21 @@ def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int
         return min(value, 4)
     if VOCABULARIES.search(key):
         return value if plan.fits_data else min(value, VOCABULARY)
+    if tower and re.search("^pos_emb_|^position_embedding_size", key):  # counted in patches
+        return value if plan.fits_data else min(value, PATCHES**2)
     if OTHER_WIDTH.search(key) and key != "patch_dim":
-        feeds_forward = re.search(r"intermediate|ff|inner|mlp|rank|moe|expert", key)
+        # A pixel shuffle makes the tower's states as wide as its MLP.
+        feeds_forward = re.search(r"intermediate|ff|inner|mlp|rank|moe|expert", key) and "pixel_shuffle_ratio" not in section
         merged = (
             new * n for n in (1, 2, 3, 4) for old, new in widths.items() if old * n == value and not feeds_forward
         )
         return next(merged, min(value, WIDTH))
     if key == "image_size" and type(section.get("patch_size")) is int and not plan.fits_data:
-        return min(value, 8 * section["patch_size"])
+        return min(value, PATCHES * section["patch_size"])
+    if key == "num_position_embeddings" and "image_size" in section and not plan.fits_data:
+        return min(value, PATCHES**2)
+    if key == "index_kpool":  # the budget is whole pools
+        return min(value, 2)
     if key == "mm_tokens_per_image" and not plan.fits_data:
         return min(value, 4)
     if tower:

@@ -63,7 +63,7 @@ def shrink(
             errors.append(error)
             continue
         text_only.append(Small(model, small, seed, steps))
-        if images or not hasattr(small, "vision_config") or len(text_only) == 2:
+        if images or getattr(small, "vision_config", None) is None or len(text_only) == 2:
             return text_only[-1 if images else 0]
     if text_only:
         return text_only[0]
