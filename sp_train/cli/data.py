@@ -79,6 +79,7 @@ class _Survey:
                 self.lengths[counts.longest] += 1
             if counts.tokens and self._args.json:
                 numbers = {key: getattr(counts, key) for key in _JSON_KEYS}
+                numbers |= {"audios": counts.audios} if counts.audios else {}
                 print(json.dumps({"file": row.source.name, "row": row.place.row, **numbers}))
         if first_samples and not verdict.fault and (not self.shown or self.shown[0].place.row < self._args.show):
             self.shown = row, first_samples
@@ -94,7 +95,7 @@ def _check(args: argparse.Namespace) -> int:
     summary = survey.summary
     by_name = [list(survey.bundles(sources)) for sources in named]
     everything = list(itertools.chain(*by_name))
-    is_mixed = summary.samples and (options.weights or options.repeats)
+    is_mixed = summary.samples and (options.source_weights or options.repeats)
     groups = [partial(order.group, bundles, options) for bundles in (by_name if is_mixed else [everything])]
     items = list(order.to_items(order.mix(groups, options if is_mixed else options.for_evaluation()), options.pack))
     summary.packed_rows = len(items) if options.joins_samples else 0

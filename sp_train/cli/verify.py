@@ -20,6 +20,7 @@ from sp_train.comm.device import backend_name, current_device, device_type
 from sp_train.data import add_data_arguments, data_options, load_processor, prepare_data
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.layout.cost import STRATEGIES
+from sp_train.models.parts import trained_part
 
 SAMPLES = 2  # of --data
 
@@ -184,7 +185,7 @@ def _read_model(args: argparse.Namespace) -> tuple[Any, Any]:
 
     trust = {"trust_remote_code": args.trust_remote_code}
     try:
-        config = transformers.AutoConfig.from_pretrained(args.model, **trust)
+        config = trained_part(transformers.AutoConfig.from_pretrained(args.model, **trust))
         remote = getattr(config, "auto_map", {})
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote:
             auto = transformers.AutoModelForImageTextToText

@@ -13,6 +13,7 @@ from sp_train.comm.failures import on_every_rank
 from sp_train.data.conversation import Content, Conversation, Pair
 from sp_train.data.encode import IGNORE, Effort, Sample, SampleEncoder
 from sp_train.data.errors import BadRow, DataError, WrongTask
+from sp_train.data.media.references import KINDS
 from sp_train.data.prefixes import prefix_key
 from sp_train.data.report import Counts, Note, Summary, is_first_rank
 from sp_train.data.rows import Part, Row
@@ -105,11 +106,10 @@ def require_same_data(seen_by_each_rank: Iterable[object]) -> None:
 def _count(part: Part, sides: list[Sample]) -> Counts:
     lengths = [len(sample.input_ids) for sample in sides]
     labelled = sum(int((sample.labels != IGNORE).sum()) for sample in sides)
-    kinds = [visual.kind for sample in sides for visual in sample.visuals]
+    kinds = [item.kind for sample in sides for item in sample.media]
     cut = any(sample.cut for sample in sides)
-    return Counts(
-        part, sum(lengths), labelled, kinds.count("image"), kinds.count("video"), cut, max(lengths, default=0)
-    )
+    images, videos, audios = map(kinds.count, KINDS)
+    return Counts(part, sum(lengths), labelled, images, videos, audios, cut, max(lengths, default=0))
 
 
 def _paths(content: Content) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sp_train.data.encode import IGNORE, Sample, SampleEncoder
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.media.vision import Footage
+from sp_train.data.media.items import Recording
 from sp_train.data.rows import Row, batch_rows
 
 logger = logging.getLogger(__name__)
@@ -28,15 +29,15 @@ class Collator:
     encoder: SampleEncoder
 
     def __call__(self, items: Sequence[Sequence[Row]]) -> dict[str, Tensor]:
-        read: dict[Footage, dict[str, Tensor]] = {}  # so that what occurs twice is decoded once
+        read: dict[Recording, dict[str, Tensor]] = {}  # so that what occurs twice is decoded once
 
         def with_pixels(sample: Sample) -> Sample:
-            unread = [*dict.fromkeys(visual.footage for visual in sample.visuals if visual.footage not in read)]
-            read.update(zip(unread, self.encoder.vision.read(unread), strict=True))
-            return replace(sample, visuals=[replace(visual, tensors=read[visual.footage]) for visual in sample.visuals])
+            unread = [*dict.fromkeys(one.recording for one in sample.media if one.recording not in read)]
+            read.update(zip(unread, self.encoder.media.read(unread), strict=True))
+            return replace(sample, media=[replace(one, tensors=read[one.recording]) for one in sample.media])
 
         rows = [[sample for _, sample in samples] for samples in self.samples(items, with_pixels)]
-        media = [[visual.tensors for sample in row for visual in sample.visuals] for row in rows]
+        media = [[one.tensors for sample in row for one in sample.media] for row in rows]
         return self.tokens(rows) | join_media(media)
 
     def samples(
@@ -54,21 +55,23 @@ class Collator:
                     self.skip_or_raise(str(row), str(error))
         return batch
 
-    def tokens(self, rows: list[list[Sample]]) -> dict[str, Tensor]:
-        """The batch's `[rows, tokens]` tensors."""
+    def tokens(self, rows: list[list[Sample]]) -> dict[str, Any]:
+        """The batch's `[rows, tokens]` tensors, and how the model is to read them."""
         tokenizer = self.encoder.tokenizer
         pad = next((id_ for id_ in (tokenizer.pad_token_id, tokenizer.eos_token_id) if id_ is not None), 0)
         # An item whose rows were all skipped keeps its place, so that every group still takes the same steps.
         rows = [row or [Sample(np.full(2, pad), np.full(2, IGNORE))] for row in rows]
-        batch = {
+        batch: dict[str, Any] = {
             "input_ids": _pad([[sample.input_ids for sample in row] for row in rows], pad),
             "labels": _pad([[sample.labels for sample in row] for row in rows], IGNORE),
             "attention_mask": _pad([[np.ones_like(sample.input_ids) for sample in row] for row in rows], 0),
         }
         if self.encoder.options.joins_samples:
             batch["position_ids"] = _pad([[np.arange(len(sample.input_ids)) for sample in row] for row in rows], 0)
-        for key in self.encoder.vision.token_type_keys:
+        for key in self.encoder.media.token_type_keys:
             batch[key] = _pad([[sample.token_types(key) for sample in row] for row in rows], 0)
+        if any(one.track for row in rows for sample in row for one in sample.media):
+            batch["use_audio_in_video"] = True
         return batch
 
     def skip_or_raise(self, row: str, fault: str) -> None:
@@ -82,7 +85,7 @@ def _pad(rows: list[list[np.ndarray]], value: int) -> Tensor:
 
 
 def join_media(rows: list[list[dict[str, Tensor]]]) -> dict[str, Tensor]:
-    """From the tensors of each row's images and videos to the batch's, as the processor would lay them out."""
+    """From the tensors of each row's media to the batch's, as the processor would lay them out."""
     keys = dict.fromkeys(key for row in rows for tensors in row for key in tensors)
     joined = {}
     for key in keys:

@@ -75,7 +75,7 @@ class StreamedRows(IterableDataset[list[Row]]):
         options, summary = self._encoder.options, Summary()
         draw = random.Random(f"{self._seed} {self._epoch}")
         sources = list(itertools.chain(*self._named))
-        mixed = self._named if options.weights or options.repeats else [sources]
+        mixed = self._named if options.source_weights or options.repeats else [sources]
         bundles = order.mix([partial(self._read, group, summary, draw) for group in mixed], options)
         if options.shuffle_buffer:
             bundles = order.shuffle(bundles, options.shuffle_buffer, draw)
@@ -142,7 +142,7 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
         summary.require_samples(name)
         if not len(dataset):
             raise DataError(f"--repeats leaves none of the {summary.samples:,} sample(s) of {name}. Raise it.")
-        if options.weights or options.repeats:
+        if options.source_weights or options.repeats:
             name += f" (mixed into epochs of {len(index.samples):,} samples)"
     _report(name, summary)
     return PreparedData(dataset, Collator(encoder), summary, cache.digest(contents), encoder.new_token_ids)

@@ -1,8 +1,8 @@
-"""Divided reading: each rank decodes and preprocesses only the images and frames that it will encode.
+"""Divided reading: each rank decodes and preprocesses only the images, frames and audio that it will encode.
 
     the first rank's loader     DividedCollator    ids, labels and grids, from headers and indexes
-    the first rank              _Splitter.split    divides the pieces, and tells each rank which footage is its own
-    every rank's threads        _Reading           decode that footage, one micro-batch ahead of the model
+    the first rank              _Splitter.split    divides the pieces, and tells each rank which recordings are its own
+    every rank's threads        _Reading           decode those, one micro-batch ahead of the model
 
 The Trainer collects all of a step's micro-batches before it runs the first. They hold no pixels until their turn.
 """
@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sp_train.batch.media import DividedPixels, Division, Piece, PixelShare, divide
+from sp_train.batch.media import MODALITIES, DividedPixels, Division, Piece, PixelShare, divide
 from sp_train.comm.broadcast import HostBroadcast
 from sp_train.comm.failures import on_every_rank
 from sp_train.data.collate import Collator, join_media
 from sp_train.data.encode import IGNORE
 from sp_train.data.errors import BadRow
-from sp_train.data.media.vision import Footage, Visual
+from sp_train.data.media.items import MediaItem, Recording
 from sp_train.data.rows import Row
 from sp_train.errors import SequenceParallelError
 from sp_train.integrations.pixels import MEDIA
@@ -45,18 +45,18 @@ class _Span:
 
 @dataclass(frozen=True)
 class _Unread:
-    """An image or a video. It holds no tensor, since each would take a file descriptor on its way from a worker."""
+    """A `MediaItem`. It holds no tensor, since each would take a file descriptor on its way from a worker."""
 
     span: _Span
-    footage: Footage
+    recording: Recording
     shapes: dict[str, tuple[int, ...]]  # of its pixels
     details: dict[str, np.ndarray]  # its other tensors, such as its grid
 
     @classmethod
-    def of(cls, visual: Visual, span: _Span) -> "_Unread":
-        shapes = {key: tuple(tensor.shape) for key, tensor in visual.tensors.items() if tensor.is_meta}
-        details = {key: tensor.numpy() for key, tensor in visual.tensors.items() if not tensor.is_meta}
-        return cls(span, visual.footage, shapes, details)
+    def of(cls, item: MediaItem, span: _Span) -> "_Unread":
+        shapes = {key: tuple(tensor.shape) for key, tensor in item.tensors.items() if tensor.is_meta}
+        details = {key: tensor.numpy() for key, tensor in item.tensors.items() if not tensor.is_meta}
+        return cls(span, item.recording, shapes, details)
 
     def tensors(self) -> dict[str, Tensor]:
         pixels = {key: torch.empty(shape, device="meta") for key, shape in self.shapes.items()}
@@ -65,10 +65,10 @@ class _Unread:
 
 @dataclass
 class _Task:
-    """Footage for one rank to read."""
+    """A recording for one rank to read."""
 
-    footage: Footage
-    picks: dict[int, int] = field(default_factory=dict)  # for a piece of the batch, which of the footage's it is
+    recording: Recording
+    picks: dict[int, int] = field(default_factory=dict)  # for a piece of the batch, which of the recording's it is
     spans: set[_Span] = field(default_factory=set)  # the samples that need it
 
 
@@ -99,7 +99,7 @@ class DividedCollator:
             start = 0
             for row, sample in samples:
                 span = _Span(str(row), number, range(start, start + len(sample.input_ids)))
-                unread += [_Unread.of(visual, span) for visual in sample.visuals]
+                unread += [_Unread.of(one, span) for one in sample.media]
                 start = span.tokens.stop
         batch = self.collator.tokens([[sample for _, sample in samples] for samples in rows])
         details = join_media([[{key: torch.from_numpy(x) for key, x in one.details.items()} for one in unread]])
@@ -124,19 +124,26 @@ class _Splitter:
     def pieces(self, tensors: Mapping[str, Tensor]) -> list[Piece]:
         return self._media.pieces(self._sharding.parts.backbone, tensors)
 
+    def pieces_read(self, recording: Recording, tensors: dict[str, Tensor]) -> list[Piece]:
+        """A stretch of audio is one piece. Taken for a clip, it might be cut again."""
+        hearing = self.collator.encoder.media.hearing
+        if hearing and recording.kind == "audio":
+            return [Piece("audio", hearing.spectrogram(tensors))]
+        return self.pieces(tensors)
+
     def split(self, batch: Any) -> tuple[Any, list[list[_Task]] | None]:
         if MEDIA not in batch:
             return batch, None
         found = [(*source, unread.span) for unread in batch[MEDIA] for source in self._sources(unread)]
-        found.sort(key=lambda source: source[0].modality != "image")
+        found.sort(key=lambda source: MODALITIES.index(source[0].modality))
         outlines = [piece.outline for piece, *_ in found]
-        identities = [(piece.outline, footage, pick) for piece, footage, pick, _ in found]
+        identities = [(piece.outline, recording, pick) for piece, recording, pick, _ in found]
         size, shares = self.broadcast.group.size, self._sharding.settings.share_prefixes
         division = divide(outlines, size, identities if shares else None)
 
-        tasks: list[dict[Footage, _Task]] = [{} for _ in range(size)]
-        for index, (_, footage, pick, span) in enumerate(found):
-            task = tasks[division.holders[index]].setdefault(footage, _Task(footage))
+        tasks: list[dict[Recording, _Task]] = [{} for _ in range(size)]
+        for index, (_, recording, pick, span) in enumerate(found):
+            task = tasks[division.holders[index]].setdefault(recording, _Task(recording))
             task.picks[division.originals[index]] = pick
             task.spans.add(span)
         keys = frozenset(key for unread in batch[MEDIA] for key in unread.shapes)
@@ -152,14 +159,16 @@ class _Splitter:
         self._last = weakref.ref(reading)
         return common | {MEDIA: reading}
 
-    def _sources(self, unread: _Unread) -> Iterator[tuple[Piece, Footage, int]]:
-        """Each piece, with the least footage that gives it, and its place among that footage's pieces."""
-        frames = self.collator.encoder.vision.frames_per_patch
+    def _sources(self, unread: _Unread) -> Iterator[tuple[Piece, Recording, int]]:
+        """Each piece, with the shortest recording that gives it, and its place among that recording's pieces."""
+        frames = self.collator.encoder.media.vision.frames_per_patch
         for number, piece in enumerate(self.pieces(unread.tensors())):
-            if unread.footage.kind == "video":
-                yield piece, unread.footage.frames_from(number * frames, frames), 0
+            if unread.recording.kind == "video":
+                yield piece, unread.recording.frames_from(number * frames, frames), 0
+            elif unread.recording.kind == "audio":
+                yield piece, unread.recording.frames_from(piece.start, len(piece.pixels)), 0
             else:
-                yield piece, unread.footage, number
+                yield piece, unread.recording, number
 
 
 Read = tuple[dict[int, Piece], dict[_Span, str]]  # pieces by their index, and the faults of samples
@@ -177,10 +186,11 @@ class _Reading:
         weakref.finalize(self, self._unwanted.set)
 
     def start(self) -> None:
-        """Gives each thread an unbroken run of the tasks, which it decodes with one seek."""
+        """Gives each thread an unbroken run of each kind's tasks, which it decodes with one seek."""
         if self._runs is None:
-            splitter, tasks, count = self._splitter, self._tasks, self._splitter.threads
-            runs = (tasks[len(tasks) * run // count : len(tasks) * (run + 1) // count] for run in range(count))
+            splitter, count = self._splitter, self._splitter.threads
+            kinds = [[task for task in self._tasks if task.recording.kind == kind] for kind in MODALITIES]
+            runs = (own[len(own) * n // count : len(own) * (n + 1) // count] for own in kinds for n in range(count))
             self._runs = [splitter.pool.submit(_read, splitter, run, self._unwanted) for run in runs if run]
 
     def fill(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -218,16 +228,16 @@ class _Reading:
 
 
 def _read(splitter: _Splitter, tasks: list[_Task], unwanted: threading.Event) -> Read:
-    vision = splitter.collator.encoder.vision
+    reader = splitter.collator.encoder.media
     pieces: dict[int, Piece] = {}
     faults: dict[_Span, str] = {}
     results = None
     for number, task in enumerate(tasks):
         if unwanted.is_set():
             break
-        results = results or vision.read([later.footage for later in tasks[number:]])
+        results = results or reader.read([later.recording for later in tasks[number:]])
         try:
-            found = splitter.pieces(next(results))
+            found = splitter.pieces_read(task.recording, next(results))
         except BadRow as error:
             faults |= dict.fromkeys(task.spans, str(error))
             results = None

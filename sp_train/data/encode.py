@@ -14,8 +14,9 @@ from sp_train.data.errors import BadRow, DataError
 from sp_train.data.layouts import read_row
 from sp_train.data.literal import LiteralTokenizer
 from sp_train.data.media.files import Finder
-from sp_train.data.media.references import Medium
-from sp_train.data.media.vision import Effort, Vision, Visual
+from sp_train.data.media.items import Effort, MediaItem
+from sp_train.data.media.reader import MediaReader
+from sp_train.data.media.references import KINDS
 from sp_train.data.options import DataOptions
 from sp_train.data.processor import apply_options
 from sp_train.data.report import Note
@@ -28,12 +29,12 @@ IGNORE = -100
 class Sample:
     input_ids: np.ndarray
     labels: np.ndarray
-    visuals: list[Visual] = field(default_factory=list)  # in the order of the text
+    media: list[MediaItem] = field(default_factory=list)  # in the order of the text
     cut: bool = False
 
     def token_types(self, key: str) -> np.ndarray:
         types = np.zeros_like(self.input_ids)
-        for id_, value in {pair for visual in self.visuals for pair in visual.token_types[key].items()}:
+        for id_, value in {pair for item in self.media for pair in item.token_types[key].items()}:
             types[self.input_ids == id_] = value
         return types
 
@@ -46,9 +47,9 @@ class SampleEncoder:
             name = type(self.tokenizer).__name__
             raise DataError(f"{name} gives no offsets, and labels need them. Use a tokenizer with a tokenizer.json.")
         self.new_token_ids = apply_options(processor, options)
-        self.vision = Vision(processor, options)
+        self.media = MediaReader(processor, options)
         allowed = [*(options.allowed_special_tokens or ()), *(options.new_tokens or ())]
-        self.literal = LiteralTokenizer(self.tokenizer, list(self.vision.placeholders.values()), allowed)
+        self.literal = LiteralTokenizer(self.tokenizer, list(self.media.placeholders.values()), allowed)
         self._template = ChatTemplate(processor, self.literal)
         self._documents = DocumentTokenizer(self.literal, self.tokenizer.eos_token_id, options.length_limit)
 
@@ -66,7 +67,7 @@ class SampleEncoder:
         return self._chat(self._see(conversation, self.finder(row.source), effort), notes)
 
     def read(self, row: Row, notes: set[Note]) -> Content:
-        return read_row(row.load(), bool(self.vision.placeholders), self.options.preference, notes)
+        return read_row(row.load(), bool(self.media.placeholders), self.options.preference, notes)
 
     def samples(
         self, row: Row, content: Content, effort: Effort, notes: set[Note]
@@ -99,22 +100,16 @@ class SampleEncoder:
         return self._chat(self._see(self._template.adapt(side, notes), finder, effort), notes)
 
     def _look_for_media(self, side: Conversation | Document, finder: Finder) -> None:
-        for medium in self._media(side) if isinstance(side, Conversation) else ():
+        media = side.media if isinstance(side, Conversation) else []
+        self.media.refuse_others(media)
+        for medium in media:
             if not isinstance(medium.reference, tuple) and not finder.allow_remote:
                 finder.find(medium.reference, medium.kind)
 
-    def _media(self, conversation: Conversation) -> list[Medium]:
-        if (media := conversation.media) and not self.vision.placeholders:
-            raise BadRow(f"the row has {media[0].kind}s, but the model takes only text")
-        return media
-
     def _see(self, conversation: Conversation, finder: Finder, effort: Effort) -> Conversation:
-        """The conversation with `Visual`s in the place of its media."""
-        seen = iter([self.vision.see(medium, finder, effort) for medium in self._media(conversation)])
-        turns = []
-        for turn in conversation.turns:
-            parts = [new for part in turn.parts for new in (next(seen) if isinstance(part, Medium) else [part])]
-            turns.append(replace(turn, parts=parts))
+        """The conversation with `MediaItem`s in the place of its media."""
+        self.media.refuse_others(conversation.media)
+        turns = [replace(turn, parts=[*self.media.measured(turn.parts, finder, effort)]) for turn in conversation.turns]
         return replace(conversation, turns=turns)
 
     def _plain(self, document: Document, notes: set[Note]) -> Sample | None:
@@ -128,8 +123,8 @@ class SampleEncoder:
         for spans in rendering.spans.values():
             for start, end in spans:
                 learn[start:end] = True
-        visuals = [part for turn in conversation.turns for part in turn.parts if isinstance(part, Visual)]
-        text, learn, placed = self._expand(text, learn, visuals) if visuals else (text, learn, [])
+        items = [part for turn in conversation.turns for part in turn.parts if isinstance(part, MediaItem)]
+        text, learn, placed = self._expand(text, learn, items) if items else (text, learn, [])
 
         # As in transformers, a processor adds the start token that its template left out, and a tokenizer does not.
         bos = self.tokenizer.bos_token
@@ -140,17 +135,19 @@ class SampleEncoder:
         if (sample := self._fit(ids, before[offsets[:, 1]] > before[starts], whole)) is None:
             return None
         kept = offsets[: len(sample.input_ids), 1].max()
-        return replace(sample, visuals=[visual for middle, visual in placed if middle < kept])
+        media = [each for middle, item in placed if middle < kept for each in (item, item.track) if each]
+        notes |= self.media.review(media)
+        return replace(sample, media=media)
 
     def _expand(
-        self, text: str, learn: np.ndarray, visuals: list[Visual]
-    ) -> tuple[str, np.ndarray, list[tuple[int, Visual]]]:
-        """Writes the placeholders out. Also gives each visual with the position of its middle."""
-        by_kind = {kind: [visual for visual in visuals if visual.kind == kind] for kind in ("image", "video")}
-        for kind, token in self.vision.placeholders.items():
+        self, text: str, learn: np.ndarray, items: list[MediaItem]
+    ) -> tuple[str, np.ndarray, list[tuple[int, MediaItem]]]:
+        """Writes the placeholders out. Also gives each item with the position of its middle."""
+        by_kind = {kind: [item for item in items if item.kind == kind] for kind in KINDS}
+        for kind, token in self.media.placeholders.items():
             if text.count(token) != len(by_kind[kind]):
                 raise BadRow(f"the model's chat template places {text.count(token)} of {len(by_kind[kind])} {kind}(s)")
-        replacements = [[visual.text for visual in group] for group in by_kind.values()]
+        replacements = [[item.text for item in group] for group in by_kind.values()]
         (text,), (changes,) = self.processor.get_text_with_replacements([text], *replacements)
         remaining = {kind: iter(group) for kind, group in by_kind.items()}
         pieces, placed, copied = [], [], 0

@@ -102,7 +102,7 @@ def _build(
     if not options.skip_bad_rows:  # most faults need no decoding, so one in the last row is also found quickly
         for _ in check_rows(all_rows(sources), encoder, Summary(), shared=True, effort="skim"):
             pass
-    if options.weights or options.repeats:  # a source is checked once, however often it is taken
+    if options.source_weights or options.repeats:  # a source is checked once, however often it is taken
         epoch = order.mix([list(order.group(bundles(group), options)).copy for group in named], options)
     else:
         epoch = order.group(bundles(sources), options)

@@ -6,10 +6,10 @@ from typing import Any
 
 from sp_train.data.conversation import Content, Conversation, Document, Pair, Turn
 from sp_train.data.errors import BadRow, WrongTask
-from sp_train.data.media.references import LIST_KEYS, listed_media
+from sp_train.data.media.references import KINDS, LIST_KEYS, listed_media
 from sp_train.data.report import Note
 from sp_train.data.tools import connect, read_tools
-from sp_train.data.turns import REASONING_KEYS, ignored, place_media, read_turns, role_of, tidy
+from sp_train.data.turns import REASONING_KEYS, ignored, marked_kinds, place_media, read_turns, role_of, tidy
 from sp_train.data.values import as_flag, as_list, as_text, common_start, decoded, fields_of
 
 _TURNS = ("messages", "conversations", "conversation")
@@ -33,8 +33,7 @@ LAYOUT_KEYS = {
 
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort")  # which some formats keep beside the messages
 _REFUSED = {
-    **dict.fromkeys(("audio", "audios"), "the row has audio, which is not supported"),
-    **dict.fromkeys(("rejected_images", "rejected_videos"), "the two sides of a pair share the row's media"),
+    **dict.fromkeys((f"rejected_{kind}s" for kind in KINDS), "the two sides of a pair share the row's media"),
     **dict.fromkeys(("completion_mask", "assistant_masks", "loss_mask"), "masks of tokens are not read: mask turns"),
     "objects": "boxes are not filled in. Write them into the text",
     "margin": "pairs have no margins here",
@@ -85,7 +84,7 @@ def _refuse_unsupported(row: _Fields) -> None:
         raise BadRow("the row has `input_ids` and `labels`, but rows are tokenized here. Remove both")
     for key in ("weight", "loss_scale", "loss_weight", "sample_weight"):
         if row.has(key) and str(row.take(key)).strip() not in ("1", "1.0"):
-            raise BadRow(f"the row has a `{key}`, but all rows count alike. Remove it, and weigh files by --weights")
+            raise BadRow(f"the row has a `{key}`, but rows count alike. Remove it, and use --source-weights")
 
 
 def _require_supervised_side(row: _Fields, notes: set[Note]) -> None:
@@ -155,7 +154,7 @@ def _conversation(row: _Fields, messages: list[Any], markers: bool, notes: set[N
                 "Leave such rows out, or rename the key if it means something else"
             )
     listed = listed_media(row.values)
-    turns = read_turns(messages, markers or any(listed.values()), notes)
+    turns = read_turns(messages, marked_kinds(markers, listed), notes)
     if not (turns and turns[0].role == "system") and (system := row.text("system", "system_prompt")):
         turns.insert(0, Turn("system", [system]))
     place_media(turns, listed)
@@ -182,7 +181,7 @@ def _document(row: _Fields) -> Document:
         expected = "`messages`, `conversations`, `instruction`, `prompt` or `text`"
         raise BadRow(f"the row has no {expected}. Its keys with a value are {reprlib.repr(list(row.values))}")
     if any(listed_media(row.values).values()):
-        raise BadRow("a plain `text` row cannot hold images or videos. Write it as `messages`")
+        raise BadRow("a plain `text` row cannot hold images, videos or audio. Write it as `messages`")
     document = Document(row.text("text"))
     if not row.has("text"):  # axolotl's template-free format
         if not isinstance(segments := decoded(row.take("segments")), list):
@@ -230,7 +229,7 @@ def _pair(row: _Fields, markers: bool, notes: set[Note]) -> Pair:
 def _pair_of_documents(row: _Fields, chosen: str, rejected: str) -> Pair:
     """Two texts with no prompt beside them, as in hh-rlhf. The prompt is what they start with."""
     if any(listed_media(row.values).values()):
-        raise BadRow("the row has images or videos, but no `prompt` to put them in")
+        raise BadRow("the row has media, but no `prompt` to put them in")
     if chosen == rejected:
         raise BadRow("`chosen` and `rejected` do not differ in an answer")
     prompt = [(0, len(common_start(chosen, rejected).removesuffix(" ")))]

@@ -40,6 +40,7 @@ class DataOptions:
     fps: PositiveNumber = _option(1.0, "frames taken from each second of a video (default: 1)", type=float)
     max_frames: PositiveInt = _option(64, "the most frames taken from one video (default: 64)", **_COUNT)
     max_pixels: PositiveInt | None = _option(None, "shrink each image and frame to this many pixels", **_COUNT)
+    use_audio_in_video: bool = _option(False, "read each video's sound track too", **_SWITCH)
     image_kwargs: Mapping[str, Any] | None = _option(
         None, """settings of the image processor, such as '{"do_image_splitting": false}'""", **_JSON
     )
@@ -49,7 +50,7 @@ class DataOptions:
     streaming: bool = _option(False, "read rows as they are needed, with no check of the whole set", **_SWITCH)
     split: str | None = _option(None, "the split of a `datasets` folder or name (default: train)")
     subset: str | None = _option(None, "the configuration of a `datasets` folder or name, where it has several")
-    weights: list[PositiveNumber] | None = _option(None, "each source's share of the samples", **_NUMBERS)
+    source_weights: list[PositiveNumber] | None = _option(None, "each source's share of the samples", **_NUMBERS)
     repeats: list[PositiveNumber] | None = _option(None, "how often an epoch takes each source", **_NUMBERS)
     shuffle_buffer: PositiveInt | None = _option(None, "shuffle a stream, holding this many samples", **_COUNT)
     chat_template: str | None = _option(None, "a Jinja file, or a model whose chat template to use", metavar="SOURCE")
@@ -66,8 +67,8 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         check_fields(self, error=DataError)
-        if self.weights and self.repeats:
-            raise DataError("--weights and --repeats both say how much of each source to take. Keep one.")
+        if self.source_weights and self.repeats:
+            raise DataError("--source-weights and --repeats both say how much of a source to take. Keep one.")
         if self.too_long == "split" and (self.length_limit or 0) < 2:
             raise DataError("--too-long split needs the length of a window. Set --max-length or --pack.")
         if self.preference and (self.joins_samples or self.too_long == "split"):
@@ -88,7 +89,7 @@ class DataOptions:
 
     def for_evaluation(self) -> "DataOptions":
         """These options for held-out data, whose samples are each taken once and in order."""
-        return dataclasses.replace(self, weights=None, repeats=None, shuffle_buffer=None)
+        return dataclasses.replace(self, source_weights=None, repeats=None, shuffle_buffer=None)
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:

@@ -66,8 +66,8 @@ def group(bundles: Iterable[Bundle[T]], options: DataOptions, most_open: float =
 
 def mix(sources: Sequence[Callable[[], Iterable[Bundle[T]]]], options: DataOptions) -> Iterator[Bundle[T]]:
     """One epoch of the `sources`, each of which starts a pass over its bundles when it is called."""
-    if options.weights:
-        return _weighted(sources, options.weights)
+    if options.source_weights:
+        return _weighted(sources, options.source_weights)
     return _repeated(sources, options.repeats or [1] * len(sources))
 
 
@@ -103,7 +103,7 @@ def _weighted(sources: Sequence[Callable[[], Iterable[Bundle[T]]]], weights: Seq
     passes = [iter(source()) for source in sources]
     upcoming = [next(bundles, None) for bundles in passes]
     if None in upcoming:
-        raise DataError(f"Source {upcoming.index(None) + 1} has no sample, so it cannot have its share of --weights.")
+        raise DataError(f"Source {upcoming.index(None) + 1} has no sample to fill its share of --source-weights.")
     taken = [0] * len(sources)
     unfinished = set(range(len(sources)))
     while unfinished:

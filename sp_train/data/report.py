@@ -21,6 +21,8 @@ _NOTES = {
     "dropped": "The chat template leaves out {}. "
     "--branch-turns learns what it drops only from earlier turns, and --chat-template takes another template.",
     "unused": "The chat template has no use for {}.",
+    "long audio": "Audio is trained whole, but the processor cuts it by default: {}. "
+    "To serve it as it is trained, pass a `max_length` of enough samples in `audio_kwargs`.",
     "chosen": "These are preference rows, and only the chosen side is learnt, from {}. To learn from both, pass --dpo.",
 }
 
@@ -33,6 +35,7 @@ class Counts(NamedTuple):
     labelled: int = 0
     images: int = 0
     videos: int = 0
+    audios: int = 0
     cut: bool = False
     longest: int = 0  # of a pair, the longer side
 
@@ -44,6 +47,7 @@ class Summary:
     labelled: int = 0
     images: int = 0
     videos: int = 0
+    audios: int = 0
     cut: int = 0
     dropped: int = 0
     bad: int = 0
@@ -58,6 +62,7 @@ class Summary:
         self.labelled += counts.labelled
         self.images += counts.images
         self.videos += counts.videos
+        self.audios += counts.audios
         self.cut += counts.cut
         self.longest = max(self.longest, counts.longest)
 
@@ -66,6 +71,7 @@ class Summary:
         counts = {
             "image(s)": self.images,
             "video(s)": self.videos,
+            "audio clip(s)": self.audios,
             "cut": self.cut,
             "dropped as too long": self.dropped,
             "bad row(s) skipped": self.bad,

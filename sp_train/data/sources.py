@@ -39,7 +39,7 @@ def open_sources(names: Names, options: DataOptions) -> list[list[Source]]:
     names = [names] if isinstance(names, str | os.PathLike) else names
     if options.media_root is not None and not Path(options.media_root).expanduser().is_dir():
         raise DataError(f"--media-root {options.media_root} is not a folder.")
-    for flag, numbers in (("--weights", options.weights), ("--repeats", options.repeats)):
+    for flag, numbers in (("--source-weights", options.source_weights), ("--repeats", options.repeats)):
         if numbers and len(numbers) != len(names):
             raise DataError(f"{flag} has {len(numbers)} number(s) for {len(names)} source(s). Give one for each.")
     sources = []

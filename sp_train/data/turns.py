@@ -51,12 +51,17 @@ _REFUSED = {
     "tool_responses": "Write each result as a turn of the role tool",
     "channel": "Write the analysis as `reasoning_content`, and calls as `tool_calls`",
     "mask": "Give a turn that is not to be learnt `weight` 0",
-    "audio": "Only text, images and videos are read",
 }
 
 
-def read_turns(messages: list[Any], markers: bool, notes: set[Note]) -> list[Turn]:
-    """With `markers` off, "<image>" in a turn without media is text."""
+def marked_kinds(sees: bool, listed: dict[str, list[Medium]]) -> set[str]:
+    """The kinds whose markers, such as "<image>", stand for media. "<audio>" is also HTML, so it needs audio listed."""
+    pictures = {"image", "video"} if sees or any(listed.values()) else set()
+    return pictures | ({"audio"} if listed["audio"] else set())
+
+
+def read_turns(messages: list[Any], markers: set[str], notes: set[Note]) -> list[Turn]:
+    """A marker of another kind than `markers` is text, in a turn that lists no media of its own."""
     turns: list[Turn] = []
     for number, value in enumerate(messages, 1):
         message = fields_of(value, f"turn {number}")
@@ -84,7 +89,7 @@ def ignored(keys: Iterable[str], where: str = "") -> set[Note]:
     return {("ignored", f"`{key[:50]}`{where}") for key in keys}
 
 
-def _turn(message: dict[str, Any], where: str, markers: bool, notes: set[Note]) -> Turn:
+def _turn(message: dict[str, Any], where: str, markers: set[str], notes: set[Note]) -> Turn:
     if (role := role_of(message)) is None:
         name = first_of(message, "role", "from")
         found = "no `role` or `from`" if name is None else f"the unknown role {reprlib.repr(name)}"
@@ -112,7 +117,7 @@ def _turn(message: dict[str, Any], where: str, markers: bool, notes: set[Note]) 
     listed = listed_media(message)  # as Ollama writes them
     for item in content if isinstance(content, list) else [content]:
         if item is not None:
-            turn.parts += _parts(item, turn, where, markers or any(listed.values()), notes)
+            turn.parts += _parts(item, turn, where, markers | marked_kinds(False, listed), notes)
     if any(listed.values()):
         place_media([turn], listed)
     if role != "assistant" and (turn.calls or turn.reasoning):
@@ -155,7 +160,7 @@ def _kind_of(part: dict[str, Any]) -> str:
     return re.sub(r"^(input|output)_|_url$", "", str(name).strip().lower())
 
 
-def _parts(item: Any, turn: Turn, where: str, markers: bool, notes: set[Note]) -> Iterator[Any]:
+def _parts(item: Any, turn: Turn, where: str, markers: set[str], notes: set[Note]) -> Iterator[Any]:
     if isinstance(item, dict):
         part = fields_of(item, where)
         kind = _kind_of(part)
@@ -171,12 +176,12 @@ def _parts(item: Any, turn: Turn, where: str, markers: bool, notes: set[Note]) -
             turn.reasoning += as_text(first_of(part, kind, *_TEXT_KEYS), f"the reasoning of {where}")
             return
         if kind != "text":
-            types = "text, image, video and thinking"
+            types = "text, image, video, audio and thinking"
             raise BadRow(f"{where} has a part of type {reprlib.repr(part.get('type'))}. The types are {types}")
         if (item := first_of(part, "text", "value", "content")) is None:
             raise BadRow(f"{where} has a text part with no `text`")
     text = as_text(item, where)
-    for index, piece in enumerate(re.split(r"<(image|video)>", text) if markers else [text]):
+    for index, piece in enumerate(re.split(f"<({'|'.join(markers)})>", text) if markers else [text]):
         yield Marker(piece) if index % 2 else piece
 
 
@@ -208,7 +213,7 @@ def place_media(turns: list[Turn], listed: dict[str, list[Medium]]) -> None:
             turn.parts[at] = slot.filled(next(remaining) if slot.index is None else media[slot.index])
     if unmarked:
         if (first := next((turn for turn in turns if turn.role == "user"), None)) is None:
-            raise BadRow("the row has images or videos, but no user turn to put them in")
+            raise BadRow("the row has media, but no user turn to put them in")
         first.parts[:0] = unmarked
 
 

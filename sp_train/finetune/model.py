@@ -29,6 +29,7 @@ from sp_train.comm.device import current_device
 from sp_train.finetune.lora import BaseChanges, SavedAdapter, add_lora, decoder_linears
 from sp_train.finetune.overrides import overridden
 from sp_train.finetune.recipe import Recipe, RecipeError, lora_fields
+from sp_train.models.parts import trained_part
 from sp_train.validation import refuse_unknown
 
 
@@ -52,7 +53,7 @@ class ModelSource:
         try:
             adapter = SavedAdapter.find(name)
             base = _absolute(base or adapter.config.base_model_name_or_path or "") if adapter else name
-            config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+            config = trained_part(AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code))
         except (OSError, ValueError) as error:
             what = f"{base}, the base_model_name_or_path of the adapter {name}" if adapter else f"the model {name}"
             raise RecipeError(f"Cannot load {what}: {str(error).splitlines()[0]}") from error
@@ -125,7 +126,7 @@ def trainable_skeleton(recipe: Recipe, source: ModelSource) -> nn.Module:
         # Some ways to start an adapter read the base's weights.
         adapted = add_lora(model, (recipe.lora or lora_fields({})) | {"init_lora_weights": True})
     if recipe.freeze_vision:
-        _tower(model).requires_grad_(False)
+        _freeze_towers(model)
     return adapted
 
 
@@ -144,7 +145,7 @@ def load_model(recipe: Recipe, source: ModelSource, dtype: torch.dtype, new_toke
     elif trains_adapter(recipe, source):
         adapted = add_lora(model, recipe.lora or lora_fields({}), new_tokens)
     if recipe.freeze_vision:  # after LoRA, whose targets may reach into the tower
-        _tower(model).requires_grad_(False)
+        _freeze_towers(model)
     return adapted
 
 
@@ -169,12 +170,14 @@ def _refuse_other_shapes(changed: nn.Module, own: nn.Module) -> None:
             raise RecipeError(f"With config_overrides, the model's weights have no {name} of {tuple(parameter.shape)}.")
 
 
-def _tower(model: PreTrainedModel) -> nn.Module:
+def _freeze_towers(model: PreTrainedModel) -> None:
     if _auto_class(model.config) is AutoModelForCausalLM:
         raise RecipeError(f"{model.name_or_path} has no vision tower to freeze. Pass --no-freeze-vision.")
     if (tower := model.get_encoder(modality="image")) is model:
         raise RecipeError(f"Cannot tell which part of {type(model).__name__} is its vision tower, to freeze it.")
-    return tower
+    tower.requires_grad_(False)
+    if (audio := getattr(model.base_model, "audio_tower", None)) is not None:
+        audio.requires_grad_(False)
 
 
 def _quantization(fields: dict[str, Any], skeleton: PreTrainedModel, dtype: torch.dtype) -> BitsAndBytesConfig:

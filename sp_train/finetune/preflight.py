@@ -41,6 +41,13 @@ def check_data(data: PreparedData, sharding: Sharding) -> None:
                 f'those. Train it on text, or say how to shard it with register_adapter("{model.config.model_type}").'
             )
 
+    towers = sharding.adapter.media
+    if summary.audios and not (towers and "input_features" in towers.host_keys and model.config.audio_config):
+        raise UnsupportedModelError(
+            f"The data has {summary.audios:,} audio clip(s), and this {type(model).__name__} has no tower for audio. "
+            "Leave out the audio and --use-audio-in-video, or train a model that hears."
+        )
+
     text = model.config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None)
     if positions is None or summary.longest <= positions:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from sp_train.errors import UnsupportedModelError
 from sp_train.integrations.transformers import ATTENTION_NAMES, attention_name
@@ -53,3 +53,10 @@ def _stacks(decoder: nn.Module) -> list[nn.ModuleList]:
     """Lists of modules that have parts of their own, outermost first."""
     lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     return [modules for modules in lists if len(modules) and all(any(True for _ in m.children()) for m in modules)]
+
+
+def trained_part(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Of a published Omni model, the thinker. The rest only turns its answers into speech."""
+    thinker = getattr(config, "thinker_config", config)
+    thinker.name_or_path = config.name_or_path
+    return thinker

@@ -103,4 +103,4 @@ def labelled_spans(batch, tokenizer):
 def assert_same(batch, expected):
     assert batch.keys() == expected.keys()
     for key in expected:
-        assert torch.equal(batch[key], torch.as_tensor(expected[key])), key
+        assert torch.equal(torch.as_tensor(batch[key]), torch.as_tensor(expected[key])), key

@@ -39,7 +39,7 @@ BAD = [
     (chat("<video>", "!"), "1 <video> marker(s) do not match the 0 video(s)"),
     (chat([{"type": "image", "index": 1}], "!", image="a.png"), "index 1, but the row lists 1"),
     (chat([{"type": "image", "index": -1}], "!", image="a.png"), "index -1"),
-    (chat([{"type": "input_audio"}], "!"), "type 'input_audio'"),
+    (chat([{"type": "file"}], "!"), "type 'file'"),
     (chat("?"), "no answer"),
     (chat("?", " \n"), "no answer"),
     (chat("?", None), "no answer"),

@@ -172,9 +172,9 @@ def test_repeats_and_weights(folder, streaming):
         return Counter(row["text"] for row in loaded(lettered(folder, a=2, b=6), streaming=streaming, **options))
 
     assert taken(repeats=[3, 0.5]) == {"a0": 3, "a1": 3, "b1": 1, "b2": 1, "b5": 1}
-    assert taken(weights=[0.75, 0.25]) == {"a0": 9, "a1": 9, **{f"b{n}": 1 for n in range(6)}}
+    assert taken(source_weights=[0.75, 0.25]) == {"a0": 9, "a1": 9, **{f"b{n}": 1 for n in range(6)}}
     with pytest.raises(DataError, match=r"1 number.* for 2 source"):
-        taken(weights=[1])
+        taken(source_weights=[1])
 
 
 def test_a_shuffled_stream_follows_its_seed_and_epoch(folder):

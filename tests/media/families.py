@@ -58,8 +58,10 @@ PLACED_TOWER |= {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pool
 PLACED_TOWER |= {"position_embedding_size": 32}
 # A feature reaches 10 features back and 2 ahead, so a piece has 48 of its own.
 CONFORMER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 12} | WIDE
-CONFORMER |= {"subsampling_conv_channels": [MELS, 4], "conv_kernel_size": 3, "attention_chunk_size": 2}
+CONFORMER |= {"subsampling_conv_channels": [MELS, 16], "conv_kernel_size": 3, "attention_chunk_size": 2}
 CONFORMER |= {"attention_context_left": 3, "attention_context_right": 1}
+GEMMA4_BRANCH_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer_input_norm")
+GEMMA4_BRANCH_NORMS += ("per_layer_projection_norm", "post_layer_norm", "norm_post_attn", "conv_norm")
 MUSE_TOWER = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2} | WIDE
 MUSE_TOWER |= {"patch_size": 2, "pos_emb_height": 3, "pos_emb_width": 3}  # which is also the side of a window
 WHISPER = {"num_mel_bins": MELS, "d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2} | WIDE
@@ -136,6 +138,9 @@ def unhide_images(model):
             torch.nn.init.normal_(parameter, std=0.3)
         if name.endswith("q_norm.weight") and "gemma4" in model.config.model_type:  # it scales scores by nothing else
             torch.nn.init.constant_(parameter, 8**-0.5)
+        if name.removesuffix(".weight").endswith(GEMMA4_BRANCH_NORMS) and "gemma4" in model.config.model_type:
+            # At 1, a last bit of the weights changes the plain model's own gradients by more than the tests' bound.
+            torch.nn.init.constant_(parameter, 0.2)
         if name.endswith("A_log"):
             torch.nn.init.constant_(parameter, -2.5)
     return model
@@ -268,7 +273,9 @@ def sample(family, *parts, seed=0):
     row["labels"][0, 0] = -100
     if "omni" in family:  # with no mask, the model gives an image's tokens the positions of text
         row["attention_mask"] = torch.ones_like(row["labels"])
-        row |= {"use_audio_in_video": True} if any(part[0] == "talking" for part in parts if type(part) is tuple) else {}
+        row |= (
+            {"use_audio_in_video": True} if any(part[0] == "talking" for part in parts if type(part) is tuple) else {}
+        )
     if family in GRID_FAMILIES or family.startswith("gemma"):
         row["token_type_ids" if family == "gemma3" else "mm_token_type_ids"] = torch.tensor([types])
     return row
@@ -283,7 +290,9 @@ def _joined(tensors):
 
 def _media_of(samples):
     joined = {"use_audio_in_video": True} if any("use_audio_in_video" in row for row in samples) else {}
-    for key in dict.fromkeys(key for row in samples for key in row if key not in (*PER_TOKEN, "attention_mask", *joined)):
+    for key in dict.fromkeys(
+        key for row in samples for key in row if key not in (*PER_TOKEN, "attention_mask", *joined)
+    ):
         tensors = [row[key] for row in samples if key in row]
         if any("pixel_attention_mask" in row for row in samples):  # each row is filled up with tiles of zeros
             most = max(tensor.shape[1] for tensor in tensors)

@@ -17,7 +17,7 @@ from sp_train.data.divided import DividedCollator
 from sp_train.data.media.vision import Vision
 from sp_train.integrations.pixels import with_pixels
 from sp_train.models.sharding import sharding_of
-from tests.data.helpers import chat, picture, write
+from tests.data.helpers import assert_same, chat, picture, write
 from tests.media.families import image, padded, sample, video, vision_pair
 from tests.media.tiers import daily
 from tests.support.processors import VISION_FAMILIES, tiny_model, tiny_processor
@@ -133,15 +133,16 @@ def divided(family, data, folder, threads=2, training=(), **options):
     )
 
 
-def same_as_one_process(family, path, folder):
-    trainer, plain, data = divided(family, path, folder, training={"dataloader_num_workers": 1}, max_frames=7)
+def same_as_one_process(family, path, folder, **options):
+    training = {"dataloader_num_workers": 1}
+    trainer, plain, data = divided(family, path, folder, training=training, max_frames=7, **options)
     items = list(data.dataset)
     wholes = [data.collator(items[:2]), data.collator(items[2:])]
     media = sharding_of(trainer.model).adapter.media
     for batch, whole in zip(map(with_pixels, trainer.get_train_dataloader()), wholes, strict=True):
+        kept = [key for key in whole if not key.startswith("pixel_") and key != "input_features"]
         assert batch.keys() == whole.keys()
-        for key in whole:
-            assert key.startswith("pixel_") or torch.equal(batch[key], whole[key]), key
+        assert_same({key: batch[key] for key in kept}, {key: whole[key] for key in kept})
         share, pieces = (
             next(x for x in batch.values() if isinstance(x, DividedPixels)).share,
             media.pieces(plain.model, whole),
@@ -155,7 +156,7 @@ def same_as_one_process(family, path, folder):
     assert_same_training(whole_weights(trainer.model), train_plain(plain, wholes), start)
 
 
-@pytest.mark.parametrize("family", daily(VISION_FAMILIES, "qwen3_vl"))
+@pytest.mark.parametrize("family", daily([*VISION_FAMILIES, "gemma4", "muse_glimmer"], "qwen3_vl"))
 def test_divided_reading_gives_the_ids_pixels_and_weights_of_one_process(ranks, media, family, tmp_path):
     rows = [
         chat("<video>and<image>", "Noise.", "<video>Now?", "More.", videos=["long.mp4", "short.mkv"], image="a.png"),

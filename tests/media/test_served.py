@@ -10,13 +10,12 @@ from transformers.video_utils import load_video
 
 from sp_train.data import DataOptions
 from sp_train.data.media.files import Finder
+from sp_train.data.media.reader import MediaReader
 from sp_train.data.media.references import Medium
 from sp_train.data.media.served import served_processor
 from sp_train.data.media.videos import open_videos
-from sp_train.data.media.vision import Vision
 from tests.data.helpers import SMOLVLM2, assert_same, chat, encode, picture, processor, text
-from tests.media.tiers import daily
-from tests.support.processors import tiny_processor
+from tests.support.processors import HEARING_FAMILIES, VIDEO_FAMILIES, tiny_processor
 from tests.support.videos import write_video
 
 
@@ -48,17 +47,18 @@ def video(tmp_path_factory):
     return {"type": "video", "path": str(path)}
 
 
-@pytest.mark.parametrize(
-    "name", daily(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "internvl"], "qwen3_vl", "smolvlm")
-)
+@pytest.mark.parametrize("name", ["qwen2_vl", *VIDEO_FAMILIES, "muse_glimmer", *HEARING_FAMILIES])
 @pytest.mark.parametrize(
     "options",
     [{}, {"fps": 0.25, "max_pixels": 24 * 16}, {"fps": 2, "max_frames": 7, "max_pixels": 72 * 48}],
     ids=["defaults", "by rate", "capped"],
 )
 def test_a_video(tmp_path, video, name, options):
-    capped = name == "internvl" and "max_frames" in options  # as the note at the start of the run says
-    batch = assert_served_as_trained(tmp_path, name, video, {"num_frames": 7} if capped else None, **options)
+    call = None
+    if "max_frames" in options:  # as the notes at the start of the run say
+        call = {"num_frames": 7, "fps": None} if name in ("internvl", "gemma4", "gemma4_unified") else None
+        call = {"fps": 6 / 20.5} if "omni" in name else call
+    batch = assert_served_as_trained(tmp_path, name, video, call, **options)
     if "qwen" in name and options:
         steps, rows, columns = batch["video_grid_thw"][0].tolist()
         assert steps <= 4 and options["max_pixels"] / 4 < rows * columns * 4 * 4 <= options["max_pixels"]
@@ -80,6 +80,9 @@ def test_the_published_smolvlm2(tmp_path, video):
     [
         ("qwen2_5_vl", {"max_pixels": 500}),
         ("qwen3_vl", {"image_kwargs": {"size": {"shortest_edge": 2000, "longest_edge": 3000}}}),
+        ("qwen2_5_omni", {"max_pixels": 500}),
+        ("gemma4", {"max_pixels": 1200}),
+        ("muse_glimmer", {"max_pixels": 500}),
         ("smolvlm", {"max_pixels": 256}),
         ("smolvlm", {"image_kwargs": {"do_image_splitting": False}}),
         ("internvl", {"max_pixels": 512}),
@@ -117,18 +120,18 @@ def real_sized(family):
 
 def test_an_image_is_resized_once_and_stays_within_the_budget(tmp_path):
     picture(1920, 1080).save(tmp_path / "a.bmp")
-    vision = Vision(real_sized("qwen2_5_vl"), DataOptions(max_pixels=1003520))
-    (visual,) = vision.see(Medium("image", "a.bmp"), Finder((tmp_path,)), "train")
-    assert (visual.tensors["image_grid_thw"][0, 1:] * 14).tolist() == [728, 1316]
+    vision = MediaReader(real_sized("qwen2_5_vl"), DataOptions(max_pixels=1003520)).vision
+    (item,) = vision.see(Medium("image", "a.bmp"), Finder((tmp_path,)), "train")
+    assert (item.tensors["image_grid_thw"][0, 1:] * 14).tolist() == [728, 1316]
 
 
 @pytest.mark.parametrize(("family", "grid"), [("qwen2_5_vl", [600, 24, 42]), ("qwen3_vl", [600, 20, 36])])
 @pytest.mark.slow
 def test_a_long_video_gets_its_stated_budget_and_is_measured_without_pixels(tmp_path, family, grid):
     write_video(tmp_path / "v.mp4", range(1200), rate=1, size=(16, 16), preset="ultrafast")
-    vision = Vision(real_sized(family), DataOptions(max_frames=1200, max_pixels=448 * 448))
+    vision = MediaReader(real_sized(family), DataOptions(max_frames=1200, max_pixels=448 * 448)).vision
     (video,) = open_videos(Medium("video", "v.mp4"), Finder((tmp_path,)), 1)
     with mock.patch("sp_train.data.media.vision.open_videos", return_value=[replace(video, size=(1920, 1080))]):
-        (visual,) = vision.see(Medium("video", "v.mp4"), Finder((tmp_path,)), "train")
-    assert visual.tensors["video_grid_thw"].tolist() == [grid]
-    assert visual.tensors["pixel_values_videos"].is_meta
+        (item,) = vision.see(Medium("video", "v.mp4"), Finder((tmp_path,)), "train")
+    assert item.tensors["video_grid_thw"].tolist() == [grid]
+    assert item.tensors["pixel_values_videos"].is_meta

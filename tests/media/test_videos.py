@@ -13,9 +13,9 @@ from sp_train.data import DataError, DataOptions
 from sp_train.data.media.files import Finder, MediaFile
 from sp_train.data.media.frames import decode
 from sp_train.data.media.images import image_size, load_image
+from sp_train.data.media.reader import MediaReader
 from sp_train.data.media.references import media_part
 from sp_train.data.media.videos import open_videos
-from sp_train.data.media.vision import Vision
 from tests.data.helpers import assert_same, chat, encode, picture, prepare, processor, text, tokenizer, write
 from tests.support.videos import count_decoded, number_of, numbered_picture, write_video
 
@@ -41,8 +41,8 @@ def opened(path, **part):
 def taken(path, name="qwen3_vl", part=None, **options):
     """The numbers that the chosen frames show."""
     medium = media_part({"video": path.name, **(part or {})}, "video", "")
-    visuals = Vision(processor(name), DataOptions(**options)).see(medium, Finder((path.parent,)), "train")
-    return [number_of(frame) for visual in visuals for frame in decode(visual.footage.frames)]
+    items = MediaReader(processor(name), DataOptions(**options)).vision.see(medium, Finder((path.parent,)), "train")
+    return [number_of(frame) for item in items for frame in decode(item.recording.frames)]
 
 
 @pytest.mark.parametrize(("name", "codec", "options"), [*CONTAINERS, ("v.h264", "libx264", {})])

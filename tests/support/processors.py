@@ -8,17 +8,24 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tests.media.families import CONFIGS, INDEXER, unhide_images
+
 TEXT_FAMILIES = ("llama", "qwen2")
 VISION_FAMILIES = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma3", "internvl", "llava")
 VIDEO_FAMILIES = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "internvl")
+HEARING_FAMILIES = ("gemma4", "gemma4_unified", "qwen2_5_omni", "qwen3_omni_moe")
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
 
 
-def _content(image="", video="", text="part.text"):
+def _content(image="", video="", audio="", text="part.text"):
     return (
         "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
         "{% if part.type == 'image' %}{{ '" + image + "' }}{% elif part.type == 'video' %}{{ '" + video + "' }}"
-        "{% else %}{{ " + text + " }}{% endif %}{% endfor %}{% endif %}"
+        "{% elif part.type == 'audio' %}{{ '"
+        + audio
+        + "' }}{% else %}{{ "
+        + text
+        + " }}{% endif %}{% endfor %}{% endif %}"
     )
 
 
@@ -57,6 +64,13 @@ LLAVA = (  # puts a turn's images first, and ends no turn with a token
 QWEN_VL = _chatml(
     _content("<|vision_start|><|image_pad|><|vision_end|>", "<|vision_start|><|video_pad|><|vision_end|>")
 )
+OMNI = _chatml(
+    _content(
+        "<|vision_bos|><|IMAGE|><|vision_eos|>",
+        "<|vision_bos|><|VIDEO|><|vision_eos|>",
+        "<|audio_bos|><|AUDIO|><|audio_eos|>",
+    )
+)
 INTERNVL = _chatml(_content("<IMG_CONTEXT>\\n", "<video>\\n"))
 
 
@@ -86,6 +100,7 @@ def byte_tokenizer(special=(), *, eos, bos=None, template=None, **named):
 def tiny_processor(family):
     """The family's processor, or its tokenizer for a text model."""
     square = {"height": 16, "width": 16}
+    family = {"qwen3_moe": "qwen2", "qwen3_vl_moe": "qwen3_vl", "qwen4": "qwen3_vl"}.get(family, family)
     if family == "llama":
         headers = ["<|start_header_id|>", "<|end_header_id|>"]
         return byte_tokenizer(headers, eos="<|eot_id|>", bos="<|begin_of_text|>", template=LLAMA)
@@ -119,6 +134,27 @@ def tiny_processor(family):
         named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
         tokenizer = byte_tokenizer(["<start_of_turn>", "<end_of_turn>"], eos="<eos>", bos="<bos>", **named)
         return hf.Gemma3Processor(hf.Gemma3ImageProcessor(size=square), tokenizer, GEMMA, image_seq_length=4)
+    if "gemma4" in family:
+        return _gemma4_processor("Gemma4Unified" if "unified" in family else "Gemma4")
+    if "omni" in family:
+        return _omni_processor(hf.Qwen2_5OmniProcessor if "qwen2" in family else hf.Qwen3OmniMoeProcessor)
+    if family == "muse_glimmer":
+        marks = [
+            "patch",
+            "image_start",
+            "image_end",
+            "video",
+            "vid_frame_separator",
+            "vid_start",
+            "vid_end",
+            "im_start",
+        ]
+        return hf.MuseGlimmerProcessor(
+            hf.MuseGlimmerImageProcessor(patch_size=4, max_image_tokens=16),
+            hf.MuseGlimmerVideoProcessor(patch_size=4, max_video_frame_tokens=6),
+            byte_tokenizer([f"<|{mark}|>" for mark in marks], eos="<|im_end|>"),
+            chat_template=_chatml(_content("<|patch|>", "<|video|>")),
+        )
     if family == "internvl":
         named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
         return hf.InternVLProcessor(
@@ -139,6 +175,56 @@ def tiny_processor(family):
     )
 
 
+def _gemma4_processor(name):
+    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    patches = {"patch_size": 2, "pooling_kernel_size": 2}
+    return getattr(hf, f"{name}Processor")(
+        getattr(hf, f"{name}AudioFeatureExtractor")(**{"feature_size": 8} if name == "Gemma4" else {}),
+        getattr(hf, f"{name}ImageProcessor")(max_soft_tokens=140, **patches),
+        byte_tokenizer(["<|im_start|>", "<|video|>"], eos="<|im_end|>", **named),
+        getattr(hf, f"{name}VideoProcessor")(**patches),
+        chat_template=_chatml(_content("<|image|>", "<|video|>", "<|audio|>")),
+    )
+
+
+def _omni_processor(kind):
+    named = {f"{name}_token": f"<|{name.upper()}|>" for name in ("image", "video", "audio")}
+    named |= {f"{name}_{edge}_token": f"<|{name}_{edge}|>" for name in ("vision", "audio") for edge in ("bos", "eos")}
+    size = {"shortest_edge": 64, "longest_edge": 32 * 32}
+    return kind(
+        hf.Qwen2VLImageProcessor(patch_size=4, size=size),
+        hf.Qwen2VLVideoProcessor(patch_size=4, size=size),
+        hf.WhisperFeatureExtractor(feature_size=8),
+        byte_tokenizer(["<|im_start|>"], eos="<|im_end|>", **named),
+        chat_template=OMNI,
+    )
+
+
+def _config_as_for_parity(family, processor, text):
+    """The towers of the parity tests, with the processor's tokens and sizes."""
+    token = processor.tokenizer.convert_tokens_to_ids
+    fields = dict(CONFIGS[f"{family}_thinker" if "omni" in family else family])
+    fields |= {f"{kind}_token_id": token(getattr(processor, f"{kind}_token")) for kind in ("image", "video")}
+    own = {key: value for key, value in text.items() if key.endswith("_id") or key == "vocab_size"}
+    fields["text_config"] = fields["text_config"] | own
+    if family in HEARING_FAMILIES:
+        fields["audio_token_id"] = token(processor.audio_token)
+    if family == "gemma4":
+        fields["text_config"]["vocab_size_per_layer_input"] = text["vocab_size"]
+    elif family == "gemma4_unified":
+        fields["audio_config"] = {"audio_embed_dim": 640}
+    else:
+        fields["vision_config"] = fields["vision_config"] | {"patch_size": 4}
+    if "omni" not in family:
+        return hf.AutoConfig.for_model(family, **fields)
+    fields |= {f"{name}_start_token_id": token(f"<|{name}_bos|>") for name in ("vision", "audio")}
+    fields["position_id_per_seconds"] = int(processor.position_id_per_seconds)
+    if "qwen2" in family:
+        fields["vision_config"]["window_size"], fields["audio_config"] = 16, fields["audio_config"] | {"n_window": 100}
+    return hf.AutoConfig.for_model(f"{family}_thinker", **fields)
+
+
 def tiny_config(family, processor):
     tokenizer = getattr(processor, "tokenizer", processor)
     token = tokenizer.convert_tokens_to_ids
@@ -153,8 +239,12 @@ def tiny_config(family, processor):
     }
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     tower |= {"image_size": 16, "patch_size": 4}
-    if family in TEXT_FAMILIES:
+    if family in ("qwen3_moe", "qwen3_vl_moe"):
+        text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    if family in (*TEXT_FAMILIES, "qwen3_moe"):
         return hf.AutoConfig.for_model(family, **text)
+    if family in (*HEARING_FAMILIES, "muse_glimmer"):
+        return _config_as_for_parity(family, processor, text)
     if family == "smolvlm":
         return hf.SmolVLMConfig(
             text_config=text | {"model_type": "llama"},
@@ -163,11 +253,14 @@ def tiny_config(family, processor):
             image_token_id=token("<image>"),
             pad_token_id=tokenizer.pad_token_id,
         )
-    if family in ("qwen2_5_vl", "qwen3_vl"):
+    if family in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen4"):
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
         tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
         tower["out_hidden_size"] = text["hidden_size"]
-        if family == "qwen3_vl":
+        if family == "qwen4":
+            text |= INDEXER | {"head_dim": 16, "indexer_head_dim": 16}
+            tower["num_position_embeddings"] = 16
+        elif family.startswith("qwen3_vl"):
             text["head_dim"] = 16
             tower |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
         else:
@@ -209,12 +302,14 @@ def tiny_config(family, processor):
 def tiny_model(family, processor=None, seed=0):
     """A random model that fits `tiny_processor(family)`."""
     config = tiny_config(family, processor or tiny_processor(family))
-    auto = hf.AutoModelForCausalLM if family in TEXT_FAMILIES else hf.AutoModelForImageTextToText
+    auto = hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else hf.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = auto.from_config(config)
         if family == "gemma3":  # it starts at zero, which would hide the images from the loss
             torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.02)
+        if family in HEARING_FAMILIES:
+            unhide_images(model)
     return model
 
 

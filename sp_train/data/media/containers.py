@@ -22,7 +22,7 @@ _TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw the ch
 _STATES_ITS_DURATION = ("matroska", "flv", "asf")
 _TS_PACKET_BYTES = (188, 192, 204)
 _NO_STAMP = -(2**63)
-_DURATION_SLACK = 0.5  # seconds
+DURATION_SLACK = 0.5  # seconds
 
 
 @dataclass(frozen=True)
@@ -64,23 +64,32 @@ class _Packet(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_container(file: MediaFile) -> Iterator[tuple["InputContainer", "VideoStream"]]:
-    """The file and its video track. FFmpeg's errors inside the block are `BadRow`s."""
+def open_file(file: MediaFile) -> Iterator["InputContainer"]:
+    """FFmpeg's errors inside the block are `BadRow`s."""
     import av
 
     # A playlist is a "video" that names other files, and FFmpeg would fetch them.
     local = {"protocol_whitelist": "file"}
     try:
         with file.open() as data, av.open(data, "r", container_options=local, metadata_errors="ignore") as container:
-            cover_art = av.stream.Disposition.attached_pic
-            videos = [stream for stream in container.streams.video if not stream.disposition & cover_art]
-            if not videos or videos[0].codec_context is None or container.format.name in _TEXT_FORMATS:
-                raise BadRow(f"{file.name} is broken: it has no video track that FFmpeg decodes")
-            # Ranks and workers are the parallelism. FFmpeg's own threads would not survive a fork, and hang the child.
-            videos[0].codec_context.thread_count = 1
-            yield container, videos[0]
+            yield container
     except (av.FFmpegError, OSError) as error:
         raise BadRow(f"{file.name} is broken: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def open_container(file: MediaFile) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+    """The file and its video track."""
+    import av
+
+    with open_file(file) as container:
+        cover_art = av.stream.Disposition.attached_pic
+        videos = [stream for stream in container.streams.video if not stream.disposition & cover_art]
+        if not videos or videos[0].codec_context is None or container.format.name in _TEXT_FORMATS:
+            raise BadRow(f"{file.name} is broken: it has no video track that FFmpeg decodes")
+        # Ranks and workers are the parallelism. FFmpeg's own threads would not survive a fork, and hang the child.
+        videos[0].codec_context.thread_count = 1
+        yield container, videos[0]
 
 
 def index_video(file: MediaFile) -> VideoIndex:
@@ -143,7 +152,7 @@ def _scan(
         raise BadRow(f"{file.name} is broken: it ends after {len(packets)} of {len(stream.index_entries)} frames")
     if name == "avi":  # FFmpeg shortens its duration to suit the file's size
         stated = stream.frames * float(stream.time_base or 0)
-    if name.startswith((*_STATES_ITS_DURATION, "avi")) and end + _DURATION_SLACK + end / (len(packets) or 1) < stated:
+    if name.startswith((*_STATES_ITS_DURATION, "avi")) and end + DURATION_SLACK + end / (len(packets) or 1) < stated:
         raise BadRow(f"{file.name} is broken: it ends after {end:.1f} of {stated:.1f} seconds")
     if name == "mpegts":  # it states no length at all
         with file.open() as data:

@@ -1,4 +1,4 @@
-"""How a row names its images and videos: in typed parts, or in lists that markers point into."""
+"""How a row names its images, videos and audio: in typed parts, or in lists that markers point into."""
 
 import re
 import reprlib
@@ -19,10 +19,12 @@ Count = Annotated[int, Field(gt=0, le=2**40)]
 
 @dataclass(frozen=True)
 class PartOptions:
-    """What a typed part says of its own image or video, in Qwen's keys. Each overrides the run's option."""
+    """What a typed part says of its own medium, in Qwen's keys. Each overrides the run's option."""
 
     video_start: Seconds | None = None
     video_end: Seconds | None = None
+    audio_start: Seconds | None = None
+    audio_end: Seconds | None = None
     fps: Rate | None = None  # frames to take from each second; of listed frames without `sample_fps`, their own rate
     sample_fps: Rate | None = None  # the rate at which listed frames were taken
     nframes: Count | None = None
@@ -35,11 +37,11 @@ class PartOptions:
     resized_width: Count | None = None
 
 
-KINDS = ("image", "video")
+KINDS = ("image", "video", "audio")
 # The keys that are read here: of a row or a turn, and of a typed part. `sp-train data` lists the others as ignored.
 LIST_KEYS = {kind + ending for kind in KINDS for ending in ("", "s", "_path", "_paths")}
-PART_KEYS = {*KINDS, "image_url", "video_url", "path", "url", "frames", "value", "base64", "index"}
-PART_KEYS |= {option.name for option in fields(PartOptions)}
+PART_KEYS = {*KINDS, "input_audio", "path", "url", "frames", "value", "base64", "index"}
+PART_KEYS |= {f"{kind}_url" for kind in KINDS} | {option.name for option in fields(PartOptions)}
 _STILL = re.compile(r"^data:image/|\.(png|jpe?g|webp|bmp|tiff?|avif)$", re.IGNORECASE)
 
 Reference = str | bytes  # a path, a URL, or the file's content
@@ -54,7 +56,7 @@ class Medium:
 
 @dataclass(frozen=True)
 class Marker:
-    """A marker, or a part that points into the row's `images` or `videos`."""
+    """A marker, or a part that points into the row's `images`, `videos` or `audios`."""
 
     kind: str
     index: int | None = None
@@ -69,7 +71,8 @@ def media_part(part: dict[str, Any], kind: str, where: str) -> Medium | Marker:
     for key in (kind, f"{kind}_url", "path", "url", "frames", "value"):
         if part.get(key):
             return _medium(kind, part[key], part)
-    if data := part.get("base64"):
+    spoken = part.get("input_audio")  # OpenAI's form
+    if data := spoken.get("data") if isinstance(spoken, dict) else spoken or part.get("base64"):
         return _medium(kind, data if str(data).startswith("data:") else f"data:;base64,{data}", part)
     index = part.get("index")
     if index is not None and not re.fullmatch(r"\d{1,9}(\.0)?", str(index)):  # pandas turns a nullable 0 into 0.0
@@ -94,7 +97,7 @@ def _options(part: dict[str, Any]) -> PartOptions:
             **{key.name: validated(part[key.name], key.type, key.name, strict=False) for key in given}
         )
     except SequenceParallelError as error:
-        raise BadRow(f"an image's or a video's {str(error).rstrip('.')}") from None
+        raise BadRow(f"a part's {str(error).rstrip('.')}") from None
     if (options.resized_height is None) != (options.resized_width is None):
         raise BadRow("a part has only one of `resized_height` and `resized_width`. Give both")
     return options

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sp_train.data.media.references import PartOptions
-from sp_train.data.media.served import is_of
+from sp_train.data.media.served import caps_by_num_frames
 from sp_train.data.media.videos import Video
 from sp_train.data.options import DataOptions
 
@@ -20,6 +20,7 @@ class Timing:
     total: int  # frames to choose from
     fps: float  # their rate
     numbers: tuple[int, ...]  # the frames taken, counted from the start of the file
+    rate: float  # frames taken from each second: the rate that was asked for, unless a cap or a count has overruled it
 
     def as_metadata(self) -> dict[str, Any]:
         lengths = {"total_num_frames": self.total, "duration": self.total / self.fps}
@@ -32,7 +33,7 @@ def choose_frames(video: Video, part: PartOptions, options: DataOptions, video_p
     settings = video_processor.to_dict() if video_processor else {}
     fps, count = settings.get("fps") or options.fps, settings.get("num_frames")
     most = settings.get("max_frames") or options.max_frames
-    if is_of(video_processor, "SmolVLM"):
+    if caps_by_num_frames(video_processor):
         most, count = count, None
     if part_fps := _rate_to_take(video, part):
         fps, count = part_fps, None
@@ -44,14 +45,16 @@ def choose_frames(video: Video, part: PartOptions, options: DataOptions, video_p
     elif video.listed and math.isclose(fps, video.fps) and total <= most:  # they have been chosen already
         chosen = list(range(total))
     else:
-        limits = {"num_frames": most} if is_of(video_processor, "SmolVLM") else {}
+        limits = {"num_frames": most} if caps_by_num_frames(video_processor) else {}
         chosen = _by_own_rule(video, video_processor, fps=fps, max_frames=most, **limits)
         wanted = len(chosen) or round(total / video.fps * fps)
         if not least <= len(chosen) <= most:
             chosen = _exactly(min(max(wanted, least), most), video, video_processor)
     # A processor refuses a video that does not fill one temporal patch.
-    chosen += chosen[-1:] * (settings.get("temporal_patch_size", 1) - len(chosen))
-    return Timing(total, video.fps, tuple(video.numbers[index] for index in chosen))
+    patch, seconds = settings.get("temporal_patch_size", 1), total / video.fps
+    chosen += chosen[-1:] * (patch - len(chosen))
+    rate = fps if abs(len(chosen) - seconds * fps) <= patch else len(chosen) / seconds
+    return Timing(total, video.fps, tuple(video.numbers[index] for index in chosen), rate)
 
 
 def _rate_to_take(video: Video, part: PartOptions) -> float | None:
@@ -81,6 +84,7 @@ def _by_own_rule(video: Video, video_processor: Any, **settings: Any) -> list[in
     # The rules fall back on their processor's attributes, so a setting cannot be turned off by passing None.
     rule = copy.copy(video_processor)
     vars(rule).update({"fps": None, "num_frames": None} | settings)
+    settings |= {name: value for name in ["temporal_patch_size"] if (value := getattr(rule, name, None))}
     try:
         chosen = rule.sample_frames(metadata=metadata, **settings)
     except (ValueError, TypeError, RuntimeError, ZeroDivisionError):

@@ -16,6 +16,7 @@ from sp_train.validation import refuse_unknown
 logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
+_GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)  # tokens for a picture: the only numbers that it takes
 
 
 def served_processor(processor: Any, options: DataOptions) -> Any:
@@ -44,12 +45,36 @@ def with_options(processor: Any, options: DataOptions) -> Any:
     kept = {key: value for key, value in processor.tokenizer.init_kwargs.items() if not key.endswith("_pixels")}
     overridden = images.keys() & getattr(processor, "images_kwargs", {})
     served.tokenizer.init_kwargs = kept | {key: images[key] for key in sorted(overridden)}
+    if is_omni(processor):
+        served.tokenizer.init_kwargs |= _omni_settings(served, options)
     return served
 
 
+def _omni_settings(served: Any, options: DataOptions) -> Settings:
+    """Omni overrides its video processor's size, and takes a video's times from the `fps` that it is handed."""
+    videos = served.video_processor
+    image_size, video_size = ((given or {}).get("size") for given in (options.image_kwargs, options.video_kwargs))
+    if image_size != video_size and (video_size or options.max_pixels):
+        raise DataError(
+            f"{type(served).__name__} keeps one `size` for images and video. Pass --max-pixels alone, or give the same "
+            "`size` in --image-kwargs and --video-kwargs."
+        )
+    settings = {"fps": videos.fps} if videos.fps else {}
+    return settings | ({"size": _size(videos)} if video_size or options.max_pixels else {})
+
+
 def is_of(part: Any, *families: str) -> bool:
-    """Whether an image or video processor is one of these families', by the start of its class's name."""
+    """Whether a processor, or a part of one, is one of these families', by the start of its class's name."""
     return any(base.__name__.startswith(families) for base in type(part).__mro__)
+
+
+def is_omni(processor: Any) -> bool:
+    return is_of(processor, "Qwen2_5Omni", "Qwen3Omni")
+
+
+def caps_by_num_frames(videos: Any) -> bool:
+    """Whether a video processor takes its `num_frames` as a limit, and not as a count."""
+    return is_of(videos, "SmolVLM", "MuseGlimmer")
 
 
 def has_grid(part: Any) -> bool:
@@ -76,6 +101,12 @@ def pixel_settings(part: Any, least: int | None, most: int | None, frames: int =
         return settings | _if_known(part, cap_pixels_per_frame=False)
     if not most or has_fixed_size(part):
         return {}
+    if is_of(part, "MuseGlimmer"):
+        tokens = max(1, most // (part.patch_size * part.merge_size) ** 2)
+        return _if_known(part, max_image_tokens=tokens, max_video_frame_tokens=tokens)
+    if is_of(part, "Gemma4"):  # it scales every picture to its budget, up as well as down
+        tokens = min(part.max_soft_tokens, most // (part.patch_size * part.pooling_kernel_size) ** 2)
+        return {"max_soft_tokens": max((n for n in _GEMMA4_BUDGETS if n <= tokens), default=_GEMMA4_BUDGETS[0])}
     if tile := getattr(part, "max_image_size", None):  # SmolVLM cuts a square of tiles
         tiles = max(1, math.isqrt(most) // tile["longest_edge"])
         return {"size": {"longest_edge": min(size["longest_edge"], tiles * tile["longest_edge"])}}
@@ -87,10 +118,12 @@ def pixel_settings(part: Any, least: int | None, most: int | None, frames: int =
 def _video_settings(videos: Any, options: DataOptions, given: Mapping[str, Any]) -> Settings:
     most_frames = max(given.get("max_frames", options.max_frames), getattr(videos, "temporal_patch_size", 1))
     settings: Settings = {"do_sample_frames": True, "fps": options.fps, "num_frames": None}
-    if is_of(videos, "SmolVLM"):  # its num_frames is a cap
+    if caps_by_num_frames(videos):
         settings["num_frames"] = most_frames
     elif given.get("num_frames"):
         settings["fps"] = None
+    if is_of(videos, "MuseGlimmer"):  # its processor writes time stamps from the metadata, and does not ask for it
+        settings["return_metadata"] = True
     if hasattr(videos, "min_frames"):
         settings |= _if_known(videos, max_frames=most_frames, min_frames=min(videos.min_frames, most_frames))
 
@@ -121,6 +154,13 @@ def _not_carried(served: Any, options: DataOptions) -> Iterator[str]:
             f"{name} cannot carry --max-frames. To serve a video longer than {options.max_frames / videos.fps:g} "
             f"seconds as it is trained, pass num_frames={options.max_frames} and fps=None."
         )
+    elif is_omni(served):
+        yield (
+            f"{name} times a video by its `fps` alone. To serve one of which --max-frames or a count takes fewer "
+            "frames, pass fps=frames/seconds."
+        )
+    if options.use_audio_in_video:
+        yield f"{name} cannot carry --use-audio-in-video. To serve a video's sound, pass load_audio_from_video=True."
     for kind, part in (("image", served.image_processor), ("frame", videos)) if options.max_pixels else ():
         if part is None:
             continue

@@ -1,45 +1,38 @@
-"""Runs the model's processor on one image or video at a time.
-
-Taken singly, media can be measured without their pixels, left out by a cut, mixed freely in a packed row, and read by
-whichever rank will encode them.
-"""
+"""Runs the model's processor on one image or video at a time."""
 
 import json
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from sp_train.data.errors import BadRow, DataError
 from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import Frame, Still, decode
 from sp_train.data.media.images import Size, check_pixels, image_size, load_image
+from sp_train.data.media.items import Effort, MediaItem, process
 from sp_train.data.media.references import Medium, PartOptions
 from sp_train.data.media.sampling import Timing, choose_frames
-from sp_train.data.media.served import Settings, has_fixed_size, has_grid, is_of, pixel_settings, with_options
+from sp_train.data.media.served import Settings, has_fixed_size, has_grid, is_of, is_omni, pixel_settings
 from sp_train.data.media.videos import Video, open_videos
 from sp_train.data.options import DataOptions
 
 _REMEMBERED_SHAPES = 1024
 _LONGEST_REMEMBERED_TEXT = 2**17  # characters
 _SHAPE_ONLY = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
-_RUNS_ON_META = ("Qwen2VL", "Qwen3VL", "Glm4v", "SmolVLM", "InternVL", "LlavaOnevision")  # video processors
-
-# "skim" parses a row and looks for its files, and gives no sample. "train" gives the tokens, from the files' headers
-# and indexes, and leaves the pixels to `Vision.read`. "measure" also decodes the images, and "verify" the videos too.
-Effort = Literal["skim", "train", "measure", "verify"]
+# The video processors that work on meta tensors.
+_RUNS_ON_META = ("Qwen2VL", "Qwen3VL", "Glm4v", "SmolVLM", "InternVL", "LlavaOnevision", "Gemma4", "MuseGlimmer")
 
 
 @dataclass(frozen=True)
 class Footage:
-    """How to make an image's or a video's pixels. It is small, and equal footage gives equal pixels."""
+    """The `Recording` of an image or a video."""
 
     kind: str
     frames: tuple[Frame, ...]
@@ -47,42 +40,30 @@ class Footage:
     settings: str  # for the processor, as JSON
     timing: Timing | None = None  # of a video
 
+    @property
+    def rate(self) -> float:
+        """Of a video, the frames taken from each second."""
+        return self.timing.rate if self.timing else 0
+
     def frames_from(self, start: int, count: int) -> "Footage":
         """A part of a video, for its pixels alone. They are the same as in the whole, whatever its times."""
         frames = self.frames[start : start + count]
-        return replace(self, frames=frames, timing=Timing(len(frames), 1.0, tuple(range(len(frames)))))
-
-
-@dataclass(frozen=True)
-class Visual:
-    kind: str
-    text: str  # what the processor writes in place of the template's placeholder
-    token_types: dict[str, dict[int, int]]  # for a key such as mm_token_type_ids, the value of each token id
-    tensors: dict[str, Tensor]  # pixel_values and its companions; pixels are on the meta device until they are read
-    footage: Footage
+        return replace(self, frames=frames, timing=Timing(len(frames), 1.0, tuple(range(len(frames))), 1.0))
 
 
 class Vision:
-    def __init__(self, processor: Any, options: DataOptions) -> None:
-        self.options = options
-        self.placeholders = {
-            kind: token
-            for kind in ("image", "video")
-            if hasattr(processor, f"{kind}_processor") and (token := getattr(processor, f"{kind}_token", None))
-        }
-        self._processor = with_options(processor, options) if self.placeholders else processor
-        self._parts = {kind: getattr(self._processor, f"{kind}_processor") for kind in self.placeholders}
-        self._measured: dict[tuple[Size, str, Timing | None], Visual] = {}
-        self.token_type_keys: list[str] = []
-        if self.placeholders:
-            self.token_type_keys = [key for key in processor(text=["."]) if key.endswith("token_type_ids")]
+    def __init__(self, processor: Any, options: DataOptions, kinds: Collection[str]) -> None:
+        """`processor` carries the options already, and takes media of these `kinds`."""
+        self.options, self._processor = options, processor
+        self._parts = {kind: getattr(processor, f"{kind}_processor") for kind in ("image", "video") if kind in kinds}
+        self._measured: dict[tuple[Size, str, Timing | None], MediaItem] = {}
 
     @property
     def frames_per_patch(self) -> int:
         """How many of a video's frames the tower takes as one."""
         return getattr(self._parts.get("video"), "temporal_patch_size", 1)
 
-    def see(self, medium: Medium, finder: Finder, effort: Effort) -> list[Visual]:
+    def see(self, medium: Medium, finder: Finder, effort: Effort) -> list[MediaItem]:
         """What stands for a medium in the text. A model with no video input sees a video's frames as images."""
         if medium.kind == "image":
             assert not isinstance(medium.reference, tuple)
@@ -90,7 +71,7 @@ class Vision:
             size = image_size(file) if effort == "train" else load_image(file).size
             return [self._measure("image", (Still(file),), size, medium.options)]
         videos = open_videos(medium, finder, self.options.fps)
-        return [visual for video in videos for visual in self._see_video(video, medium.options, effort)]
+        return [item for video in videos for item in self._see_video(video, medium.options, effort)]
 
     def read(self, footages: Sequence[Footage]) -> Generator[dict[str, Tensor], None, None]:
         """The processor's tensors for each. Footage that follows on in one file is decoded in one run."""
@@ -99,39 +80,48 @@ class Vision:
                 frames = [self._resized(picture, footage) for picture in islice(pictures, len(footage.frames))]
                 yield self._process(footage, torch.stack(frames)).tensors
 
-    def _see_video(self, video: Video, part: PartOptions, effort: Effort) -> list[Visual]:
+    def _see_video(self, video: Video, part: PartOptions, effort: Effort) -> list[MediaItem]:
         timing = choose_frames(video, part, self.options, self._parts.get("video"))
         frames = tuple(map(video.frame, timing.numbers))
         if effort == "verify" or (effort == "measure" and video.listed):
             for _ in decode(frames):
                 pass
-        if "video" in self.placeholders:
+        if "video" in self._parts:
             return [self._measure("video", frames, video.size, part, timing)]
         return [self._measure("image", (frame,), video.size, part) for frame in frames]
 
     def _measure(
         self, kind: str, frames: tuple[Frame, ...], size: Size, part: PartOptions, timing: Timing | None = None
-    ) -> Visual:
+    ) -> MediaItem:
         """Tokens depend on shapes and times alone, so no picture is decoded."""
         size, settings = self._sizing(kind, size, len(frames), part)
         footage = Footage(kind, frames, size, json.dumps(settings), timing)
         key = (size, footage.settings, timing)
-        if (visual := self._measured.get(key)) is None:
-            device = "meta" if timing and is_of(self._parts[kind], *_RUNS_ON_META) else "cpu"
-            blank = torch.zeros((), dtype=torch.uint8, device=device).expand(len(frames), 3, size[1], size[0])
-            visual = self._process(footage, blank, **_SHAPE_ONLY)
-            shapes = {name: value.to("meta") for name, value in visual.tensors.items() if name.startswith("pixel_")}
-            visual = replace(visual, tensors=visual.tensors | shapes, footage=replace(footage, frames=()))
+        if (item := self._measured.get(key)) is None:
+            item = self._blank(footage)
             if len(self._measured) == _REMEMBERED_SHAPES:
                 del self._measured[next(iter(self._measured))]
-            if len(visual.text) <= _LONGEST_REMEMBERED_TEXT:
-                self._measured[key] = visual
+            if len(item.text) <= _LONGEST_REMEMBERED_TEXT:
+                self._measured[key] = item
         if timing and has_grid(self._parts[kind]):
             # The size depends on the whole video's length. Each frame goes straight to it, whichever rank reads it.
-            _, rows, columns = visual.tensors["video_grid_thw"][0].tolist()
+            _, rows, columns = item.tensors["video_grid_thw"][0].tolist()
             patch = self._parts[kind].patch_size
             footage = replace(footage, size=(columns * patch, rows * patch), settings=json.dumps({"do_resize": False}))
-        return replace(visual, footage=footage)
+        return replace(item, recording=footage)
+
+    def _blank(self, footage: Footage) -> MediaItem:
+        """With pixels on the meta device, and no frames."""
+        device = "meta" if footage.timing and is_of(self._parts[footage.kind], *_RUNS_ON_META) else "cpu"
+        black = torch.zeros((), dtype=torch.uint8, device=device).expand(len(footage.frames), 3, *footage.size[::-1])
+        item = self._process(footage, black, **_SHAPE_ONLY)
+        tensors = {
+            name: value.to("meta") if name.startswith("pixel_") else value for name, value in item.tensors.items()
+        }
+        if (name := "video_position_ids") in tensors:  # Gemma 4 makes them beside the pixels, and alike for all frames
+            first = self._process(footage.frames_from(0, 1), torch.zeros(black[:1].shape, dtype=torch.uint8))
+            tensors[name] = first.tensors[name].expand(tensors[name].shape)
+        return replace(item, tensors=tensors, recording=replace(footage, frames=()))
 
     def _sizing(self, kind: str, size: Size, frames: int, part: PartOptions) -> tuple[Size, Settings]:
         """The size at which the processor gets a picture, and the settings that its part overrides."""
@@ -163,10 +153,11 @@ class Vision:
         """`[3, height, width]`, by the filter that the processor would use."""
         from torchvision.transforms.v2.functional import resize
 
+        pixels = torch.from_numpy(picture).permute(2, 0, 1)
         resample = getattr(self._parts[footage.kind], "resample", None) or Image.Resampling.BICUBIC
-        return resize(torch.from_numpy(picture).permute(2, 0, 1), list(footage.size[::-1]), resample, antialias=True)
+        return resize(pixels, list(footage.size[::-1]), resample, antialias=True)
 
-    def _process(self, footage: Footage, pixels: Tensor, **settings: Any) -> Visual:
+    def _process(self, footage: Footage, pixels: Tensor, **settings: Any) -> MediaItem:
         """`pixels` is `[frames, 3, height, width]`."""
         kind = footage.kind
         # Left to guess, a processor takes the rows of an image 1 or 3 pixels high for its channels.
@@ -176,22 +167,8 @@ class Vision:
             inputs = {"images": [[pixels[0]]], "images_kwargs": settings}
         else:
             settings |= {"do_sample_frames": False, "video_metadata": [footage.timing.as_metadata()]}
+            settings |= {"fps": footage.rate} if is_omni(self._processor) else {}  # its only source of times
             inputs = {"videos": [pixels], "videos_kwargs": settings}
-        text = [self.placeholders[kind]]
-        try:  # Padding would change the tokenizer's state, which threads share.
-            output = dict(self._processor(text=text, padding=False, return_text_replacement_offsets=True, **inputs))
-        except (ValueError, RuntimeError, ZeroDivisionError) as error:
-            size = " x ".join(map(str, footage.size))
-            raise BadRow(f"the model's processor refuses the {kind} of {size} pixels: {error}") from None
-        if not (replaced := output.pop("text_replacement_offsets", [[]])[0]):
-            raise DataError(f"{type(self._processor).__name__} is not supported: it does not report its {kind} tokens.")
-        ids = np.array(output.pop("input_ids")[0])
-        types = {key: np.array(output.pop(key)[0]) for key in self.token_type_keys}
-        output.pop("attention_mask", None)
-        return Visual(
-            kind,
-            replaced[0]["replacement"],
-            {key: dict(zip(ids[row > 0].tolist(), row[row > 0].tolist(), strict=True)) for key, row in types.items()},
-            {key: torch.as_tensor(value) for key, value in output.items()},
-            footage,
+        return process(
+            self._processor, footage, f"the {kind} of {footage.size[0]} x {footage.size[1]} pixels", **inputs
         )
