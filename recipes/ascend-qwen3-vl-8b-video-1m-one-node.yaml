@@ -4,4 +4,4 @@
 extends: qwen3-vl-8b-video-1m-one-node.yaml
 output: outputs/ascend-qwen3-vl-8b-video-1m-one-node
 deepspeed: ../configs/ascend-zero3.json
-sp_train: {offload_activations: 27}
+sp_train: {offload_activations: 28}

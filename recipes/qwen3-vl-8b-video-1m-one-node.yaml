@@ -5,4 +5,4 @@ extends: qwen3-vl-8b-video-1m.yaml
 output: outputs/qwen3-vl-8b-video-1m-one-node
 size: 8
 deepspeed: zero3
-sp_train: {tiled_layers: true, offload_activations: 20}  # of the 36 layers
+sp_train: {tiled_layers: true, offload_activations: 21}  # of the 36 layers

@@ -26,7 +26,11 @@ INDEXER = {
 }
 OMNI = {"vision_start_token_id": 151652, "vision_end_token_id": 151653}
 EXPERTS = {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
-SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+}
 GEMMA4 = SHARED_KEYS | EXPERTS | {"enable_moe_block": True}
 IMAGES_SEE_BOTH_WAYS = {"use_bidirectional_attention": "vision"}
 NGRAMS = {"ple_layer_ids": [1], "eos_token_id": 2}
@@ -116,7 +120,11 @@ def _with_every_kind_of_layer(config):
     settings = {}
     if "sliding_attention" in missing and not hasattr(config, "sliding_window"):  # only its tower has such layers
         missing.remove("sliding_attention")
-    if hasattr(config, "sliding_window") and not config.sliding_window and ("sliding_attention" in missing or not kinds):
+    if (
+        hasattr(config, "sliding_window")
+        and not config.sliding_window
+        and ("sliding_attention" in missing or not kinds)
+    ):
         settings["sliding_window"] = WINDOW
         settings |= {"use_sliding_window": True} if hasattr(config, "use_sliding_window") else {}
     if missing:

@@ -1,6 +1,7 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -31,3 +32,25 @@ def ranks():
     pool = Ranks()
     yield pool
     pool.stop()
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "my output"
+
+
+@pytest.fixture(scope="module")
+def fresh_ranks(ranks):
+    """Workers for one module alone: a run leaves its marks on a process, such as DeepSpeed's state."""
+    ranks.stop(2)
+    yield ranks
+    ranks.stop(2)
+
+
+@pytest.fixture(autouse=True)
+def no_job_left_behind():
+    """A test that calls `enable` in this process starts a job of one rank."""
+    yield
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        sys.modules["sp_train"].disable()
+        dist.destroy_process_group()

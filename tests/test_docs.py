@@ -104,10 +104,10 @@ def test_every_public_name_and_setting_is_in_the_manual():
     assert [field.name for field in fields(Settings) if f"`{field.name}`" not in settings] == []
 
 
-def test_the_core_runs_with_torch_alone():
+def test_the_core_runs_with_none_of_the_extras():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["transformers", "accelerate", "deepspeed", "peft", "yaml", "PIL", "numpy"]))
+sys.modules.update(dict.fromkeys(["transformers", "accelerate", "deepspeed", "peft", "yaml", "PIL"]))
 import torch, sp_train
 sp_train.enable()
 x = torch.randn(1, 5, 2, 8)

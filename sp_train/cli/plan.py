@@ -13,6 +13,7 @@ import torch
 from sp_train.comm.device import current_device
 from sp_train.errors import SequenceParallelError
 from sp_train.planning import report
+from sp_train.planning.experts import check_ep_size
 from sp_train.planning.job import Job, Savings
 from sp_train.planning.rehearsal import play
 from sp_train.planning.rehearsal import report as rehearsal_report
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host-memory", type=_bytes, help="of one node, for offload and media (default: enough)")
     add("--size", type=_count, help="ranks that share a sequence (default: try all)")
     add("--zero", type=int, choices=range(4), help="the ZeRO stage (default: 2 if it fits, or else 3)")
+    add("--ep-size", type=_count, default=1, help="ranks that divide the experts, under FSDP2 and not ZeRO")
     add("--offload", choices=OFFLOADS, help="what to keep in host memory (default: as little as fits)")
     add("--lora-rank", type=_count, help="train LoRA of this rank on the language model's linear layers")
     add("--freeze-vision", action="store_true", help="do not train the vision tower")
@@ -58,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
     found = options(job, budget, tokens)
     if not found:
         raise SequenceParallelError(_why_nothing_fits(job, budget, tokens))
-    best, config = found[0], report.deepspeed_config(job, found[0])
+    best, divided = found[0], job.ep_size > 1
+    config = (report.fsdp_recipe if divided else report.deepspeed_config)(job, best)
     try:
         args.output.parent.mkdir(parents=True, exist_ok=True)
         args.output.write_text(json.dumps(config, indent=2) + "\n")
@@ -70,8 +73,9 @@ def run(args: argparse.Namespace) -> int:
     attention, reasons = report.attention_name(best), report.reasons(job, budget, found, tokens)
     most = micro_batch_tokens(job, budget, best, tokens)
     if args.json:
-        findings = {"predicted": True, "tokens": tokens, "attention": attention, "deepspeed": config}
+        findings = {"predicted": True, "tokens": tokens, "attention": attention}
         findings |= {
+            "recipe" if divided else "deepspeed": config,
             "micro_batch_tokens": most,
             "reasons": reasons,
             "notes": notes,
@@ -86,8 +90,9 @@ def run(args: argparse.Namespace) -> int:
     print(f"Recommended: groups of {best.layout.size}, as {best.layout}, with {best.savings}.", *reasons, sep="\n  ")
     flags = f"--micro-batch-tokens {most}"
     flags += f" --lora-rank {job.lora_rank}" * bool(job.lora_rank) + " --freeze-vision" * job.freeze_vision
-    print(f'\nWrote {args.output}. Use it with attn_implementation="{attention}" and gradient checkpointing, or run')
-    print(f"  sp-train finetune --deepspeed {args.output} --attention {attention} {flags} ...")
+    use = "Run" if divided else f'Use it with attn_implementation="{attention}" and gradient checkpointing, or run'
+    print(f"\nWrote {args.output}. {use}")
+    print(f"  sp-train finetune {'--deepspeed ' * (not divided)}{args.output} --attention {attention} {flags} ...")
     if args.rehearse:
         _rehearse(job, best, tokens, show=lambda lines: print("", *lines, sep="\n", flush=True))
     return 0
@@ -97,6 +102,8 @@ def _rehearse(job: Job, option: Option, tokens: int, show: Callable[[list[str]],
     """Each part is shown as it ends, since a step on a device may take minutes."""
     device = torch.device("cpu") if job.cpu else current_device()
     measures = job.cpu or device.type != "cpu"
+    if job.ep_size > 1:
+        show(["The rehearsal plays the experts undivided, and leaves out the tokens that are sent to them."])
     try:
         counts = play.count(job, option, tokens)
     except play.CannotRehearseError as error:
@@ -119,6 +126,8 @@ def _job(args: argparse.Namespace) -> Job:
     shape = shape_of(read_model_config(args.model, args.trust_remote_code), args.trust_remote_code)
     if args.freeze_vision and shape.tower is None:
         raise SequenceParallelError(f"{args.model} has no vision tower to freeze. Leave out --freeze-vision.")
+    if args.ep_size > 1:
+        check_ep_size(shape, args.ep_size, args.devices)
     return Job(
         verified(shape),
         args.devices,
@@ -130,6 +139,7 @@ def _job(args: argparse.Namespace) -> Job:
         media_share=args.media_share,
         reference=args.reference,
         deterministic=args.deterministic,
+        ep_size=args.ep_size,
     )
 
 
@@ -142,6 +152,13 @@ def _budget(args: argparse.Namespace) -> Budget:
     offloads = [OFFLOADS[args.offload or "none"]] if args.offload or args.cpu else OFFLOADS.values()
     stages = (2, 3) if args.zero is None else (args.zero,)
     savings = [Savings(stage, *offload) for offload in offloads for stage in stages if stage or not offload[1]]
+    if args.ep_size > 1:
+        if args.zero is not None or args.lora_rank or args.offload in ("states", "both"):
+            raise SequenceParallelError(
+                "--ep-size trains all weights under FSDP2, on the devices. Leave out --zero, --lora-rank and any "
+                "offload of states."
+            )
+        savings = [Savings(3, activations, fsdp=True) for activations, states in offloads if not states]
     if not savings:
         raise SequenceParallelError("DeepSpeed offloads states from ZeRO-1 on. Raise --zero, or change --offload.")
     return Budget(args.memory, args.host_memory, sizes, savings, offloads_every_layer=bool(args.offload))
@@ -167,7 +184,8 @@ def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
     most = longest(job, budget)
     fixes = [f"--tokens {most}, the most that fit"] * bool(most) + ["more --devices"]
     fixes += ["more --host-memory"] * (needed.total <= USABLE * budget.device)
-    fixes += ["--lora-rank"] * (not job.lora_rank) + ["--freeze-vision"] * bool(job.shape.tower and job.trains_tower)
+    fixes += ["--lora-rank"] * (not job.lora_rank and job.ep_size == 1)
+    fixes += ["--freeze-vision"] * bool(job.shape.tower and job.trains_tower)
     host = f", and {report.amount(needed.host * job.node_ranks)} on each host" * bool(needed.host)
     return (
         f"No layout is predicted to fit {tokens:,} tokens. The leanest, {layout} with {savings}, needs "

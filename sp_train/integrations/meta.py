@@ -20,7 +20,7 @@ aten = torch.ops.aten
 META, HOST = torch.device("meta"), torch.device("cpu")
 # Larger results are activations, which no code reads back.
 MOST_INTEGERS = 2**26
-MOST_FLOATS = 2**21
+MOST_FLOATS = 2**22
 VALUES = "sp_train_values"  # the attribute of a meta storage that holds its copy on the host
 
 

@@ -68,7 +68,8 @@ def _layer(
     job: Job, layer: LayerShape, policy: LayerPolicy, layout: Layout, own: int, tiled: bool
 ) -> tuple[float, float]:
     """What it keeps from forward to backward, and what its backward adds."""
-    size, attention, states = job.element_size, layer.attention, own * job.shape.hidden * job.element_size
+    size, attention = job.element_size, layer.attention
+    states = own * job.shape.streams * job.shape.hidden * size
     keeps_output = policy.recompute and policy.keep_attention
     output = operands = attending = 0.0
     if attention:
@@ -78,7 +79,7 @@ def _layer(
         attending = states + output + attention_buffers(job, attention, layout, own, keeps_output)
         if layout.head_degree > 1 and not keeps_output:  # the exchanged output is among the operands
             attending -= output
-    norm = _norm(job, own, job.shape.hidden)
+    norm = _branch_input(job, own)
     later_norms = (layer.norms - 1) * norm
     held = _before_attention(job, layer, own) + operands
 
@@ -102,7 +103,7 @@ def _layer(
 def _before_attention(job: Job, layer: LayerShape, tokens: int) -> float:
     """What a layer has saved by the end of its mixer, or until it attends. Attention's own q, k and v are apart."""
     size, attention = job.element_size, layer.attention
-    held = _norm(job, tokens, job.shape.hidden) + _mixer(job, layer, tokens)
+    held = _branch_input(job, tokens) + _mixer(job, layer, tokens)
     if attention:
         held += _norm(job, tokens, attention.normed)
         if attention.latent:  # the values are a view of the latents' whole expansion
@@ -110,6 +111,13 @@ def _before_attention(job: Job, layer: LayerShape, tokens: int) -> float:
         else:  # rotation does not save its input, as a projection does
             held -= tokens * attention.normed * size
     return held
+
+
+def _branch_input(job: Job, tokens: int) -> float:
+    """What is saved on the way from the residual stream into attention or the MLP. Several streams are gated too."""
+    shape = job.shape
+    gates = (shape.streams + 2) * shape.hidden * job.element_size * (shape.streams > 1)
+    return _norm(job, tokens, shape.streams * shape.hidden) + tokens * gates
 
 
 def _mixer(job: Job, layer: LayerShape, tokens: int) -> float:
@@ -123,13 +131,20 @@ def _norm(job: Job, tokens: float, width: int) -> float:
 
 
 def _mlp_saved(job: Job, layer: LayerShape, tokens: int) -> float:
-    """The gate, its activation, the up projection and their product. Experts get a copy of the token, and make two."""
-    return tokens * (4 * layer.mlp + 3 * layer.experts_per_token * job.shape.hidden) * job.element_size
+    """The gate, its activation, the up projection and their product. Experts get a copy of the token, and make two.
+
+    Divided experts are taken to receive as many tokens on each rank. Their results arrive as one more copy.
+    """
+    return (
+        tokens
+        * (4 * layer.mlp + (3 + (job.ep_size > 1)) * layer.experts_per_token * job.shape.hidden)
+        * job.element_size
+    )
 
 
 def _mlp_backward(job: Job, layer: LayerShape, tokens: int) -> float:
     size, hidden = job.element_size, job.shape.hidden
-    weights = 0 if job.lora_rank else layer.parameters * 2 / 3 if layer.experts_per_token else hidden * layer.mlp
+    weights = 0 if job.lora_rank else job.held_of(layer) * 2 / 3 if layer.experts_per_token else hidden * layer.mlp
     return (tokens * (2 * layer.mlp + hidden) + weights) * size
 
 

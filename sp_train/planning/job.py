@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sp_train.memory.policy import LayerPolicy, layer_policies
-from sp_train.planning.shape import ModelShape
+from sp_train.planning.shape import LayerShape, ModelShape
 from sp_train.settings import Settings
 
 FP32 = 4  # bytes
@@ -28,6 +28,7 @@ class Job:
     media_share: float = 1.0  # of the tokens, for a model with a tower
     reference: bool = False  # whether a frozen copy of the model also runs forward, as in DPO
     deterministic: bool = False
+    ep_size: int = 1  # above 1, so many ranks divide the experts, and FSDP2 takes the place of ZeRO
 
     @property
     def dtype(self) -> torch.dtype:
@@ -46,6 +47,10 @@ class Job:
     def trains_tower(self) -> bool:
         return not (self.freeze_vision or self.lora_rank)
 
+    def held_of(self, layer: LayerShape) -> float:
+        """The parameters that a rank holds whole while it runs this layer."""
+        return layer.parameters - layer.expert_parameters * (1 - 1 / self.ep_size)
+
     @cached_property
     def adapter_parameters(self) -> int:
         return (self.lora_rank or 0) * sum(map(sum, self.shape.linears))
@@ -61,6 +66,7 @@ class Savings:
     zero: int = 2
     offload_activations: bool = False
     offload_states: bool = False  # the optimizer's, the gradients, and under ZeRO-3 the weights
+    fsdp: bool = False  # in place of ZeRO. It shards as stage 3 does
 
     @property
     def offloads(self) -> bool:
@@ -68,7 +74,8 @@ class Savings:
 
     def __str__(self) -> str:
         offloaded = ["activations"] * self.offload_activations + ["states"] * self.offload_states
-        return f"ZeRO-{self.zero}" + (f", {' and '.join(offloaded)} on host" if offloaded else "")
+        engine = "FSDP2" if self.fsdp else f"ZeRO-{self.zero}"
+        return engine + (f", {' and '.join(offloaded)} on host" if offloaded else "")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""All that a rank holds: ZeRO's share of the model's states, and the activations."""
+"""All that a rank holds: its share of the model's states, and the activations."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sp_train.layout.placement import Layout
 from sp_train.planning.activations import activations
@@ -39,7 +40,32 @@ class Memory:
         return self.states + max(activations, self.update)
 
 
+class _States(NamedTuple):
+    weights: float
+    gradients: float
+    optimizer: float
+    update: float = 0.0
+    host: float = 0.0
+
+
 def memory(job: Job, layout: Layout, savings: Savings, mix: Mix, tokens: int) -> Memory:
+    states = _under_fsdp(job) if savings.fsdp else _under_zero(job, savings, mix, tokens / layout.size)
+    held, media = activations(job, layout, tokens, mix), _media(job, layout, tokens)
+    return Memory(*states[:4], held.saved, held.peak, states.host + held.offloaded + media, media)
+
+
+def _under_fsdp(job: Job) -> _States:
+    """The shards are in fp32, so they need no master copy. What is gathered is in the dtype that layers compute in."""
+    shape, size, sharded = job.shape, job.element_size, FP32 / job.devices
+    layer = max(map(job.held_of, shape.layers))
+    ends = shape.parameters - sum(layer.parameters for layer in shape.layers)
+    # One layer runs, while the next arrives in a buffer from which it is copied.
+    weights = (1 + job.reference) * shape.parameters * sharded + (ends + 3 * layer) * size
+    gradients = job.trained_parameters * sharded + max(shape.vocabulary * shape.hidden, layer) * (size + FP32)
+    return _States(weights, gradients, 2 * job.trained_parameters * sharded)
+
+
+def _under_zero(job: Job, savings: Savings, mix: Mix, own_tokens: float) -> _States:
     shape, size, trained = job.shape, job.element_size, job.trained_parameters
 
     def share(stage: int) -> float:
@@ -63,11 +89,8 @@ def memory(job: Job, layout: Layout, savings: Savings, mix: Mix, tokens: int) ->
     if savings.zero >= 2 and not job.lora_rank:
         gradients += largest * size
     if savings.zero == 3 and mix.tiled_layers:  # a layer is then gathered whole, by a hook that holds its gradient
-        gradients += tokens / layout.size * shape.hidden * size
-
-    held = activations(job, layout, tokens, mix)
-    media = _media(job, layout, tokens)
-    return Memory(weights, gradients, optimizer, update, held.saved, held.peak, host + held.offloaded + media, media)
+        gradients += own_tokens * shape.hidden * size
+    return _States(weights, gradients, optimizer, update, host)
 
 
 def _media(job: Job, layout: Layout, tokens: int) -> float:

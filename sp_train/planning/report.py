@@ -32,6 +32,8 @@ def describe(job: Job, budget: Budget) -> str:
         state = "trained" if job.trains_tower else "frozen"
         spread = "divided among the ranks" if shape.adapter.media else "repeated on each rank"
         lines.insert(1, f"Vision   {job.media_share:.0%} of the tokens; the tower is {state}, and {spread}")
+    if job.ep_size > 1:
+        lines.insert(1, f"Experts  {shape.divisible_experts // job.ep_size} of each layer's on a rank, evenly loaded")
     return "\n".join(lines)
 
 
@@ -118,6 +120,11 @@ def settings_section(job: Job, option: Option) -> dict[str, Any]:
     if job.deterministic:
         section["deterministic"] = True
     return section
+
+
+def fsdp_recipe(job: Job, option: Option) -> dict[str, Any]:
+    """Divided experts have no DeepSpeed configuration, so their settings go into a recipe of `finetune`."""
+    return {SECTION: settings_section(job, option), "ep_size": job.ep_size}
 
 
 def deepspeed_config(job: Job, option: Option) -> dict[str, Any]:

@@ -156,7 +156,7 @@ def _layouts(job: Job, size: int) -> Iterator[list[Layout]]:
         whole = min(max(shape.kv_heads // degree, 1), MOST_CHUNKS)  # finer chunks send a KV head twice
         finest = min(max(shape.heads // degree, 1), MOST_CHUNKS)
         chunks = [(count, True) for count in range(1, whole + 1) if whole % count == 0]
-        if shape.adapter.tiled_layers:
+        if shape.adapter.tiled_layers and job.ep_size == 1:
             chunks += [(count, False) for count in sorted({whole, finest})]
         yield [Layout(degree, size // degree, "allgather", *chunking) for chunking in chunks]
         if size // degree > 2:  # a ring of two is an all-gather

@@ -1,5 +1,6 @@
 """The dimensions and parameter counts of a model, read from a copy of it that has no weights."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -21,7 +22,7 @@ from transformers import (
 from sp_train.errors import SequenceParallelError
 from sp_train.models.adapters import Adapter, registered_adapter
 from sp_train.models.families import tested_adapter
-from sp_train.models.parts import find_parts
+from sp_train.models.parts import find_parts, trained_part
 
 MIXER_OUTPUTS = ("out_proj.weight", "o_proj.weight")  # a mixer ends in a projection from its inner width
 
@@ -85,6 +86,7 @@ class ModelShape:
     vocabulary: int
     layer_embeddings: int  # values that a token brings along for the layers, as in Gemma 4
     scales_in_fp32: bool  # whether norms apply their weights before they round, as Gemma's do
+    streams: int  # copies of the hidden state that pass from layer to layer, as with hyper-connections
     tied: bool  # whether the output layer is the embedding
     tower: TowerShape | None
     divisible_experts: int  # in a layer, if transformers has a plan to divide them among ranks, or else 0
@@ -109,7 +111,8 @@ def read_model_config(model: str, trust_remote_code: bool = False) -> PreTrained
     if not path.exists() and (path.suffix == ".json" or model.startswith(("/", ".", "~"))):
         raise SequenceParallelError(f"There is no {model}. Give a model's folder, its config.json or its hub name.")
     try:
-        return AutoConfig.from_pretrained(str(path) if path.exists() else model, trust_remote_code=trust_remote_code)
+        name = str(path) if path.exists() else model
+        return trained_part(AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code))
     except Exception as error:  # the hub and the configs' validators raise classes of their own
         raise SequenceParallelError(f"Cannot read a model's config from {model}: {error}") from error
 
@@ -148,6 +151,7 @@ def shape_of(config: PreTrainedConfig, trust_remote_code: bool = False) -> Model
         vocabulary=text.vocab_size,
         layer_embeddings=len(layers) * _first(text, "hidden_size_per_layer_input", default=0),
         scales_in_fp32=_scales_in_fp32(parts.layers[0]),
+        streams=_first(text, "hc_count", default=1),
         tied=getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight,
         tower=_tower(model) if getattr(config, "vision_config", None) else None,
         divisible_experts=_divisible_experts(model),
@@ -175,7 +179,7 @@ def _layer(layer: nn.Module, config: PreTrainedConfig, kind: str) -> LayerShape:
         mixer=sum(weight.shape[1] for weight in ends),
         mlp=mlp,
         experts_per_token=chosen,
-        norms=sum("norm" in type(child).__name__.lower() for child in layer.children()),
+        norms=sum(bool(re.search("norm|residual", type(child).__name__.lower())) for child in layer.children()),
     )
 
 

@@ -42,6 +42,11 @@ def speed(job: Job, layout: Layout, savings: Savings, mix: Mix, needed: Memory, 
         mixed = (2 + policy.recompute + job.reference) * MIXER_EXCHANGES * own * layer.mixer * job.element_size
         wire += mixed * (1 - 1 / layout.size)
         seconds += mixed / (hardware.network_bandwidth if layout.size > job.per_node else hardware.node_bandwidth)
+        if job.ep_size > 1:  # each token goes to its experts' ranks and comes back
+            copies = (2 + policy.recompute + job.reference) * 2 * layer.experts_per_token * (1 - 1 / job.ep_size)
+            routed = copies * own * shape.hidden * job.element_size
+            wire += routed
+            seconds += routed / (hardware.network_bandwidth if job.ep_size > job.per_node else hardware.node_bandwidth)
         if layer.attention:
             again = (policy.recompute and not policy.keep_attention) + job.reference
             seconds += estimates[layer.attention].seconds * (1 + FORWARD_TIME * again)
@@ -51,6 +56,9 @@ def speed(job: Job, layout: Layout, savings: Savings, mix: Mix, needed: Memory, 
 
     gathered = (2 + job.reference) * shape.parameters if savings.zero == 3 else job.trained_parameters
     zero_bytes = (job.trained_parameters + gathered) * job.element_size * (1 - 1 / job.devices)
+    if job.ep_size > 1:  # an expert moves only among the ranks that share it
+        experts = sum(layer.expert_parameters for layer in shape.layers)
+        zero_bytes -= (3 + job.reference) * experts * job.element_size * (1 - 1 / job.ep_size)
     # A ring over all ranks uses every link of a node.
     seconds += zero_bytes / (hardware.uplink_bandwidth if job.devices > job.per_node else hardware.node_bandwidth)
     seconds += flops / hardware.flops + 2 * (needed.host - needed.media) / HOST_BANDWIDTH

@@ -204,7 +204,9 @@ def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int
         return value if plan.fits_data else min(value, PATCHES**2)
     if OTHER_WIDTH.search(key) and key != "patch_dim":
         # A pixel shuffle makes the tower's states as wide as its MLP.
-        feeds_forward = re.search(r"intermediate|ff|inner|mlp|rank|moe|expert", key) and "pixel_shuffle_ratio" not in section
+        feeds_forward = (
+            re.search(r"intermediate|ff|inner|mlp|rank|moe|expert", key) and "pixel_shuffle_ratio" not in section
+        )
         merged = (
             new * n for n in (1, 2, 3, 4) for old, new in widths.items() if old * n == value and not feeds_forward
         )

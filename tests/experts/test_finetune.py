@@ -9,8 +9,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.experts.models import save_tiny_experts
-from tests.finetune.conftest import fresh_ranks, output  # noqa: F401
 from tests.finetune.jobs import finetune, spoil_steps, stop_after, succeed
 from tests.finetune.lesson import (
     SGD,
@@ -31,7 +29,7 @@ from tests.support.processors import save_tiny_model
 @pytest.fixture(scope="module")
 def lesson(tmp_path_factory, ranks):
     folder = tmp_path_factory.mktemp("experts")
-    save_tiny_experts(folder / "model")
+    save_tiny_model("qwen3_moe", folder / "model")
     write_chats(folder / "chats.jsonl")
     return Lesson(folder)
 
@@ -72,7 +70,7 @@ def test_in_bf16_a_stopped_run_ends_on_the_same_bits_and_skips_a_spoiled_step(le
 
 @pytest.mark.slow
 def test_video_on_two_groups_with_a_tower_that_first_runs_after_resuming(ranks, output, tmp_path):
-    model = save_tiny_experts(tmp_path / "model", vision=True)
+    model = save_tiny_model("qwen3_vl_moe", tmp_path / "model")
     text, video = (write_chats(tmp_path / f"{media}.jsonl", 3, media).read_text() for media in (None, "video"))
     data = tmp_path / "data.jsonl"
     data.write_text(text + video)  # in the second step, one group has a video and the other has none
@@ -112,7 +110,7 @@ REFUSED = {
 }
 
 
-def test_what_cannot_work_is_refused_before_weights_load(fresh_ranks, lesson, tmp_path):  # noqa: F811
+def test_what_cannot_work_is_refused_before_weights_load(fresh_ranks, lesson, tmp_path):
     shutil.copytree(lesson.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     save_tiny_model("llama", tmp_path / "dense")
     (tmp_path / "tiled.yaml").write_text("sp_train: {tiled_layers: true}")

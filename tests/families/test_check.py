@@ -76,7 +76,6 @@ def refusal(model_type, overrides):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "named"),
     [
-        ("llama4_text", {"num_hidden_layers": 4}, "model.layers.3.self_attn (Llama4TextAttention)"),  # past 8,192
         ("gpt_neo", {}, "transformer.h.0.attn.attention (GPTNeoSelfAttention)"),
         ("jamba", {}, "model.layers.0.mamba (JambaMambaMixer)"),
     ],

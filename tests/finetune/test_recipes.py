@@ -24,6 +24,9 @@ FAMILIES = {  # model: (family, media)
     "Qwen/Qwen3-VL-8B-Instruct": ("qwen3_vl", "video"),
     "Qwen/Qwen2.5-VL-7B-Instruct": ("qwen2_5_vl", "video"),
     "google/gemma-3-12b-it": ("gemma3", "image"),
+    "google/gemma-4-31B-it": ("gemma4", "video"),
+    "Qwen/Qwen4": ("qwen4", "video"),
+    "Qwen/Qwen3-30B-A3B-Instruct-2507": ("qwen3_moe", None),
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", None),
     "HuggingFaceTB/SmolLM2-135M": ("llama", None),
     "HuggingFaceTB/SmolVLM-256M-Instruct": ("smolvlm", "image"),
@@ -59,6 +62,7 @@ def test_it_takes_a_step_with_its_own_workers(fresh_ranks, path, tmp_path):
     # The first step of a warm-up has a learning rate of zero.
     training = {"max_steps": 1, "warmup_steps": 0, "save_strategy": "no"}
     overrides = {"model": model, "data": data, "output": tmp_path / "out", "size": 2, "training": training}
+    overrides["ep_size"] = min(recipe.ep_size, 2)
     for code, decoded in fresh_ranks(2, take_a_step, str(path), overrides):
         assert code == 0 and (media != "video" or 4 <= decoded < 40)  # of 80, where 8 are taken
 
@@ -97,9 +101,14 @@ def test_plan_predicts_that_it_fits(path, tmp_path, monkeypatch, capsys):
     recipe = read_recipe(str(path), {})
     words = re.search(r"#   sp-train (plan .*)", path.read_text())[1].split()
     monkeypatch.chdir(ROOT)
-    assert main([*words, "--offload", "none", "--json", "--output", str(tmp_path / "plan.json")]) == 0
+    words += [] if recipe.sp_train.get("offload_activations") else ["--offload", "none"]
+    assert main([*words, "--json", "--output", str(tmp_path / "plan.json")]) == 0
     plan = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert plan["tokens"] == recipe.data_options.length_limit
-    assert plan["deepspeed"]["sp_train"]["size"] == recipe.size
-    assert zero_stage(plan["deepspeed"]) == zero_stage(engine_config(recipe.deepspeed))
+    if recipe.ep_size > 1:  # what it writes is a recipe
+        written = read_recipe(str(tmp_path / "plan.json"), {"model": "any", "data": "any", "output": "any"})
+        assert (written.sp_train["size"], written.ep_size) == (recipe.size, recipe.ep_size)
+    else:
+        assert plan["deepspeed"]["sp_train"]["size"] == recipe.size
+        assert zero_stage(plan["deepspeed"]) == zero_stage(engine_config(recipe.deepspeed))
     assert ("--freeze-vision" in words, "--lora-rank" in words) == (recipe.freeze_vision, recipe.lora is not None)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 import sp_train
 from sp_train import BatchMismatchError, SequenceParallelError, UnsupportedModelError
@@ -56,9 +56,8 @@ def bad_models():
         build(text_config(), "sp_ring")(**text_batch([8]))
     with pytest.raises(SequenceParallelError, match='attn_implementation="sp_auto"'):
         sp_train.parallelize(build(text_config(), "sdpa"))
-    hybrid = AutoConfig.for_model("lfm2", hidden_size=16, num_hidden_layers=2, full_attn_idxs=[1], vocab_size=50)
-    hybrid.num_attention_heads = hybrid.num_key_value_heads = 2
-    with pytest.raises(UnsupportedModelError, match=r"layers\.0\.conv"):
+    hybrid = text_config("jamba", num_experts=1, attn_layer_period=2, attn_layer_offset=1, use_mamba_kernels=False)
+    with pytest.raises(UnsupportedModelError, match=r"layers\.0\.mamba"):
         sp_train.parallelize(build(hybrid, "sp_auto"))
 
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
+from transformers.distributed import DistributedConfig
 
 import sp_train
 from scripts.bench import workloads
@@ -25,6 +27,7 @@ CASES = {
     "a large vocabulary": (Layout(2, 1), {"vocab_size": 16000}, {}),
     "more layers, and norms on q and k": (Layout(1, 2), {"model_type": "qwen3", "num_hidden_layers": 5}, {}),
     "a mixture of experts": (Layout(2, 1), EXPERTS, {}),
+    "divided experts": (Layout(2, 1), EXPERTS | {"num_experts_per_tok": 6}, {"ep_size": 2}),
     "bf16": (Layout(2, 1), {}, {"element_size": 2}),
     "LoRA": (Layout(2, 1), {}, {"lora_rank": 8}),
     "video": (Layout(2, 1), {"model_type": "qwen3_vl"}, {}),
@@ -38,8 +41,10 @@ CASES = {
 }
 
 
-def measured_and_predicted(layout, dimensions, options):
-    tokens = 512 * layout.size
+def measured_and_predicted(folder, layout, dimensions, options):
+    tokens = (
+        2048 if "ep_size" in options else 512
+    ) * layout.size  # so that the weights which FSDP gathers count little
     if dimensions.get("model_type") == "qwen3_vl":
         config = workloads.qwen3_vl(SCALE)
         batch = workloads.video(config, tokens, SCALE.frame)
@@ -51,6 +56,13 @@ def measured_and_predicted(layout, dimensions, options):
 
     sp_train.enable(head_degree=layout.head_degree, head_chunks=layout.head_chunks, tiled_layers=not layout.overlap)
     model = workloads.build(config, f"sp_{layout.fetch}", CPU, {2: torch.bfloat16, 4: torch.float32}[job.element_size])
+    if job.ep_size > 1:
+        model.save_pretrained(folder)
+        dist.barrier()
+        division = DistributedConfig(fsdp_size=layout.size, ep_size=job.ep_size)
+        options = {"attn_implementation": f"sp_{layout.fetch}", "distributed_config": division}
+        model = type(model).from_pretrained(folder, **options).train()
+        model.activation_checkpointing_enable()
     if job.freeze_vision:
         model.model.visual.requires_grad_(False)
     if job.lora_rank:
@@ -69,8 +81,8 @@ DAILY = ("a mixture of experts", "video")
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in DAILY else pytest.mark.slow) for name in CASES]
 )
-def test_activation_memory_is_predicted_within_15_percent(ranks, name):
-    measured, predicted = max(ranks(CASES[name][0].size, measured_and_predicted, *CASES[name]))
+def test_activation_memory_is_predicted_within_15_percent(ranks, tmp_path, name):
+    measured, predicted = max(ranks(CASES[name][0].size, measured_and_predicted, tmp_path, *CASES[name]))
     print(f"{name}: measured {measured / 2**20:.2f} MiB, predicted {predicted / 2**20:.2f} MiB")
     assert predicted == pytest.approx(measured, rel=0.15)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from sp_train.cli import plan
 from sp_train.finetune.recipe import read_recipe
 from sp_train.layout.cost import rank_layouts
+from sp_train.planning.activations import activations
 from sp_train.planning.job import Mix, Savings
 from sp_train.planning.rehearsal.play import count
 from sp_train.planning.search import USABLE, Option
@@ -41,7 +43,8 @@ def planned(path):
     layout = rank_layouts(work, recipe.attention.removeprefix("sp_"), settings.head_degree, settings.head_chunks)[
         0
     ].layout
-    return args, job, Option.of(job, layout, Savings(args.zero, bool(mix.offload_activations)), mix, args.tokens)
+    savings = Savings(args.zero or 3, bool(mix.offload_activations), fsdp=recipe.ep_size > 1)
+    return args, job, Option.of(job, layout, savings, mix, args.tokens)
 
 
 @every_recipe
@@ -60,5 +63,6 @@ def test_its_rehearsal_fits_and_is_predicted_within_10_percent(path):
         _rehearsed[key] = count(job, option, args.tokens).activations
     rehearsed = _rehearsed[key]
     print(f"{path.stem}: rehearsed {rehearsed / 2**30:.1f} GiB, predicted {option.memory.activations / 2**30:.1f}")
-    assert option.memory.total_with(rehearsed) <= USABLE * args.memory
-    assert option.memory.activations == pytest.approx(rehearsed, rel=0.1)
+    assert max(option.memory.total, option.memory.total_with(rehearsed)) <= USABLE * args.memory
+    undivided = activations(replace(job, ep_size=1), option.layout, args.tokens, option.mix)  # as experts are played
+    assert undivided.peak == pytest.approx(rehearsed, rel=0.1)

@@ -61,7 +61,7 @@ class AudioWindows:
         return features[: sum(lengths), None].split(lengths)
 
     def hand_over(self, features: Tensor) -> tuple[SimpleNamespace, dict[str, Any]]:
-        """What `get_audio_features` would return for `[features, hidden]`, and the backbone's arguments to go with it."""
+        """What `get_audio_features` would return for `[features, hidden]`, and the arguments to go with it."""
         return SimpleNamespace(last_hidden_state=features), {self.mask_key: None}
 
 
@@ -109,7 +109,7 @@ class AudioSpans:
         ]
 
     def hand_over(self, features: Tensor) -> tuple[SimpleNamespace, dict[str, Any]]:
-        """What `get_audio_features` would return for `[features, hidden]`, and the backbone's arguments to go with it."""
+        """What `get_audio_features` would return for `[features, hidden]`, and the arguments to go with it."""
         mask = torch.ones(1, len(features), dtype=torch.bool, device=features.device)
         return SimpleNamespace(pooler_output=features[None], attention_mask=mask), {self.mask_key: mask}
 

@@ -25,7 +25,7 @@ from sp_train.models.parts import is_checkpointed
 # Pixel values in a chunk. On an accelerator that is 22,000 patches of Qwen3-VL, or 14 images of Gemma 3.
 ACCELERATOR_CHUNK = 2**25
 CPU_CHUNK = 2**23
-AUDIO_WEIGHT = 8  # a spectrogram's first convolutions are wide, so a chunk has fewer values: 5 minutes on an accelerator
+AUDIO_WEIGHT = 8  # a spectrogram's first convolutions are wide, so a chunk has fewer values: 5 minutes on a GPU
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sp_train.models.mixers.layer import MixerCall, shard_mixer
-from sp_train.models.mixers.recurrence import Kernel, Operands
+from sp_train.models.mixers.recurrence import Operands, Scan
 
 GATED_DELTA_RULE, KIMI_DELTA_RULE = "torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"
 CHUNK_SIZE = 64  # transformers' default for both
@@ -34,6 +34,6 @@ def _rule(
         q, k, v, g, beta = tensors
         return rule(q, k, v, g=g, beta=beta, initial_state=state, output_final_state=state is not None, **options)
 
-    kernel = Kernel(run, lambda order, device: {"cu_seqlens": order.borders.on(device)}, CHUNK_SIZE)
+    kernel = Scan(run, lambda order, device: {"cu_seqlens": order.borders.on(device)}, CHUNK_SIZE)
     query, key, value, g, beta = map(call.rows, (query, key, value, g, beta))
     return call.recur(kernel, Operands(keys=(query, key), values=value, gates=(g, beta))), None

@@ -12,7 +12,7 @@ from sp_train.batch.partition import with_dummy_token
 from sp_train.integrations.hub_kernels import kernel_function
 from sp_train.models.context import ForwardContext, Prefill, ShardedMask
 from sp_train.models.mixers.order import TokenOrder
-from sp_train.models.mixers.recurrence import Kernel, Operands, head_parts, recur, zero_states
+from sp_train.models.mixers.recurrence import Operands, Scan, head_parts, recur, zero_states
 from sp_train.models.rebinding import own_forward, rebound, replace_forward
 
 CONVOLUTION = "causal_conv1d_forward"
@@ -46,7 +46,7 @@ class MixerCall:
         """`[1, tokens, ...]` without the batch axis, and without a dummy token."""
         return states.squeeze(0)[: len(self.order.own)]
 
-    def recur(self, kernel: Kernel, operands: Operands) -> Tensor:
+    def recur(self, kernel: Scan, operands: Operands) -> Tensor:
         """`[1, tokens, heads, value dim]`."""
         order, state = self.order, self.state
         if state is None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sp_train.models.mixers.layer import MixerCall, shard_mixer
-from sp_train.models.mixers.recurrence import Kernel, Operands
+from sp_train.models.mixers.recurrence import Operands, Scan
 
 SCAN, FUSED, KERNEL = "mamba2_scan_forward", "mamba2_split_conv1d_scan_combined", "mamba2_chunk_scan"
 
@@ -33,7 +33,7 @@ def _scan(call: MixerCall, module: Any, x: Tensor, b: Tensor, c: Tensor, dt: Ten
 
     if call.state:
         call.state.values_first = True
-    kernel = Kernel(run, lambda order, device: {"seq_idx": order.documents.on(device).int()[None]}, module.chunk_size)
+    kernel = Scan(run, lambda order, device: {"seq_idx": order.documents.on(device).int()[None]}, module.chunk_size)
     operands = Operands(
         keys=[call.rows(key).unflatten(1, (module.n_groups, module.ssm_state_size)) for key in (b, c)],
         values=call.rows(x).unflatten(1, (module.num_heads, module.head_dim)),

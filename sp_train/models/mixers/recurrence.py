@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sp_train.comm.heads import Parts, Splits, heads_to_tokens, tokens_to_heads
 from sp_train.layout.heads import split_heads
@@ -23,7 +24,9 @@ class Operands:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Scan:
+    """A model's own kernel for its recurrence."""
+
     # (keys, values and gates, each with a batch axis, then weights; the initial state or None; options)
     # -> the output, and the final state if there was an initial one
     run: Callable[..., tuple[Tensor, Tensor | None]]
@@ -38,7 +41,7 @@ def head_parts(values: Tensor, ranks: int) -> int:
 
 
 def recur(
-    kernel: Kernel, operands: Operands, order: TokenOrder, before: Tensor | None = None
+    kernel: Scan, operands: Operands, order: TokenOrder, before: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """This rank's output, in the shape of its values.
 
@@ -90,7 +93,12 @@ def _to_heads(parts: Parts, order: TokenOrder) -> list[Tensor]:
     return [order.by_position.take(whole.pop(index)) for index in range(len(parts))]
 
 
-def _from_zeros(kernel: Kernel, inputs: list[Tensor], weights: list[Tensor], order: TokenOrder) -> Tensor:
+def _from_zeros(kernel: Scan, inputs: list[Tensor], weights: list[Tensor], order: TokenOrder) -> Tensor:
+    if inputs[0].is_meta:  # a rehearsal. Rows of two chunks take as much memory, with no long loop over the chunks
+        length = 2 * kernel.chunk_size
+        padded = (pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % length)) if len(x) % length else x for x in inputs)
+        rows = [x.unflatten(0, (-1, length)) for x in padded]
+        return kernel.run([*rows, *weights], None)[0].flatten(0, 1)[: len(inputs[0])]
     packing = kernel.packing(order, inputs[0].device) if len(order.cu_seqlens) > 2 else {}
     try:
         return kernel.run([*(x[None] for x in inputs), *weights], None, **packing)[0].squeeze(0)
@@ -106,7 +114,7 @@ def _from_zeros(kernel: Kernel, inputs: list[Tensor], weights: list[Tensor], ord
 
 
 def _from_states(
-    kernel: Kernel, inputs: list[Tensor], weights: list[Tensor], order: TokenOrder, before: Tensor
+    kernel: Scan, inputs: list[Tensor], weights: list[Tensor], order: TokenOrder, before: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One call for each prompt: Mamba's kernel takes only one state for a packed row."""
     documents = zip(*(x[None].split(order.cu_seqlens.diff().tolist(), 1) for x in inputs), strict=True)

@@ -24,7 +24,7 @@ class CannotRehearseError(SequenceParallelError):
 
 
 @dataclass(frozen=True)
-class Counts:
+class Rehearsal:
     """Of one step on `meta` tensors. Sizes are in bytes."""
 
     activations: int  # at their peak
@@ -45,7 +45,7 @@ class Measurement:
     peak_flops_per_second: float  # of a large matrix product on this device
 
 
-def count(job: Job, option: Option, tokens: int) -> Counts:
+def count(job: Job, option: Option, tokens: int) -> Rehearsal:
     peers = peers_of(job, option.layout)
     META.calls.clear()
     with attention_names():
@@ -59,7 +59,7 @@ def count(job: Job, option: Option, tokens: int) -> Counts:
             reason = str(error).strip().partition("\n")[0]
             raise CannotRehearseError(f"{type(model).__name__} cannot run on meta tensors: {reason}") from error
     peak = meter.peak - before
-    return Counts(peak["meta"], peak["cpu"], META.calls.copy(), peers.inside_node, peers.between_nodes)
+    return Rehearsal(peak["meta"], peak["cpu"], META.calls.copy(), peers.inside_node, peers.between_nodes)
 
 
 def measure(job: Job, option: Option, tokens: int, device: torch.device) -> Measurement:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from sp_train.planning.rehearsal.play import Counts, Measurement
+from sp_train.planning.rehearsal.play import Measurement, Rehearsal
 from sp_train.planning.report import amount
 from sp_train.planning.search import Option
 
 MOST_LISTED = 4  # sizes of kernel calls
 
 
-def counted(option: Option, counts: Counts) -> list[str]:
+def counted(option: Option, counts: Rehearsal) -> list[str]:
     needed = option.memory
     backward = sum(times for size, times in counts.calls.items() if size.backward)
     forward = [(size, times) for size, times in counts.calls.most_common() if not size.backward]
@@ -23,7 +23,7 @@ def counted(option: Option, counts: Counts) -> list[str]:
     return [
         "Rehearsal of the busiest rank's forward and backward, on meta tensors:",
         f"  Peak     {amount(needed.total_with(counts.activations))}: {amount(counts.activations)} of activations "
-        f"({amount(needed.activations)} predicted), and ZeRO's {amount(needed.states)} by formula",
+        f"({amount(needed.activations)} predicted), and {amount(needed.states)} of the model's states by formula",
         f"  Host     {amount(counts.host)} of offloaded activations and indices",
         f"  Kernels  {counts.calls.total() - backward:,} attention calls forward and {backward:,} backward",
         *sizes,
@@ -43,6 +43,6 @@ def measured(measurement: Measurement, device: str) -> list[str]:
     ]
 
 
-def plain(option: Option, counts: Counts) -> dict[str, Any]:
+def plain(option: Option, counts: Rehearsal) -> dict[str, Any]:
     calls = [size._asdict() | {"calls": times} for size, times in counts.calls.items()]
     return vars(counts) | {"peak": option.memory.total_with(counts.activations), "calls": calls}

@@ -1,5 +1,7 @@
 """The sequence that a rehearsal trains on: images or frames, then text, with a label on every token."""
 
+import math
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -8,6 +10,7 @@ from sp_train.models.sharding import accepts
 from sp_train.planning.job import Job
 
 FRAME_SIDE = 448  # pixels, for a tower that takes any size
+PLACED_SIDE = 8  # tokens
 
 
 def sample(job: Job, model: PreTrainedModel, tokens: int) -> dict[str, Tensor]:
@@ -23,6 +26,8 @@ def sample(job: Job, model: PreTrainedModel, tokens: int) -> dict[str, Tensor]:
     tower, gridded = shape.tower, accepts(model, "image_grid_thw")
     pixels = FRAME_SIDE if gridded else getattr(config.vision_config, "image_size", FRAME_SIDE)
     side = (pixels if isinstance(pixels, int) else pixels[0]) // tower.patch_side
+    if placed := accepts(model, "image_position_ids"):  # Gemma 4's frames, of about 70 tokens
+        side = PLACED_SIDE * math.isqrt(int(tower.patches))
     each = round(side**2 / tower.patches)
     stride = each if gridded else each + 1  # the frames of one grid, or images with a word between them
     frames = min(int(tokens * job.media_share), tokens - 2) // stride
@@ -36,6 +41,9 @@ def sample(job: Job, model: PreTrainedModel, tokens: int) -> dict[str, Tensor]:
     if gridded:
         batch["image_grid_thw"] = torch.tensor([[frames, side, side]])
         size = [frames * side**2, tower.pixels]
+    elif placed:
+        places = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1)
+        batch["image_position_ids"], size = places.expand(frames, -1, -1), [frames, side**2, tower.pixels]
     else:
         rows = [1] if accepts(model, "pixel_attention_mask") else []
         size = [*rows, frames, 3, side * tower.patch_side, side * tower.patch_side]
