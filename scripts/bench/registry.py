@@ -16,6 +16,7 @@ ROWS = {
         layers.tiled,
         rows.prediction,
         rows.scaling,
+        rows.mamba,
         rows.tower,
         reading.video,
         rows.generation,
@@ -25,5 +26,5 @@ ROWS = {
         reading.video_memory,
     )
 }
-NEED_SEVERAL_RANKS = ("scaling", "tower", "flat", "video_memory")
+NEED_SEVERAL_RANKS = ("scaling", "mamba", "tower", "flat", "video_memory")
 ON_DOUBLED_RANKS = ("flat", "video_memory")

@@ -114,13 +114,26 @@ def flat(setup):
 
 
 def scaling(setup):
-    config, batch = llama(setup.scale), text([setup.tokens], setup.scale.vocabulary)
+    yield _against_one_rank("scaling", f"{setup.ranks} ranks against 1", setup, llama(setup.scale))
+
+
+def mamba(setup):
+    scale, kinds = setup.scale, ["linear_attention"] * 3 + ["full_attention"]
+    mixer = {"mamba_n_heads": 2 * scale.heads, "mamba_d_head": scale.hidden // scale.heads}
+    mixer |= {"mamba_d_state": scale.dim, "mamba_chunk_size": 64, "layer_types": kinds}
+    dense = {"num_local_experts": 0, "shared_intermediate_size": scale.mlp, "num_hidden_layers": len(kinds)}
+    config = AutoConfig.for_model("granitemoehybrid", **workloads.dimensions(scale, **mixer, **dense))
+    label = f"Three Mamba-2 layers and one of attention, {setup.ranks} ranks against 1"
+    yield _against_one_rank("mamba", label, setup, config, "model.layers.0.mamba.in_proj.weight")
+
+
+def _against_one_rank(key, label, setup, config, *weight):
+    batch, results = text([setup.tokens], setup.scale.vocabulary), {}
     many, one = ours(setup, config, batch), ours(setup, config, batch, size=1)
-    results = {}
-    record(results, OURS, many)
-    record(results, "one rank", one)
+    record(results, OURS, many, *weight)
+    record(results, "one rank", one, *weight)
     steps = {OURS: partial(step, many), "one rank": alone(partial(step, one))}
-    yield timed("scaling", f"{setup.ranks} ranks against 1", setup, steps, agreement(setup, results))
+    return timed(key, label, setup, steps, agreement(setup, results))
 
 
 def tower(setup):

@@ -223,10 +223,15 @@ def documented_adapter():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     (example,) = (code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "register_adapter" in code)
     exec(example, {})
-    config = text_config("lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
-    model, plain = model_pair(config, "sp_ring")
-    model.activation_checkpointing_enable()
-    check_cases(model, plain, cases("left padding", "holes", "packed"))
+    # An adapter's mixer also takes the place of one that would be recognised.
+    sp_train.register_adapter("lfm2", sp_train.Adapter(lean=True, mixers={"Lfm2ShortConv": sp_train.replicate_mixer}))
+    for config in (
+        text_config("jamba", num_experts=1, attn_layer_period=2, attn_layer_offset=1, use_mamba_kernels=False),
+        text_config("lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False),
+    ):
+        model, plain = model_pair(config, "sp_ring")
+        model.activation_checkpointing_enable()
+        check_cases(model, plain, cases("left padding", "packed", *["holes"] * (config.model_type == "lfm2")))
 
 
 def test_the_adapter_in_the_docs(on_two):
