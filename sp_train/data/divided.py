@@ -9,7 +9,7 @@ The Trainer collects all of a step's micro-batches before it runs the first. The
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -137,7 +137,7 @@ class _Splitter:
         found = [(*source, unread.span) for unread in batch[MEDIA] for source in self._sources(unread)]
         found.sort(key=lambda source: MODALITIES.index(source[0].modality))
         outlines = [piece.outline for piece, *_ in found]
-        identities = [(piece.outline, recording, pick) for piece, recording, pick, _ in found]
+        identities: list[Hashable] = [(piece.outline, recording, pick) for piece, recording, pick, _ in found]
         size, shares = self.broadcast.group.size, self._sharding.settings.share_prefixes
         division = divide(outlines, size, identities if shares else None)
 

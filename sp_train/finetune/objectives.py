@@ -85,5 +85,5 @@ def _targets(batch: Batch) -> Tensor:
 
 
 def _whole_pairs(batch: Batch) -> Tensor:
-    """`[B]`, false for a filler and for a pair that was skipped as bad."""
+    """`[B]`, false for a dummy sample and for a pair that was skipped as bad."""
     return (batch["labels"][:, 1:] != IGNORED).any(1).view(2, -1).all(0)

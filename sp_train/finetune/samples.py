@@ -1,6 +1,6 @@
 """Which samples make up each step. They depend on the global batch size alone, never on the number of groups.
 
-Accelerate deals micro-batches round-robin, so step k gets samples [k * batch, (k + 1) * batch) of the epoch's order.
+Accelerate assigns micro-batches in turn, so step k gets samples [k * batch, (k + 1) * batch) of the epoch's order.
 Only the end of an epoch needs care: there Accelerate would repeat samples until every group has a micro-batch.
 """
 
@@ -17,7 +17,7 @@ from sp_train.comm.groups import current_group
 from sp_train.finetune.recipe import RecipeError
 from sp_train.finetune.regrouping import Regrouping
 
-_FILLER = -1
+_DUMMY = -1
 
 
 def batch_size(args: TrainingArguments) -> int:
@@ -30,18 +30,18 @@ def data_seed(args: TrainingArguments) -> int:
 
 
 class EpochOrder(Sampler[int]):
-    """`keep` of the `samples`, once each, then fillers up to a multiple of `multiple`. With no seed, in file order."""
+    """`keep` of the `samples`, once each, then dummies up to a multiple of `multiple`. With no seed, in order."""
 
     def __init__(self, samples: int, multiple: int, seed: int | None, keep: int) -> None:
         self.samples, self.seed, self.keep = samples, seed, keep
-        self.fillers = -keep % multiple
+        self.dummies = -keep % multiple
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return self.keep + self.fillers
+        return self.keep + self.dummies
 
     def __iter__(self) -> Iterator[int]:
         if self.seed is None:
@@ -49,7 +49,7 @@ class EpochOrder(Sampler[int]):
         else:  # the stock Trainer's order
             order = torch.randperm(self.samples, generator=torch.Generator().manual_seed(self.seed + self.epoch))
         yield from map(int, order[: self.keep].numpy())
-        yield from [_FILLER] * self.fillers
+        yield from [_DUMMY] * self.dummies
 
 
 class RegroupedOrder(Sampler[tuple[int, ...]]):
@@ -70,7 +70,7 @@ class RegroupedOrder(Sampler[tuple[int, ...]]):
     def __iter__(self) -> Iterator[tuple[int, ...]]:
         indices = iter(self.order)
         while step := list(itertools.islice(indices, self.step)):
-            micro_batches = self.regrouping([index for index in step if index != _FILLER])
+            micro_batches = self.regrouping([index for index in step if index != _DUMMY])
             yield from [()] * (len(step) - len(micro_batches))
             yield from map(tuple, micro_batches)
 
@@ -92,8 +92,8 @@ def eval_order(dataset: Any, args: TrainingArguments) -> EpochOrder:
 
 
 @dataclass
-class WithFillers(Dataset):
-    """A filler is an item with no rows, which the collator makes into two tokens with no label."""
+class WithDummies(Dataset):
+    """A dummy sample is an item with no rows, which the collator makes into two tokens with no label."""
 
     dataset: Any
 
@@ -103,7 +103,7 @@ class WithFillers(Dataset):
     def __getitems__(self, indices: list[Any]) -> list[Any]:
         """The items of one micro-batch. `RegroupedOrder` gives it as a single index, which is a tuple."""
         wanted = indices[0] if isinstance(indices[0], tuple) else indices
-        return [self.dataset[index] for index in wanted if index != _FILLER] or [[]]
+        return [self.dataset[index] for index in wanted if index != _DUMMY] or [[]]
 
 
 @dataclass

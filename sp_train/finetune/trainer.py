@@ -24,7 +24,7 @@ from sp_train.comm.groups import current_group
 from sp_train.finetune.meters import FlopCounter, Interval, SkippedSteps, Sums, means_over
 from sp_train.finetune.objectives import Batch, Objective
 from sp_train.finetune.progress import ProgressBar
-from sp_train.finetune.samples import Endless, WithFillers, eval_order
+from sp_train.finetune.samples import Endless, WithDummies, eval_order
 from sp_train.finetune.saving import SavingTrainer
 from sp_train.finetune.stopping import StopRequest
 from sp_train.integrations.fsdp import FsdpTrainer
@@ -79,10 +79,10 @@ class Finetuner(SavingTrainer):
         self.peak_memory = 0
 
         self.train_sampler = order
-        self.train_dataset: Any = (Endless if order is None else WithFillers)(self.train_dataset)
+        self.train_dataset: Any = (Endless if order is None else WithDummies)(self.train_dataset)
         if self.eval_dataset is not None:
             self.eval_sampler = eval_order(self.eval_dataset, self.args)
-            self.eval_dataset: Any = WithFillers(self.eval_dataset)
+            self.eval_dataset: Any = WithDummies(self.eval_dataset)
         for stock in (ProgressCallback, PrinterCallback):
             self.pop_callback(stock)
         self.add_callback(_PresentIntervals())

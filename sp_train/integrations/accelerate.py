@@ -106,13 +106,13 @@ class GroupAccelerator(Accelerator):
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return super().prepare_data_loader(data_loader)
         self.sp_before_loading()
-        deal = isinstance(data_loader.dataset, IterableDataset) and self.dispatch_batches is not False
-        if deal and self.split_batches:
+        one_stream = isinstance(data_loader.dataset, IterableDataset) and self.dispatch_batches is not False
+        if one_stream and self.split_batches:
             raise SequenceParallelError("With split_batches, an iterable data set needs dispatch_batches=False.")
         prepared = prepare_data_loader(
             data_loader,
-            num_processes=1 if deal else self.num_processes,
-            process_index=0 if deal else self.process_index,
+            num_processes=1 if one_stream else self.num_processes,
+            process_index=0 if one_stream else self.process_index,
             split_batches=self.split_batches,
             rng_types=self.rng_types.copy(),
             dispatch_batches=False,
@@ -123,6 +123,6 @@ class GroupAccelerator(Accelerator):
         self._dataloaders.append(prepared)
         placed = self.device_placement if device_placement is None else device_placement
         sharing = Sharing(
-            self.sp_broadcast, self.device if placed else None, self.sp_host_keys, deal, self.sp_splitter()
+            self.sp_broadcast, self.device if placed else None, self.sp_host_keys, one_stream, self.sp_splitter()
         )
         return SharedLoader.install(prepared, sharing)

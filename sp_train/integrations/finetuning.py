@@ -87,4 +87,4 @@ class ExtensibleTrainer(Trainer):
             self.write_weights(output_dir, state_dict)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        """The stock count includes fillers, and the micro-batches of a step that was given up."""
+        """The stock count includes dummy samples, and the micro-batches of a step that was given up."""

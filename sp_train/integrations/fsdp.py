@@ -5,7 +5,7 @@ The stock Trainer trains such a model, but neither resumes it nor skips a step w
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -58,7 +58,7 @@ class FsdpTrainer(ExtensibleTrainer):
         """In the dtype that the layers compute in. A device holds one whole weight at a time."""
         dtype, weights = torch.bfloat16 if self.args.bf16 else torch.float32, {}
         for name, tensor in self._shards().items():
-            whole = tensor.to(dtype).full_tensor() if isinstance(tensor, DTensor) else tensor
+            whole = cast(DTensor, tensor.to(dtype)).full_tensor() if isinstance(tensor, DTensor) else tensor
             if self.args.should_save:
                 weights[name] = whole.cpu()
         if not self.args.should_save:

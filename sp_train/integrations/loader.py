@@ -29,7 +29,7 @@ class Sharing:
     broadcast: HostBroadcast
     device: torch.device | None
     host_keys: tuple[str, ...]
-    deal: bool  # whether each group picks its own batches out of one stream; otherwise the sampler has seen to that
+    one_stream: bool  # from which each group picks its own batches; otherwise the sampler has seen to that
     splitter: Splitter | None = None  # without one, every rank gets all of a batch
 
 
@@ -59,12 +59,12 @@ class SharedLoader(DataLoader):
         return prepared
 
     def __len__(self) -> int:
-        batches, groups = super().__len__(), self.sharing.broadcast.group.count if self.sharing.deal else 1
+        batches, groups = super().__len__(), self.sharing.broadcast.group.count if self.sharing.one_stream else 1
         return batches // groups if self.drop_last else math.ceil(batches / groups)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         sharing = self.sharing
-        source = self._from_stream() if sharing.deal else self._own()
+        source = self._from_stream() if sharing.one_stream else self._own()
         while (shared := self._share_next(source)) is not None:
             batch, samples = shared
             if samples is not None:

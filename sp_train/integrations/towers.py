@@ -20,7 +20,7 @@ from sp_train.integrations.patching import on_undo
 _VARLEN = "sp_train_tower_flash"
 
 
-def use_varlen_attention(tower: nn.Module, attention: Callable[..., Any]) -> None:
+def use_varlen_attention(tower: Any, attention: Callable[..., Any]) -> None:
     """Has a tower's layers call `attention` in place of a loop over `sdpa`. Another choice of the user's is kept."""
     if _VARLEN not in AttentionInterface():
         AttentionInterface.register(_VARLEN, attention)

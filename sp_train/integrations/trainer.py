@@ -121,7 +121,7 @@ def _check_arguments(trainer: Any, group: Group) -> None:
         raise SequenceParallelError("neftune_noise_alpha scales its noise by a rank's length, not the row's. Unset it.")
     if group.size > 1 and args.train_sampling_strategy == "batch_rebalance":
         raise SequenceParallelError(
-            'train_sampling_strategy="batch_rebalance" deals samples to ranks, not groups. Use "group_by_length".'
+            'train_sampling_strategy="batch_rebalance" gives samples to ranks, not groups. Use "group_by_length".'
         )
 
 

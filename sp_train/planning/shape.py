@@ -198,9 +198,9 @@ def _attention(module: nn.Module, config: PreTrainedConfig, kind: str) -> Attent
 
 def _scales_in_fp32(layer: nn.Module) -> bool:
     """Seen from what its first norm saves for backward: nothing as narrow as its input."""
-    norms = [child for child in layer.children() if "RMSNorm" in type(child).__name__ and hasattr(child, "weight")]
+    norms: list[Any] = [x for x in layer.children() if "RMSNorm" in type(x).__name__ and hasattr(x, "weight")]
     saved: list[torch.dtype] = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype), lambda _: None), torch.enable_grad():
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype), torch.empty), torch.enable_grad():
         for norm in norms[:1]:
             norm.bfloat16()(torch.ones_like(norm.weight, requires_grad=True)[None, None])
     return set(saved) == {torch.float32}

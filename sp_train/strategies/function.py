@@ -61,7 +61,8 @@ def attend(
     if expansion is not None:
         expansion = expansion._replace(matrix=expansion.matrix.to(q.dtype))
         values = v.new_empty(0, q.shape[1], expansion.value_dim)
-        if not latent_is_smaller(k.shape[2] + v.shape[2], *expansion.matrix.shape[1:], plan.layout):
+        _, heads, head_width = expansion.matrix.shape
+        if not latent_is_smaller(k.shape[2] + v.shape[2], heads, head_width, plan.layout):
             (k, v), expansion = expansion(k, v), None
     if scores.dropout:
         real = isinstance(group.handle, dist.ProcessGroup)

@@ -46,6 +46,9 @@ def drawn_step(seed, size):
         "keep_attention": draw.random() < 0.7,
         "keep_logits": draw.random() < 0.2,
         "head_chunks": draw.choice([None, 2]),
+        "tiled_layers": draw.random() < 0.5,
+        "keep_activations": draw.choice([0, 0, 1]),
+        "offload_activations": draw.choice([False, False, 1]),
     }
     config = text_config() if family == "llama" else family_config(family)
     model, plain = model_pair(config, attention, with_long_memory, size=size, **settings)

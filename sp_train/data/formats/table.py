@@ -26,7 +26,7 @@ class Table:
             return
         number = 0
         try:
-            # Unlike iter(dataset), this does not deal shards out to data-loader workers: rows keep their numbers.
+            # Unlike iter(dataset), this does not divide shards among data-loader workers: rows keep their numbers.
             for batch in self._dataset.iter(batch_size=1):
                 number += 1
                 yield Place(number), partial(without_nulls, {key: values[0] for key, values in batch.items()})

@@ -32,7 +32,7 @@ class PlacedPatches:
             if (pixels := inputs.get(PIXELS[modality])) is None:
                 continue
             key, (side, values) = f"{modality}_position_ids", self._geometry(backbone)
-            places = np.empty(0) if inputs.get(key) is None else inputs[key].cpu().numpy()
+            places: Any = np.empty(0) if inputs.get(key) is None else inputs[key].cpu().numpy()
             advice = "Pass both as the processor made them."
             if places.shape[2:] != (2,) or tuple(pixels.shape) != (*places.shape[:2], values):
                 raise SequenceParallelError(
