@@ -192,6 +192,7 @@ def warm_up():
     with torch.device("meta"):
         adapter_for(find_parts(from_config(model_class("llava_next"), config, "sp_ring")))
     sp_train.disable()
+    dist.destroy_process_group()
     gc.freeze()  # or every rank's first collection copies all that was imported
 
 

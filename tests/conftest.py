@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import sys
@@ -54,3 +55,7 @@ def no_job_left_behind():
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
         sys.modules["sp_train"].disable()
         dist.destroy_process_group()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would go through all that has been imported

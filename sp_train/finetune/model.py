@@ -29,6 +29,7 @@ from sp_train.comm.device import current_device
 from sp_train.finetune.lora import BaseChanges, SavedAdapter, add_lora, decoder_linears
 from sp_train.finetune.overrides import overridden
 from sp_train.finetune.recipe import Recipe, RecipeError, lora_fields
+from sp_train.integrations.finetuning import transpose_shards_only_if_need_be
 from sp_train.models.parts import trained_part
 from sp_train.validation import refuse_unknown
 
@@ -139,6 +140,7 @@ def load_model(recipe: Recipe, source: ModelSource, dtype: torch.dtype, new_toke
     if recipe.qlora is not None:
         options["quantization_config"] = _quantization(recipe.qlora, source.skeleton, dtype)
         options["device_map"] = None if is_deepspeed_zero3_enabled() else {"": current_device()}
+    transpose_shards_only_if_need_be()
     model = adapted = source.load_base(**options)
     if source.adapter:
         adapted = source.adapter.attach(model, trainable=True)

@@ -1,4 +1,4 @@
-"""The private names of the Trainer, DeepSpeed and peft that `sp-train finetune` needs, under public ones."""
+"""The private names of transformers, DeepSpeed and peft that `sp-train finetune` needs, under public ones."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,9 +10,11 @@ import torch.distributed.distributed_c10d as c10d
 from torch import Tensor, nn
 from torch.utils.data import Sampler
 from transformers import Trainer
+from transformers.core_model_loading import Transpose
 
 from sp_train.comm.device import backend_name
 from sp_train.integrations.patching import patch, shadowed
+from sp_train.integrations.zero import whole_shape
 
 
 def start_deepspeed(timeout: float) -> None:
@@ -37,6 +39,21 @@ def gather_token_rows_on_any_device() -> None:
             return weight[rows].clone()
 
     patch(TrainableTokensLayer, "_collect_token_weights", collect)
+
+
+def transpose_shards_only_if_need_be() -> None:
+    """Qwen3-VL-MoE's experts are stored either way round. transformers tells which by a shape that sharding changes."""
+    patch(Transpose, "convert", _transposed)
+
+
+def _transposed(original: Callable[..., Any], op: Transpose, given: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    converted = original(op, given, *args, **kwargs)
+    if op.check_dims:
+        wanted = whole_shape(kwargs["model"].get_parameter(kwargs["full_layer_name"]))
+        (stored,) = (value[0] if isinstance(value, list) else value for value in given.values())
+        if all(stored.shape[dim] == wanted[dim] for dim in (op.dim0, op.dim1)):
+            return dict.fromkeys(converted, stored)
+    return converted
 
 
 class ExtensibleTrainer(Trainer):

@@ -106,9 +106,7 @@ def _before_attention(job: Job, layer: LayerShape, tokens: int) -> float:
     held = _branch_input(job, tokens) + _mixer(job, layer, tokens)
     if attention:
         held += _norm(job, tokens, attention.normed)
-        if attention.latent:  # the values are a view of the latents' whole expansion
-            held += tokens * attention.outputs * size
-        else:  # rotation does not save its input, as a projection does
+        if not attention.latent:  # rotation does not save its input, as a projection does
             held -= tokens * attention.normed * size
     return held
 

@@ -1,7 +1,7 @@
 """The buffers of sharded attention at their peak, which is in backward. It follows strategies/, tensor by tensor."""
 
 from sp_train.kernels.meta import dq_sums
-from sp_train.layout.heads import split_heads
+from sp_train.layout.heads import latent_is_smaller, split_heads
 from sp_train.layout.placement import Layout
 from sp_train.planning.job import FP32, Job
 from sp_train.planning.shape import AttentionShape
@@ -9,11 +9,15 @@ from sp_train.planning.shape import AttentionShape
 
 def saved_operands(job: Job, shape: AttentionShape, layout: Layout, own: int, keeps_output: bool) -> float:
     """The bytes of q, k and v on a rank with `own` tokens, or of Ulysses' copies of those and of the output."""
+    pair = shape.dim + shape.value_dim
+    if shape.latent and latent_is_smaller(shape.latent, shape.heads, pair, layout):  # it is expanded chunk by chunk
+        return own * (shape.heads * shape.dim + shape.latent + shape.outputs * (not keeps_output)) * job.element_size
+    view = shape.outputs * bool(shape.latent)  # the values are a view of the latents' whole expansion
     if keeps_output or layout.head_degree == 1:
-        return own * shape.inputs * job.element_size
+        return own * (shape.inputs + view) * job.element_size
     chunks = split_heads(shape.heads, shape.kv_heads, layout.head_degree, layout.head_chunks)
     heads = max(sum(len(part.q) + len(part.kv) for part in parts) for parts in zip(*chunks, strict=True))
-    return own * layout.head_degree * heads * (shape.dim + shape.value_dim) * job.element_size
+    return own * (layout.head_degree * heads * pair + view) * job.element_size
 
 
 def attention_buffers(job: Job, shape: AttentionShape, layout: Layout, own: int, keeps_output: bool) -> float:

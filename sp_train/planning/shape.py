@@ -35,7 +35,7 @@ class AttentionShape:
     value_dim: int
     window: int | None
     normed: int  # values of a token that pass a norm inside the module: q, k and v, or latent attention's latents
-    latent: bool
+    latent: int  # the width that keys and values are expanded from, or 0
 
     @property
     def inputs(self) -> int:
@@ -188,12 +188,12 @@ def _attention(module: nn.Module, config: PreTrainedConfig, kind: str) -> Attent
     window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
     if rank := getattr(config, "kv_lora_rank", None):  # keys and values are expanded for every head
         dim, latents = config.qk_nope_head_dim + config.qk_rope_head_dim, rank + (config.q_lora_rank or 0)
-        return AttentionShape(heads, heads, dim, config.v_head_dim, window, latents, latent=True)
+        return AttentionShape(heads, heads, dim, config.v_head_dim, window, latents, rank + config.qk_rope_head_dim)
     kv_heads = _first(config, "num_key_value_heads", default=heads)
     dim = _first(config, "head_dim", default=config.hidden_size // heads)
     norms = {"q_norm": heads, "k_norm": kv_heads, "v_norm": kv_heads}
     normed = sum(count * dim for name, count in norms.items() if getattr(module, name, None) is not None)
-    return AttentionShape(heads, kv_heads, dim, _first(config, "v_head_dim", default=dim), window, normed, latent=False)
+    return AttentionShape(heads, kv_heads, dim, _first(config, "v_head_dim", default=dim), window, normed, latent=0)
 
 
 def _scales_in_fp32(layer: nn.Module) -> bool:

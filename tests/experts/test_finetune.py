@@ -69,12 +69,13 @@ def test_in_bf16_a_stopped_run_ends_on_the_same_bits_and_skips_a_spoiled_step(le
 
 
 @pytest.mark.slow
-def test_video_on_two_groups_with_a_tower_that_first_runs_after_resuming(ranks, output, tmp_path):
+@pytest.mark.parametrize("engine", [("--ep-size", 2), ("--deepspeed", "zero3")], ids=["divided", "zero3"])
+def test_video_on_two_groups_with_a_tower_that_first_runs_after_resuming(ranks, output, tmp_path, engine):
     model = save_tiny_model("qwen3_vl_moe", tmp_path / "model")
     text, video = (write_chats(tmp_path / f"{media}.jsonl", 3, media).read_text() for media in (None, "video"))
     data = tmp_path / "data.jsonl"
     data.write_text(text + video)  # in the second step, one group has a video and the other has none
-    command = ["--model", model, "--data", data, "--output", output, "--ep-size", 2, "--size", 1, *SGD]
+    command = ["--model", model, "--data", data, "--output", output, *engine, "--size", 1, *SGD]
     stop_after(1, 2, *command)
     succeed(2, *command)
     plain, trained = (AutoModelForImageTextToText.from_pretrained(folder) for folder in (model, output))

@@ -30,7 +30,7 @@ def test_the_command_starts_its_own_ranks_and_needs_only_a_config(tmp_path):
     done = subprocess.run(words, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     assert "on 3 " in done.stdout
-    assert done.stdout.count("  exact  ") == 9
+    assert done.stdout.count("  exact  ") == 12
 
 
 def test_a_wrong_adapter_is_a_mismatch(ranks, tmp_path):
@@ -42,7 +42,7 @@ def test_a_wrong_adapter_is_a_mismatch(ranks, tmp_path):
     )
     status, printed = ranks(2, on_a_rank, tmp_path, "--strategy", "ring", "--adapters", adapters)[0]
     assert status == 1
-    assert printed.count("MISMATCH") == 3
+    assert printed.count("MISMATCH") == 4
 
 
 @pytest.mark.parametrize("weights", [["--weights"], []], ids=["real weights", "shrunken"])

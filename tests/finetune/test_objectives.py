@@ -83,6 +83,13 @@ def train_with_trl(base, pairs, folder):
         train_dataset=datasets.Dataset.from_list(pairs),
         processing_class=transformers.AutoTokenizer.from_pretrained(base),
     )
+    # This tokenizer merges the two line breaks at a prompt's end, but not before an answer. So TRL would score them.
+    trainer.train_dataset = trainer.train_dataset.map(
+        lambda row: (
+            {"prompt_ids": row["prompt_ids"] + row["chosen_ids"][:2]}
+            | {key: row[key][2:] for key in ("chosen_ids", "rejected_ids")}
+        )
+    )
     trainer.train()
     return parameters(trainer.model), trainer.state.log_history[:-1]
 

@@ -63,6 +63,8 @@ def test_it_takes_a_step_with_its_own_workers(fresh_ranks, path, tmp_path):
     training = {"max_steps": 1, "warmup_steps": 0, "save_strategy": "no"}
     overrides = {"model": model, "data": data, "output": tmp_path / "out", "size": 2, "training": training}
     overrides["ep_size"] = min(recipe.ep_size, 2)
+    if recipe.ep_size > 1:  # accelerate remembers that a process has used DeepSpeed
+        fresh_ranks.stop(2)
     for code, decoded in fresh_ranks(2, take_a_step, str(path), overrides):
         assert code == 0 and (media != "video" or 4 <= decoded < 40)  # of 80, where 8 are taken
 
@@ -74,8 +76,8 @@ def test_it_takes_a_step_with_its_own_workers(fresh_ranks, path, tmp_path):
     else:
         assert after.keys() == before.keys()
         changed = [name for name in before if not torch.equal(before[name], after[name])]
-        assert any("layers.0.self_attn.q_proj" in name for name in changed)
-        assert not any("visual" in name or "vision" in name for name in changed)
+        assert any("self_attn.q_proj" in name for name in changed)
+        assert not any("visual" in name or "vision_" in name for name in changed)
 
 
 @pytest.mark.slow

@@ -80,10 +80,10 @@ def test_faults_are_traced_to_their_rank_and_fail_all(ranks):
     assert [code for code, _ in results] == [1, 1, 1]
     report = results[0][1]
     assert re.search(r"torch +0\.1 \(rank 1\)", report)
-    assert re.search(r"window +ok \(ranks 0, 2\)\n +window +FAILED: out \(window\) is off by .* \(rank 1\)", report)
+    assert re.search(r"chosen +ok \(ranks 0, 2\)\n +chosen +FAILED: .*out \(window\) is off .* \(rank 1\)", report)
     assert re.search(r"all-reduce +FAILED: .*wrong values \(rank 1\)", report)
     assert re.search(r"broadcast +FAILED: RuntimeError: no such type\n", report)
-    assert "FAILED: window, two-sided window, all-reduce, broadcast, host broadcast\n" in report
+    assert "FAILED: chosen, all-reduce, broadcast\n" in report
 
 
 @pytest.mark.parametrize(

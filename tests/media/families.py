@@ -62,6 +62,7 @@ CONFORMER |= {"subsampling_conv_channels": [MELS, 16], "conv_kernel_size": 3, "a
 CONFORMER |= {"attention_context_left": 3, "attention_context_right": 1}
 GEMMA4_BRANCH_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer_input_norm")
 GEMMA4_BRANCH_NORMS += ("per_layer_projection_norm", "post_layer_norm", "norm_post_attn", "conv_norm")
+MUSE = {"sliding_window": 3, "qk_scale_factor": 1.5}  # its own 3.87 magnifies rounding on random weights
 MUSE_TOWER = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2} | WIDE
 MUSE_TOWER |= {"patch_size": 2, "pos_emb_height": 3, "pos_emb_width": 3}  # which is also the side of a window
 WHISPER = {"num_mel_bins": MELS, "d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2} | WIDE
@@ -107,7 +108,7 @@ CONFIGS = {
         "vision_config": {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
         "audio_config": {"audio_embed_dim": MELS},
     },
-    "muse_glimmer": _tiles({"sliding_window": 3}, video_token_id=VIDEO, out_hidden_size=64, projector_hidden_size=16)
+    "muse_glimmer": _tiles(MUSE, video_token_id=VIDEO, out_hidden_size=64, projector_hidden_size=16)
     | {"vision_config": MUSE_TOWER},
     "qwen2_5_omni_thinker": _omni({}, GRID_TOWER | {"fullatt_block_indexes": [1], "window_size": 8}, {"n_window": 10}),
     "qwen3_omni_moe_thinker": _omni(MOE, DEEPSTACK, {"n_window_infer": 200, "downsample_hidden_size": 4}),

@@ -89,7 +89,8 @@ def test_rows_share_a_clip_only_if_all_its_values_are_equal(ranks, family):
 def with_lora(model):
     torch.manual_seed(1)
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=linears[:-1], init_lora_weights=False))
+    config = peft.LoraConfig(r=2, lora_alpha=1, target_modules=linears[:-1], init_lora_weights=False)
+    return peft.get_peft_model(model, config)
 
 
 @mock.patch.object(encoding, "CPU_CHUNK", 8 * 1600)

@@ -134,7 +134,7 @@ def divided(family, data, folder, threads=2, training=(), **options):
 
 
 def same_as_one_process(family, path, folder, **options):
-    training = {"dataloader_num_workers": 1}
+    training = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}  # as under a launcher
     trainer, plain, data = divided(family, path, folder, training=training, max_frames=7, **options)
     items = list(data.dataset)
     wholes = [data.collator(items[:2]), data.collator(items[2:])]

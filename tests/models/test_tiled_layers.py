@@ -56,7 +56,8 @@ def with_lora(model, targets=("q_proj", "v_proj", "down_proj"), **options):
 def each_family(family, attention):
     if family in VISION:
         model, plain = vision_pair(family, attention, config=large_gemma4() if family == "gemma4" else None, **TILED)
-        moving = [video(2)] if "depth" in VISION[family]["vision_config"] else []
+        # The plain GLM-4V takes no batch with both images and video.
+        moving = [video(2)] if "depth" in VISION[family]["vision_config"] and family != "glm4v" else []
         batch = sample(family, 9, image(), 8, *moving, 7)
     else:
         model, plain = model_pair(config_of(family), attention, with_long_memory, **TILED)

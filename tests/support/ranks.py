@@ -1,7 +1,6 @@
 """Real gloo ranks for tests. Workers are forked from one preloaded server, and reused from test to test."""
 
 import contextlib
-import importlib.util
 import multiprocessing
 import os
 import pickle
@@ -13,9 +12,6 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from unittest import mock
 
-PRELOAD = ["torch", "transformers.modeling_utils", "transformers.trainer", "deepspeed", "peft"]
-PRELOAD += ["deepspeed.runtime.zero.muon.muon_optimizer"]  # every engine imports it, and it imports Inductor
-PRELOAD += ["transformers.models.auto.modeling_auto", "transformers.models.llama.modeling_llama"]
 DEADLINE = 600  # seconds; only a hang gets near it
 
 
@@ -62,8 +58,7 @@ class Ranks:
 
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        wanted = os.environ.get("SP_TRAIN_TEST_PRELOAD", ",".join(PRELOAD)).split(",")
-        self._context.set_forkserver_preload([m for m in wanted if importlib.util.find_spec(m.partition(".")[0])])
+        self._context.set_forkserver_preload(os.getenv("SP_TRAIN_TEST_PRELOAD", "tests.support.preload").split(","))
         self._pools = {}
 
     def __call__(self, world, function, *args, **kwargs):
