@@ -65,6 +65,7 @@ GAPS = {
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     "llama4": {"vision_config": {"hidden_size": 1408, "vision_output_dim": 4096}},
     "ministral": {"head_dim": 128},
+    "molmo2": {"adapter_config": {"text_hidden_size": 4096}},
     "nemotron": {"num_key_value_heads": 8},
     "nemotron_h": {"moe_latent_size": 1024},
     "ovis2": {"hidden_size": 4096},

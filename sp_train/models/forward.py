@@ -39,7 +39,7 @@ from sp_train.models.context import (
     active_context,
 )
 from sp_train.models.experts import balances_experts
-from sp_train.models.inputs import backbone_inputs
+from sp_train.models.inputs import backbone_inputs, with_own_deepstack
 from sp_train.models.jumps import attends_across_jumps
 from sp_train.models.outputs import backbone_outputs
 from sp_train.models.placing import place_tokens
@@ -79,7 +79,7 @@ def run_backbone(sharding: Sharding, module: PreTrainedModel, forward: Callable[
     """Ids and pixels in, hidden states out. `module` is the backbone, or the language model inside it."""
     context = context_for(sharding, module, inputs)
     if context.embedding or isinstance(context.mode, Decoding):  # sharded by the backbone around it, or not at all
-        return forward(**inputs)
+        return forward(**with_own_deepstack(context, inputs))
 
     with sharding.independent_dropout(module):
         with activate(context):

@@ -42,6 +42,16 @@ def backbone_inputs(
     return arguments | _local_arguments(context, module, inputs, positions), LocalEmbedding(positions.max())
 
 
+def with_own_deepstack(context: ForwardContext, inputs: Inputs) -> Inputs:
+    """DeepStack adds image features between the layers, where even a rank that embedded all has only its own tokens."""
+    marks, levels = inputs.get("visual_pos_masks"), inputs.get("deepstack_visual_embeds")
+    if not isinstance(context.embedding, WholeEmbedding) or marks is None or levels is None:
+        return inputs
+    own, numbers = map(context.partition.take, (marks, marks.flatten().cumsum(0).view_as(marks) - 1))
+    rows = numbers[own]
+    return inputs | {"visual_pos_masks": own, "deepstack_visual_embeds": [features[rows] for features in levels]}
+
+
 def whole_positions(
     sharding: Sharding, module: PreTrainedModel, inputs: Inputs, unpadded: UnpaddedBatch
 ) -> Tensor | None:

@@ -153,9 +153,12 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
         if key == "image_grid_pinpoints" and not plan.fits_data:  # multiples of the tower's image size
             return [[shrunk("vision_config", section["vision_config"])["image_size"]] * 2]
         if key == "projector_patch_to_query_dict" and not plan.fits_data:  # by the number of an image's patches
-            return {PATCHES**2: 16}
+            vision = shrunk("vision_config", section["vision_config"])
+            return {(vision["image_size"] // vision["patch_size"]) ** 2: 16}
         if key == "mamba_d_head":  # the heads must fill the mixer's width
             return "auto"
+        if key == "mamba_headdim":
+            return shrunk("hidden_size", section["hidden_size"]) * section["mamba_expand"] // plan.heads
         if isinstance(value, dict):
             if key == "per_layer_config":
                 value = {index: part for index, part in value.items() if not layers or int(index) < kept}
@@ -169,6 +172,8 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
         ):
             value = value[:kept] if not isinstance(value, str) or key.endswith("pattern") else value
         elif isinstance(value, list | tuple) and LAYER_INDICES.search(key) and all(type(v) is int for v in value):
+            if key.startswith("deepstack"):  # its levels go to the first layers, and in a deep model never to the last
+                return [0][: len(value)]
             return list(range(len(value)))[:2] if tower else [v for v in value if not layers or v < kept]
         if isinstance(value, list | tuple):
             return type(value)(shrunk(key, item) if type(item) is int else item for item in value)
@@ -187,6 +192,8 @@ def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int
         return max(min(value, 1), -2)
     if ANY_HEADS.search(key):
         queries = section["linear_num_value_heads"] if key == "linear_num_key_heads" else _first(section, HEADS)
+        if key == "index_n_heads" and value == section.get("num_key_value_heads") != queries:  # one for each key head
+            return plan.heads // 2
         return min(value, plan.heads // 2 if KEY_HEADS.search(key) and value != queries else plan.heads)
     if re.search(r"n_?groups$", key):  # of Mamba's heads
         return min(value, 2)

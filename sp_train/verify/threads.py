@@ -1,8 +1,12 @@
-"""Threads that stand in for ranks, apart from the job: a model that fails on one can make no real rank wait."""
+"""Threads that stand in for ranks, apart from the job: a model that fails on one can make no real rank wait.
+
+They take turns, from one collective to the next. Two threads that read torch's generator at once can deadlock.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from threading import Lock
 from typing import Any, TypeVar
 
 import torch
@@ -22,13 +26,15 @@ class _PeerGoneError(RuntimeError):
 class _Wire:
     """As much of a process group as sp_train uses. Sending never blocks, and a rank that ends says so."""
 
-    def __init__(self, rank: int, queues: Sequence[Sequence[SimpleQueue]]) -> None:
-        self.outgoing, self.incoming = queues[rank], [row[rank] for row in queues]
+    def __init__(self, rank: int, queues: Sequence[Sequence[SimpleQueue]], turn: Lock) -> None:
+        self.outgoing, self.incoming, self._turn = queues[rank], [row[rank] for row in queues], turn
 
     def _exchange(self, parts: Sequence[Tensor]) -> list[Tensor]:
         for queue, part in zip(self.outgoing, parts, strict=True):
             queue.put(part.detach().clone())
+        self._turn.release()
         received = [queue.get() for queue in self.incoming]
+        self._turn.acquire()
         if any(part is None for part in received):
             for queue in self.incoming:  # a `finally` block may try again
                 queue.put(None)
@@ -65,14 +71,15 @@ class _Wire:
 def simulate(size: int, function: Callable[[Group], T]) -> list[T]:
     """Each rank's result. A new thread knows nothing of the caller's no_grad, autocast or default device."""
     queues: list[list[SimpleQueue]] = [[SimpleQueue() for _ in range(size)] for _ in range(size)]
-    device = current_device()
+    device, turn = current_device(), Lock()
 
     def run(rank: int) -> T:
-        wire: Any = _Wire(rank, queues)
+        wire: Any = _Wire(rank, queues, turn)
         try:
             if device.type != "cpu":  # or this thread would wake device 0
                 torch.accelerator.set_device_index(device)
-            return function(Group(wire, rank, (0,) * size))
+            with turn:
+                return function(Group(wire, rank, (0,) * size))
         finally:
             wire.close()
 

@@ -86,7 +86,8 @@ def _examine(model: PreTrainedModel) -> Adapter | str:
     sees_images = bool(images) and not trial.failure(adapter, images[:1])
     packed = [pair for pair in (*text, *images * sees_images) if pair[0].packed]
     untested = inputs_beyond_text(type(model))
-    tested = [*TOKEN_TYPES, *(name for name in untested if sees_images and _describes_images(name))]
+    tested = [*TOKEN_TYPES, *(name for case, _ in images * sees_images for name in case.batch)]
+    tested += [name for name in untested if sees_images and _describes_images(name)]
     refused = tuple(name for name in untested if name not in tested)
     shares = bool(branching) and not trial.failure(replace(adapter, shares_prefixes=True), branching)
     tiles = not trial.failure(replace(adapter, tiled_layers=True), [*unpacked, *images[:1] * sees_images])

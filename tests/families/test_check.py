@@ -2,6 +2,7 @@
 
 import random
 import re
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -19,8 +20,11 @@ from transformers import (
 from transformers.modeling_outputs import CausalLMOutput
 
 import sp_train
+from sp_train.comm.collectives import all_reduce
 from sp_train.models.sharding import sharding_of
 from sp_train.verify import verdict
+from sp_train.verify.threads import simulate
+from tests.media.families import CONFIGS, image, padded, sample, vision_pair
 from tests.support.parity import (
     TINY,
     assert_same_step,
@@ -236,3 +240,33 @@ def documented_adapter():
 
 def test_the_adapter_in_the_docs(on_two):
     on_two(documented_adapter)
+
+
+def test_the_checks_ranks_never_run_at_once():
+    running = []
+
+    def rank(group):
+        for _ in range(3):
+            running.append(group.rank)
+            time.sleep(0.01)
+            assert running.pop() == group.rank and not running
+            total = all_reduce(torch.ones(1), group)
+        return float(total)
+
+    assert simulate(3, rank) == [3, 3, 3]
+
+
+def deepstack():
+    """Cosmos 3 is a Qwen3-VL under another name, so it is checked, and then sharded after the embedding."""
+    fields = CONFIGS["qwen3_vl"] | {
+        "vision_config": CONFIGS["qwen3_vl"]["vision_config"] | {"deepstack_visual_indexes": [0]}
+    }
+    model, plain = vision_pair("qwen3_vl", config=AutoConfig.for_model("cosmos3_omni", **fields))
+    batch = padded([sample("qwen3_vl", 2, image(3, 2), 3), sample("qwen3_vl", 4, image(1, 2), 2, seed=1)])
+    assert not sharding_of(model).adapter.lean
+    assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
+
+
+@pytest.mark.slow
+def test_an_untested_type_takes_deepstacks_features_between_its_layers(on_two):
+    on_two(deepstack)

@@ -6,6 +6,7 @@ attention give gradients that differ by more.
 
 import gc
 from pathlib import Path
+from unittest import mock
 
 import av
 import pytest
@@ -13,6 +14,7 @@ import skimage.data
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.video_utils import load_video
 
 import sp_train
@@ -44,15 +46,24 @@ def video_batch(path):
     return batch | {"labels": batch["input_ids"].masked_fill(batch["input_ids"] == processor.image_token_id, -100)}
 
 
+def norm_in_fp64(norm, states):
+    """Llama's own computes in fp32, whatever it is given."""
+    return torch.nn.functional.rms_norm(states, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
 def step(attention, batch):
     model = AutoModelForImageTextToText.from_pretrained(NAME, attn_implementation=attention, dtype=torch.float64)
     model = sp_train.parallelize(model) if attention.startswith("sp_") else model
     model.activation_checkpointing_enable()
-    loss = model.train()(**batch).loss
+    outputs = model.train()(**batch)
+    loss = outputs.loss
+    if outputs.logits is not None:  # the plain model's loss is in fp32, whose sum over the vocabulary is past the bound
+        loss = torch.nn.functional.cross_entropy(outputs.logits[0, :-1], batch["labels"][0, 1:])
     loss.backward()
     return loss.detach(), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+@mock.patch.object(LlamaRMSNorm, "forward", norm_in_fp64)
 def published(path):
     sp_train.enable()
     batch = video_batch(path)
@@ -63,7 +74,7 @@ def published(path):
         dist.reduce(gradient.div_(2), 0)
     if dist.get_rank() == 0:
         plain_loss, plain_gradients = step("sdpa", batch)
-        torch.testing.assert_close(loss, plain_loss, rtol=1e-5, atol=0)
+        torch.testing.assert_close(loss.double(), plain_loss, rtol=1e-5, atol=0)
         assert_exact(gradients, plain_gradients)
 
 
