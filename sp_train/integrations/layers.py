@@ -1,4 +1,4 @@
-"""The private names behind a transformers layer's checkpoint, and behind the outputs that it records."""
+"""The private names of a transformers layer: its checkpoint, the outputs that it records, and its parts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +10,7 @@ from transformers.utils import output_capturing
 from sp_train.integrations.patching import shadowed
 
 RECORDING_HOOKS = output_capturing.__name__  # the module that defines them
+NGRAM_CONVOLUTION = "_short_conv"  # a method of the layer that adds Qwen4's n-gram embedding
 
 
 def checkpoint_of(layer: nn.Module) -> Callable[..., Any]:

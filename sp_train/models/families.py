@@ -53,5 +53,6 @@ def tested_adapter(config: Any) -> Adapter | None:
 
 
 def _passes_more_than_states(config: Any) -> bool:
-    """The smaller Gemma 4 models hand a layer an embedding of its own for each token, or an earlier layer's keys."""
-    return any(getattr(config, name, 0) for name in ("hidden_size_per_layer_input", "num_kv_shared_layers"))
+    """Some models hand a layer an embedding of its own for each token, an earlier layer's keys, or the tokens' ids."""
+    names = "hidden_size_per_layer_input", "num_kv_shared_layers", "ple_layer_ids"
+    return any(getattr(config, name, 0) for name in names)

@@ -20,6 +20,7 @@ from sp_train.models.sharding import Inputs, Sharding, accepts
 
 # These describe the whole batch's documents, which `unpad` has taken in.
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+PER_TOKEN = ("per_layer_inputs", "ple_input_ids")  # which a caller gives beside `inputs_embeds`
 
 
 def backbone_inputs(
@@ -78,8 +79,7 @@ def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: I
         # With no mask, transformers would read the jumps in this rank's positions as packing.
         "attention_mask": torch.ones(1, len(partition.rows), dtype=torch.bool, device=tokens.device),
     }
-    if inputs.get("per_layer_inputs") is not None:
-        arguments["per_layer_inputs"] = partition.take(inputs["per_layer_inputs"])
+    arguments |= {key: partition.take(inputs[key]) for key in PER_TOKEN if inputs.get(key) is not None}
     if media and module is context.sharding.parts.backbone:
         arguments |= media.localize(module, inputs, partition)
     return arguments

@@ -66,12 +66,13 @@ def test_lora_on_the_latents_expansion(ranks):
 def zero3(model_type):
     fresh_engines()
     sp_train.enable(size=2, tile_tokens=3)
-    model, plain = (with_long_memory(build(family_config(model_type), name)) for name in ("sp_auto", "eager"))
+    overrides = NGRAMS if model_type == "qwen4_moe_text" else {}
+    model, plain = (with_ngrams(build(family_config(model_type, **overrides), name)) for name in ("sp_auto", "eager"))
     train(sp_train.parallelize(model), plain, 3)
 
 
 @SLOW
-@pytest.mark.parametrize("model_type", ["qwen4_text", "glm_moe_dsa"])
+@pytest.mark.parametrize("model_type", ["qwen4_moe_text", "glm_moe_dsa"])
 def test_two_groups_under_zero3(ranks, model_type):
     ranks(4, zero3, model_type)
 
@@ -157,3 +158,31 @@ def llama4(attention):
 @pytest.mark.parametrize(("world", "attention"), [(2, "sp_ring"), pytest.param(3, "sp_ulysses", marks=SLOW)])
 def test_llama4(ranks, world, attention):
     ranks(world, llama4, attention)
+
+
+NGRAMS = {
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 8,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "eos_token_id": 7,
+}
+
+
+def with_ngrams(model):
+    for name, weight in with_long_memory(model).named_parameters():
+        if ".ple." in name and weight.ndim > 1:  # the convolution starts at zero
+            torch.nn.init.normal_(weight, std=0.2, generator=torch.Generator().manual_seed(0))
+    return model
+
+
+def ngrams(attention, checkpointed):
+    model, plain = model_pair(family_config("qwen4_moe_text", **NGRAMS), attention, with_ngrams)
+    if checkpointed:
+        model.activation_checkpointing_enable()
+    check_cases(model, plain, text_cases())
+
+
+@pytest.mark.parametrize(("world", "attention"), [(2, "sp_ring"), pytest.param(3, "sp_ulysses", marks=SLOW)])
+def test_qwen4s_ngram_embedding(ranks, world, attention):
+    ranks(world, ngrams, attention, world == 3)

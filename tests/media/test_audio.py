@@ -27,7 +27,7 @@ from tests.media.test_division import most_rows
 from tests.media.test_loading import train_plain, trainer_for, values_of
 from tests.media.tiers import daily
 from tests.models.test_shared_media import OWN, asking
-from tests.support.parity import assert_same_step, check_cases, plain_loss
+from tests.support.parity import assert_same_step, check_cases, plain_loss, text_cases
 from tests.support.training import assert_same_training, whole_weights
 from tests.support.trees import tokens_run
 
@@ -169,3 +169,12 @@ def made_by_the_caller():
 
 def test_audio_beside_features_or_embeddings_that_the_caller_made(ranks):
     ranks(2, made_by_the_caller)
+
+
+def text_with_holes():
+    for family in (OMNI2, OMNI3):
+        check_cases(*vision_pair(family), {"holes": text_cases()["holes"]})
+
+
+def test_omni_counts_the_positions_of_text_by_the_mask(ranks):
+    ranks(2, text_with_holes)

@@ -58,7 +58,8 @@ def omni_positions(backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedB
     """The same for Qwen's Omni thinkers. Their times may be fractions, so each document is counted from 0, alone."""
     given = inputs.get("position_ids")
     has_media = any(inputs.get(name) is not None for name in GRIDS)
-    if not has_media or inputs.get("input_ids") is None or (given is not None and given.ndim == 3):
+    # Also for text alone, the model counts only the tokens that the mask leaves in.
+    if inputs.get("input_ids") is None or (given is not None and (given.ndim == 3 or not has_media)):
         return None
     if given is None and inputs.get("attention_mask") is None and not unpadded.packed:
         return None  # with no mask, the model counts every token as text
