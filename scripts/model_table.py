@@ -12,6 +12,7 @@ REASONS = {
     "mixes tokens outside": "A layer mixes tokens outside attention",
     "encoder-decoder": "It is an encoder-decoder model",
     "no stack of decoder layers": "It has no plain stack of decoder layers",
+    "could not be run to check": "No small copy of it can be checked",
     "mask": "It builds its own mask, or computes with it",
     "gives another result": "It gives another result on a part of the tokens",
     "fails on a part": "It cannot run on a part of the tokens",
