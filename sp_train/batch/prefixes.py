@@ -48,9 +48,10 @@ class PrefixTree:
         start = self.cu_seqlens[document]
         lo, hi = ranges.lo[self.token] - start, ranges.hi[self.token] - start
         terms = []
-        for pieces in self.pieces.unbind(1):
-            first, end, position = pieces[document].unbind(1)
-            terms.append(Ranges(lo.clamp(first, end) - first + position, hi.clamp(first, end) - first + position))
+        for pieces in self.pieces.permute(1, 2, 0).contiguous():
+            first, end, position = (column.index_select(0, document) for column in pieces)
+            position -= first
+            terms.append(Ranges(lo.clamp(first, end).add_(position), hi.clamp(first, end).add_(position)))
         return Mask(tuple(terms))
 
     def check(self, ranges: Ranges) -> None:
