@@ -230,16 +230,11 @@ def test_falcon_h1_generates_without_a_cache_only(ranks):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "overrides", "named"),
-    [
-        ("jamba", {}, "JambaMambaMixer"),  # Mamba-1
-        ("zamba", {}, "ZambaMambaMixer"),
-        ("qwen4_moe_text", {"ple_layer_ids": [1], "eos_token_id": 2}, r"ple\.conv1d"),
-    ],
+    ("model_type", "named"), [("jamba", "JambaMambaMixer"), ("zamba", "ZambaMambaMixer"), ("zaya", "conv_qk_depthwise")]
 )
-def test_any_other_scan_or_convolution_is_refused_whatever_the_adapter(model_type, overrides, named):
+def test_any_other_scan_or_convolution_is_refused_whatever_the_adapter(model_type, named):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **overrides))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type))
     with pytest.raises(sp_train.UnsupportedModelError, match=rf"{named}.* mixes tokens outside attention"):
         refuse_unsharded_parts(find_parts(model), sp_train.Adapter(lean=True))
 

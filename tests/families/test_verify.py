@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import json
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -13,6 +14,7 @@ from PIL import Image
 from transformers import AutoConfig
 
 from sp_train.cli import main, verify
+from sp_train.errors import SequenceParallelError
 from tests.support.parity import text_config
 from tests.support.processors import save_tiny_model
 
@@ -56,6 +58,20 @@ def test_on_a_file_with_an_image(ranks, tmp_path, weights):
     status, printed = ranks(2, on_a_rank, tmp_path / "model", "--strategy", "sp_ulysses", "--data", data, *weights)[0]
     assert status == 0, printed
     assert printed.count("  exact  ") == 3
+    assert re.search(r"Accepted, but not tried here: .*pixel_values_videos", printed)
+
+
+def cannot_read(folder):
+    with pytest.raises(SequenceParallelError, match="Cannot read the model") as caught:
+        on_a_rank(folder)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("model_type", ["no_such_type", "qwen2_5_omni_token2wav"])
+def test_a_model_that_cannot_be_loaded_gets_one_line(ranks, tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (message,) = ranks(1, cannot_read, tmp_path)
+    assert len(message) < 500 and "\n" not in message
 
 
 def test_a_size_of_zero_is_refused(capsys):

@@ -45,6 +45,8 @@ def plan(capsys):
         ("qwen3-vl-8b", 8.77, 4),
         ("qwen2.5-vl-7b", 8.29, 4),
         ("gemma-3-12b", 12.19, 16),
+        ("gemma-4-31b", 31.27, 9),
+        ("qwen3-30b-a3b", 30.53, None),
     ],
 )
 def test_the_shipped_dimensions_give_the_published_sizes(name, billions, patches):
@@ -132,6 +134,17 @@ def test_spare_memory_is_spent_and_scarce_memory_is_saved(plan):
     for found in (short, long, longest):
         assert 64 * GIB < found["options"][0]["total"] <= 72 * GIB
         Settings(**found["deepspeed"]["sp_train"])
+
+
+def test_divided_experts_are_held_by_shares(plan, capsys):
+    model, flags = MODELS / "qwen3-30b-a3b.json", "--tokens 32K --devices 16 --size 8 --memory 80GB"
+    by_two, by_eight = (plan(model, f"{flags} --ep-size {size}")["options"][0]["memory"] for size in (2, 8))
+    experts = 128 * 3 * 2048 * 768  # of a layer, of which three are gathered at a time, in bf16
+    assert by_two["weights"] - by_eight["weights"] == 3 * 2 * experts * (1 / 2 - 1 / 8)
+    assert by_eight["optimizer"] == pytest.approx(8 * 30.53e9 / 16, rel=1e-3)
+    for wrong, message in (("--ep-size 3", "one of 2, 4, 8, 16"), ("--ep-size 8 --zero 3", "Leave out --zero")):
+        assert main(["plan", str(model), *flags.split(), *wrong.split()]) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_the_micro_batch_is_as_long_as_fits(plan):
