@@ -1,7 +1,7 @@
 """The published SmolVLM2 on a video file, with its own processor.
 
 In fp64, because on these weights fp32's rounding alone is past the bound of exact: the plain model's eager and sdpa
-attention give gradients that differ by more.
+attention give gradients that differ by more. That is slow, so only the first layers of the tower and the decoder are kept.
 """
 
 import gc
@@ -13,7 +13,7 @@ import pytest
 import skimage.data
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.video_utils import load_video
 
@@ -52,7 +52,10 @@ def norm_in_fp64(norm, states):
 
 
 def step(attention, batch):
-    model = AutoModelForImageTextToText.from_pretrained(NAME, attn_implementation=attention, dtype=torch.float64)
+    config = AutoConfig.from_pretrained(NAME)
+    config.vision_config.num_hidden_layers, config.text_config.num_hidden_layers = 2, 6
+    options = {"config": config, "attn_implementation": attention, "dtype": torch.float64}
+    model = AutoModelForImageTextToText.from_pretrained(NAME, **options)
     model = sp_train.parallelize(model) if attention.startswith("sp_") else model
     model.activation_checkpointing_enable()
     outputs = model.train()(**batch)
@@ -69,7 +72,7 @@ def published(path):
     batch = video_batch(path)
     assert batch["pixel_values"].shape == (1, 2, 3, 512, 512)
     loss, gradients = step("sp_auto", batch)
-    gc.collect()  # reference cycles keep the model, whose weights are 2 GB a rank
+    gc.collect()  # reference cycles keep the model
     for gradient in gradients.values():
         dist.reduce(gradient.div_(2), 0)
     if dist.get_rank() == 0:
@@ -80,6 +83,4 @@ def published(path):
 
 @pytest.mark.slow
 def test_smolvlm2_on_a_video_file(ranks, tmp_path):
-    ranks.stop()  # these two need the memory
     ranks(2, published, as_mp4(tmp_path / "clip.mp4"))
-    ranks.stop()
