@@ -1,7 +1,7 @@
 """The published SmolVLM2 on a video file, with its own processor.
 
 In fp64, because on these weights fp32's rounding alone is past the bound of exact: the plain model's eager and sdpa
-attention give gradients that differ by more. That is slow, so only the first layers of the tower and the decoder are kept.
+attention give gradients that differ by more. That is slow, so tower and decoder keep only their first layers.
 """
 
 import gc

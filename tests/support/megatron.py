@@ -57,7 +57,7 @@ def _micromamba(prefix, *packages):
     with tempfile.TemporaryDirectory(dir=CACHE) as downloads:
         # It lists each environment in the home folder. The user's settings there, such as a mirror, still count.
         folders = dict.fromkeys(("HOME", "MAMBA_ROOT_PREFIX", "CONDA_PKGS_DIRS", "XDG_CACHE_HOME"), downloads)
-        settings = {"CONDARC": str(file) for file in [Path.home() / ".condarc"] if file.exists()}
+        settings = {"CONDARC": str(file)} if (file := Path.home() / ".condarc").exists() else {}
         create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix]
         create += ["--override-channels", "--channel", "conda-forge", *packages]
         subprocess.run(create, env=settings | os.environ | folders, check=True)
