@@ -35,7 +35,7 @@ from bench.registry import NEED_SEVERAL_RANKS, ON_DOUBLED_RANKS, ROWS
 from bench.workloads import SCALES
 
 from sp_train.comm.device import device_type
-from sp_train.integrations.transformers import ATTENTION_NAMES
+from sp_train.compat.transformers import ATTENTION_NAMES
 
 
 def parse_arguments():

@@ -33,10 +33,10 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from transformers.models.auto import modeling_auto
 
 import sp_train
-import sp_train.integrations.trainer  # what `enable` imports: once here, and not in every rank
 import sp_train.models.parallelize
-from sp_train.integrations.copies import from_config, ties_by_position
-from sp_train.models.families import FAMILIES
+import sp_train.trainers.trainer  # what `enable` imports: once here, and not in every rank
+from sp_train.compat.copies import from_config, ties_by_position
+from sp_train.models.families.tested import FAMILIES
 from sp_train.models.parts import find_parts
 from sp_train.models.sharding import sharding_of
 from sp_train.verify.admission import adapter_for

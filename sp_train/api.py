@@ -89,8 +89,8 @@ def token_entropy(model: nn.Module, batch: Mapping[str, Any], *, temperature: fl
 def _per_token(
     model: nn.Module, batch: Mapping[str, Any], temperature: float, measure: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
-    from sp_train.models.loss import MEASURE
-    from sp_train.models.masks import NOT_PARALLELIZED
+    from sp_train.models.hooks.masks import NOT_PARALLELIZED
+    from sp_train.models.loss.language_model import MEASURE
     from sp_train.models.sharding import sharding_of
 
     sharding = sharding_of(model)

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from sp_train.integrations.torch import profiler_is_on
+from sp_train.compat.torch import profiler_is_on
 
 Stage = Literal["plan", "exchange", "kernel", "merge", "tower", "loss"]
 

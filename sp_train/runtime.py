@@ -10,11 +10,12 @@ import torch.distributed as dist
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import build_group, set_current_group
 from sp_train.comm.launch import join
+from sp_train.compat import versions
+from sp_train.compat.patching import undo_patches
 from sp_train.errors import SequenceParallelError
 from sp_train.hangs.watchdog import watch_for_hangs
-from sp_train.integrations import deepspeed, versions
-from sp_train.integrations.patching import undo_patches
 from sp_train.settings import SECTION, Config, Settings, parse_settings, read_config, set_current_settings
+from sp_train.trainers import deepspeed
 
 
 def enable(config: Config | None = None, *, size: int | None = None, **options: Any) -> None:
@@ -66,15 +67,15 @@ def _timeout(config: Config | None, overrides: dict[str, Any]) -> float:
 
 def _patch_transformers() -> None:
     """These modules import transformers, which the core does without."""
-    from sp_train.integrations import peft
-    from sp_train.integrations.transformers import register_attention
-    from sp_train.models.attention import sharded_attention
-    from sp_train.models.masks import sharded_mask
+    from sp_train.compat.transformers import register_attention
+    from sp_train.models.hooks.attention import sharded_attention
+    from sp_train.models.hooks.masks import sharded_mask
+    from sp_train.trainers import peft
 
     register_attention(sharded_attention, sharded_mask)
     peft.install()
     if importlib.util.find_spec("accelerate"):
-        from sp_train.integrations import trainer, trl
+        from sp_train.trainers import trainer, trl
 
         trainer.install()
         trl.install()

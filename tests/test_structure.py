@@ -6,6 +6,15 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "sp_train"
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
+ADAPT_LIBRARIES = (
+    "compat/",
+    "kernels/",
+    "trainers/",
+    "finetune/base_trainer.py",
+    "finetune/fsdp.py",
+    "planning/meters.py",
+    "planning/rehearsal/device.py",
+)
 PUBLIC_IN_PYTHON = {
     "_replace",
     "_asdict",
@@ -42,11 +51,11 @@ def reached_in(tree):
             yield str(node.args[1].value)  # as in getattr(module, "_name")
 
 
-def test_only_integrations_and_kernels_use_other_libraries_private_names():
+def test_other_libraries_private_names_stay_in_the_files_that_adapt_them():
     found = {
         str(path): sorted(names)
         for path, tree in TREES.items()
-        if path.parts[0] not in ("integrations", "kernels")
+        if not str(path).startswith(ADAPT_LIBRARIES)
         and (names := set(filter(is_private, reached_in(tree))).difference(defined_in(tree)))
     }
     assert found == {}

@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from sp_train.integrations.meters import LiveTensors
+from sp_train.planning.meters import LiveTensors
 
 
 def peak_bytes(function, device):

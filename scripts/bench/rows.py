@@ -14,8 +14,8 @@ from sp_train.layout.cost import rank_layouts
 from sp_train.layout.placement import place
 from sp_train.layout.plan import make_plan
 from sp_train.models.context import active_context
-from sp_train.models.masks import read_ranges
-from sp_train.models.placing import workload_of
+from sp_train.models.hooks.masks import read_ranges
+from sp_train.models.step.placing import workload_of
 from sp_train.planning.activations import activations
 from sp_train.planning.job import Job
 from sp_train.planning.shape import shape_of

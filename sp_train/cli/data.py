@@ -16,8 +16,8 @@ from sp_train.data import DataOptions, add_data_arguments, data_options, load_pr
 from sp_train.data.check import judge
 from sp_train.data.encode import IGNORE, Sample, SampleEncoder
 from sp_train.data.prefixes import prefix_hashes, shared_tokens
+from sp_train.data.records import Row, Source
 from sp_train.data.report import Summary
-from sp_train.data.rows import Row, Source
 from sp_train.data.sources import all_rows, open_sources
 
 BAR = 40

@@ -83,7 +83,7 @@ def _serve(rank: int, store: str, args: argparse.Namespace) -> None:
 
 def verify(args: argparse.Namespace) -> int:
     """On every rank. The first one also runs the plain model, prints, and returns the exit status."""
-    from sp_train.integrations.copies import ties_by_position
+    from sp_train.compat.copies import ties_by_position
 
     sp_train.enable()
     if args.adapters:
@@ -147,7 +147,7 @@ def _left_out(model: Any, cases: list[Any]) -> Iterator[str]:
 
 def _prepare(args: argparse.Namespace, kind: Any, config: Any) -> tuple[Any, Any, list[Any]]:
     """The parallelized model, the plain one (on the first rank), and the cases."""
-    from sp_train.integrations.copies import from_config
+    from sp_train.compat.copies import from_config
     from sp_train.verify.cases import Sampler
     from sp_train.verify.step import shrink
 

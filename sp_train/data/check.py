@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from sp_train.comm.failures import on_every_rank
-from sp_train.data.conversation import Content, Conversation, Pair
 from sp_train.data.encode import IGNORE, Effort, Sample, SampleEncoder
 from sp_train.data.errors import BadRow, DataError, WrongTask
-from sp_train.data.media.references import KINDS
 from sp_train.data.prefixes import prefix_key
+from sp_train.data.records import Part, Row
 from sp_train.data.report import Counts, Note, Summary, is_first_rank
-from sp_train.data.rows import Part, Row
+from sp_train.data.rows.conversation import Content, Conversation, Pair
+from sp_train.data.rows.references import KINDS
 
 logger = logging.getLogger(__name__)
 

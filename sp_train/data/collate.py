@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from sp_train.data.encode import IGNORE, Sample, SampleEncoder
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.media.items import Recording
-from sp_train.data.rows import Row, batch_rows
+from sp_train.data.records import Row, batch_rows
 
 logger = logging.getLogger(__name__)
 

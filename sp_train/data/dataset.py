@@ -21,8 +21,8 @@ from sp_train.data.fingerprint import data_digest
 from sp_train.data.formats.text_file import TextFile
 from sp_train.data.index import Index, find_or_build
 from sp_train.data.options import DataOptions
+from sp_train.data.records import Part, Place, Row, Source
 from sp_train.data.report import Counts, Summary, is_first_rank, some_of
-from sp_train.data.rows import Part, Place, Row, Source
 from sp_train.data.sources import Names, all_rows, open_sources
 
 logger = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sp_train.data.conversation import Document
-from sp_train.data.literal import BREAK, MARK, LiteralTokenizer
+from sp_train.data.chat.literal import BREAK, MARK, LiteralTokenizer
+from sp_train.data.records import Part
 from sp_train.data.report import Note
-from sp_train.data.rows import Part
+from sp_train.data.rows.conversation import Document
 
 
 @dataclass(frozen=True)

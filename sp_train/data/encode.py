@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from sp_train.data.chat.labels import ChatTemplate, branch
-from sp_train.data.conversation import Content, Conversation, Document, Pair
+from sp_train.data.chat.literal import LiteralTokenizer
 from sp_train.data.documents import DocumentTokenizer
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.layouts import read_row
-from sp_train.data.literal import LiteralTokenizer
 from sp_train.data.media.files import Finder
 from sp_train.data.media.items import Effort, MediaItem
 from sp_train.data.media.reader import MediaReader
-from sp_train.data.media.references import KINDS
 from sp_train.data.options import DataOptions
 from sp_train.data.processor import apply_options
+from sp_train.data.records import Part, Row, Source
 from sp_train.data.report import Note
-from sp_train.data.rows import Part, Row, Source
+from sp_train.data.rows.conversation import Content, Conversation, Document, Pair
+from sp_train.data.rows.layouts import read_row
+from sp_train.data.rows.references import KINDS
 
 IGNORE = -100
 

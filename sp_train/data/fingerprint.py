@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from sp_train.data import cache
 from sp_train.data.errors import BadRow
 from sp_train.data.media.files import Finder
-from sp_train.data.rows import Source
+from sp_train.data.records import Source
 
 T = TypeVar("T")
 MediaName = tuple[int, str]  # a source's number, and a path as one of its rows writes it

@@ -18,8 +18,8 @@ from sp_train.comm.failures import on_first_rank
 from sp_train.data import cache, fingerprint, order
 from sp_train.data.check import check_rows
 from sp_train.data.encode import SampleEncoder
+from sp_train.data.records import Part, Place, Row, Source
 from sp_train.data.report import Counts, Summary, is_first_rank
-from sp_train.data.rows import Part, Place, Row, Source
 from sp_train.data.sources import all_rows
 
 logger = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from sp_train.data.conversation import Conversation
-from sp_train.data.media.references import Medium
-from sp_train.data.rows import Row
+from sp_train.data.records import Row
+from sp_train.data.rows.conversation import Conversation
+from sp_train.data.rows.references import Medium
 
 DOCUMENT_CHARACTERS = 1024  # texts that agree for this long are taken to hold the same document
 BLOCK_TOKENS = 16

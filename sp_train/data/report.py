@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from sp_train.data.errors import DataError
-from sp_train.data.rows import Part
+from sp_train.data.records import Part
 
 _MOST_NAMED = 20
 

@@ -18,8 +18,8 @@ from sp_train.data.formats.json_file import JsonFile, looks_like_json
 from sp_train.data.formats.table import Table
 from sp_train.data.formats.text_file import DECOMPRESSORS, TextFile
 from sp_train.data.options import DataOptions
+from sp_train.data.records import Row, Source
 from sp_train.data.report import is_first_rank, some_of
-from sp_train.data.rows import Row, Source
 from sp_train.errors import suggest
 
 logger = logging.getLogger(__name__)

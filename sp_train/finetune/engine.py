@@ -11,9 +11,9 @@ from torch import nn
 from sp_train.comm.groups import Group
 from sp_train.errors import suggest
 from sp_train.finetune.recipe import RecipeError
-from sp_train.integrations.deepspeed import MICRO, TOTAL, check_batch_size
-from sp_train.integrations.zero_config import zero_config
 from sp_train.settings import read_config
+from sp_train.trainers.deepspeed import MICRO, TOTAL, check_batch_size
+from sp_train.trainers.zero_config import zero_config
 
 # Values that both a DeepSpeed config and TrainingArguments hold.
 _SHARED = {

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file, find_adapter_config_file
 
+from sp_train.finetune.base_trainer import gather_token_rows_on_any_device
 from sp_train.finetune.recipe import RecipeError
-from sp_train.integrations.finetuning import gather_token_rows_on_any_device
 
 _BASE_CHANGES = "base_changes.json"
 

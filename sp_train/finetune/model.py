@@ -26,10 +26,10 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import has_file
 
 from sp_train.comm.device import current_device
+from sp_train.finetune.base_trainer import transpose_shards_only_if_need_be
 from sp_train.finetune.lora import BaseChanges, SavedAdapter, add_lora, decoder_linears
 from sp_train.finetune.overrides import overridden
 from sp_train.finetune.recipe import Recipe, RecipeError, lora_fields
-from sp_train.integrations.finetuning import transpose_shards_only_if_need_be
 from sp_train.models.parts import trained_part
 from sp_train.validation import refuse_unknown
 

@@ -9,7 +9,7 @@ from sp_train.api import parallelize
 from sp_train.data import PreparedData
 from sp_train.errors import UnsupportedModelError
 from sp_train.finetune.recipe import Recipe, RecipeError
-from sp_train.integrations.peft import refuse_inexact_methods
+from sp_train.models.families.peft_methods import refuse_inexact_methods
 from sp_train.models.sharding import Sharding, sharding_of
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from sp_train.finetune.fsdp import SHARDS
 from sp_train.finetune.recipe import RecipeError
-from sp_train.integrations.fsdp import SHARDS
 
 logger = logging.getLogger(__name__)
 

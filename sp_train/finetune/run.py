@@ -18,10 +18,10 @@ from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
 from sp_train.comm.launch import join
 from sp_train.data import PreparedData, load_processor, prepare_data
-from sp_train.data.divided import DividedCollator
 from sp_train.data.media.served import served_processor
 from sp_train.errors import SequenceParallelError
 from sp_train.finetune.arguments import training_arguments, with_defaults
+from sp_train.finetune.base_trainer import start_deepspeed
 from sp_train.finetune.checksums import last_sound
 from sp_train.finetune.engine import engine_config, frozen_engine, take_shared_values, zero_stage
 from sp_train.finetune.experts import check_division, check_new_tokens
@@ -39,9 +39,9 @@ from sp_train.finetune.stopping import Stopped, StopRequest
 from sp_train.finetune.together import require_shared
 from sp_train.finetune.trainer import Finetuner, FsdpFinetuner
 from sp_train.hangs.watchdog import HangError
-from sp_train.integrations.finetuning import start_deepspeed
 from sp_train.planning.shape import shape_of
 from sp_train.settings import parse_settings
+from sp_train.trainers.divided import DividedCollator
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sp_train.comm.failures import on_first_rank
+from sp_train.finetune.base_trainer import ExtensibleTrainer
 from sp_train.finetune.checksums import write_checksums
 from sp_train.finetune.engine import zero_stage
 from sp_train.finetune.lora import BaseChanges
 from sp_train.finetune.output import Output, flush
 from sp_train.finetune.resume import CheckpointInfo
 from sp_train.finetune.samples import batch_size
-from sp_train.integrations.finetuning import ExtensibleTrainer
 
 
 class SavingTrainer(ExtensibleTrainer):

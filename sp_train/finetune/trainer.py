@@ -21,14 +21,14 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback, Tra
 from sp_train.comm.device import peak_memory
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import current_group
+from sp_train.finetune.fsdp import FsdpTrainer
 from sp_train.finetune.meters import FlopCounter, Interval, SkippedSteps, Sums, means_over
 from sp_train.finetune.objectives import Batch, Objective
 from sp_train.finetune.progress import ProgressBar
 from sp_train.finetune.samples import Endless, WithDummies, eval_order
 from sp_train.finetune.saving import SavingTrainer
 from sp_train.finetune.stopping import StopRequest
-from sp_train.integrations.fsdp import FsdpTrainer
-from sp_train.integrations.pixels import with_pixels
+from sp_train.trainers.pixels import with_pixels
 
 
 class _Load(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from sp_train.compat.torch_distributed import Operation
 from sp_train.hangs.stack import Activity, Location
-from sp_train.integrations.torch_distributed import Operation
 
 MOST_LINES = 12  # of waiting ranks, and again of the ranks that they wait for
 _COLLECTIVE = "Forward, backward and generate need every rank of the group, and under ZeRO-3 or FSDP of the job."

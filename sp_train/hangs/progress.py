@@ -8,9 +8,9 @@ from itertools import count
 
 import psutil
 
+from sp_train.compat.torch_distributed import Operation, blocked_in, calls_started, unfinished
 from sp_train.hangs.diagnosis import RankReport
 from sp_train.hangs.stack import Activity, Location, locate
-from sp_train.integrations.torch_distributed import Operation, blocked_in, calls_started, unfinished
 
 BUSY = 0.05  # of one core. A thread that polls or sleeps uses less.
 

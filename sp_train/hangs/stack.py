@@ -11,7 +11,7 @@ from types import FrameType
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
 _LIBRARIES = (*_STANDARD_LIBRARY, *site.getsitepackages(), site.getusersitepackages())
-_PLUMBING = ("torch.", "sp_train.comm.", "sp_train.integrations.patching", "sp_train.integrations.torch_distributed")
+_PLUMBING = ("torch.", "sp_train.comm.", "sp_train.compat.patching", "sp_train.compat.torch_distributed")
 
 
 class Activity(Enum):

@@ -14,11 +14,11 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
+from sp_train.compat.patching import on_undo
+from sp_train.compat.torch_distributed import calls_started, replace_errors
 from sp_train.errors import SequenceParallelError
 from sp_train.hangs.diagnosis import RankReport, diagnose
 from sp_train.hangs.progress import Observer
-from sp_train.integrations.patching import on_undo
-from sp_train.integrations.torch_distributed import calls_started, replace_errors
 
 logger = logging.getLogger("sp_train")
 

@@ -17,7 +17,7 @@ from sp_train.arguments import ArgumentError, read_cu_seqlens, require
 from sp_train.batch.presharded import AttentionSetup
 from sp_train.comm.collectives import all_gather
 from sp_train.comm.groups import Group
-from sp_train.integrations.autograd import version_of
+from sp_train.compat.autograd import version_of
 from sp_train.kernels import Scores
 from sp_train.layout.ranges import Ranges
 from sp_train.megatron.config import SEES_AHEAD, check_config, window_of

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sp_train.integrations.torch import backward_keeps_graph
+from sp_train.compat.torch import backward_keeps_graph
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sp_train.integrations.torch import backward_keeps_graph, without_gradient_hooks
+from sp_train.compat.torch import backward_keeps_graph, without_gradient_hooks
 from sp_train.memory.randomness import RandomState
 
 Rowwise = Callable[[Tensor, slice], Tensor]  # (a tile, the rows that it came from) -> a result for each row

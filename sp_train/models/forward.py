@@ -26,7 +26,6 @@ from transformers import PreTrainedModel
 
 from sp_train.batch.unpadded import UnpaddedBatch, unpad
 from sp_train.errors import SequenceParallelError
-from sp_train.models import loss, refusals
 from sp_train.models.context import (
     AllTokens,
     Decoding,
@@ -38,20 +37,22 @@ from sp_train.models.context import (
     activate,
     active_context,
 )
-from sp_train.models.experts import balances_experts
-from sp_train.models.inputs import backbone_inputs, with_own_deepstack
-from sp_train.models.jumps import attends_across_jumps
-from sp_train.models.outputs import backbone_outputs
-from sp_train.models.placing import place_tokens
-from sp_train.models.prefixes import shared_prefixes
+from sp_train.models.hooks.tiling import tiles_layers, tiling_the_ends
+from sp_train.models.loss import language_model as loss
+from sp_train.models.loss.router import balances_experts
 from sp_train.models.sharding import Inputs, Sharding, accepts
-from sp_train.models.tiling import tiles_layers, tiling_the_ends
+from sp_train.models.step import refusals
+from sp_train.models.step.inputs import backbone_inputs, with_own_deepstack
+from sp_train.models.step.jumps import attends_across_jumps
+from sp_train.models.step.outputs import backbone_outputs
+from sp_train.models.step.placing import place_tokens
+from sp_train.models.step.prefixes import shared_prefixes
 from sp_train.profiling import stage
 
 
 def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Callable[..., Any], inputs: Inputs) -> Any:
     """Ids and labels in, the loss out. `forward` is the model's own."""
-    if inputs.get("fused_lm_head"):  # TRL's forward measures the labels itself: see integrations/trl_head.py
+    if inputs.get("fused_lm_head"):  # TRL's forward measures the labels itself: see trainers/trl_head.py
         return forward(**inputs)
     context = context_for(sharding, model, inputs)
     keep_logits = inputs.pop("keep_logits", sharding.settings.keep_logits)

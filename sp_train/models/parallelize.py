@@ -4,20 +4,20 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from sp_train.comm.groups import Group
+from sp_train.compat.transformers import ATTENTION_NAMES, attention_name, use_local_attention
 from sp_train.errors import UnsupportedModelError
-from sp_train.integrations.transformers import ATTENTION_NAMES, attention_name, use_local_attention
 from sp_train.models.adapters import Adapter
 from sp_train.models.forward import run_backbone, run_language_model
 from sp_train.models.generation.generate import hook_generate
-from sp_train.models.latent import hook_latent_attention
-from sp_train.models.layers import hook_layers
+from sp_train.models.hooks.latent import hook_latent_attention
+from sp_train.models.hooks.layers import hook_layers
+from sp_train.models.hooks.rebinding import names_used
+from sp_train.models.hooks.rotary import hook_rotary
+from sp_train.models.hooks.temperature import hook_temperature
+from sp_train.models.hooks.tiling import refuse_untried_tiling
 from sp_train.models.mixers.known import find_mixers, hand_over_context
 from sp_train.models.parts import ModelParts, find_parts
-from sp_train.models.rebinding import names_used
-from sp_train.models.rotary import hook_rotary
 from sp_train.models.sharding import Sharding, predicts_tokens
-from sp_train.models.temperature import hook_temperature
-from sp_train.models.tiling import refuse_untried_tiling
 from sp_train.settings import Settings
 
 MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lightningattention", "shortconv", "lstm")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from sp_train.compat.transformers import ATTENTION_NAMES, attention_name
 from sp_train.errors import UnsupportedModelError
-from sp_train.integrations.transformers import ATTENTION_NAMES, attention_name
 
 
 @dataclass(frozen=True)

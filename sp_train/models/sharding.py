@@ -13,8 +13,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sp_train.comm.groups import Group
-from sp_train.integrations.patching import shadowed
-from sp_train.integrations.zero import whole_shape
+from sp_train.compat.patching import shadowed
+from sp_train.compat.zero import whole_shape
 from sp_train.memory.randomness import own_randomness
 from sp_train.models.adapters import Adapter
 from sp_train.models.parts import ModelParts

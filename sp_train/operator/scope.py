@@ -13,7 +13,7 @@ import torch
 
 from sp_train.arguments import ArgumentError
 from sp_train.comm.groups import Group
-from sp_train.integrations.autograd import next_node_number, running_node
+from sp_train.compat.autograd import next_node_number, running_node
 
 REMEMBERED = 1024  # forwards that may wait for their backward
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from sp_train.integrations.zero_config import zero_config
 from sp_train.layout.cost import TIE
 from sp_train.planning.job import Job, Mix
 from sp_train.planning.memory import memory
 from sp_train.planning.search import USABLE, Budget, Option, leanest
 from sp_train.settings import SECTION
+from sp_train.trainers.zero_config import zero_config
 
 GIB = 2**30
 COLUMNS = "weights", "gradients", "optimizer", "saved", "working", "total", "host"

@@ -21,7 +21,7 @@ from transformers import (
 
 from sp_train.errors import SequenceParallelError
 from sp_train.models.adapters import Adapter, registered_adapter
-from sp_train.models.families import tested_adapter
+from sp_train.models.families.tested import tested_adapter
 from sp_train.models.parts import find_parts, trained_part
 
 MIXER_OUTPUTS = ("out_proj.weight", "o_proj.weight")  # a mixer ends in a projection from its inner width

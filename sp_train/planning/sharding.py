@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from transformers import AttentionInterface
 
+from sp_train.compat.patching import undo_patches
+from sp_train.compat.transformers import register_attention
 from sp_train.errors import UnsupportedModelError
-from sp_train.integrations.patching import undo_patches
-from sp_train.integrations.transformers import register_attention
-from sp_train.models.attention import sharded_attention
-from sp_train.models.masks import sharded_mask
+from sp_train.models.hooks.attention import sharded_attention
+from sp_train.models.hooks.masks import sharded_mask
 from sp_train.models.parts import find_parts
 from sp_train.planning.shape import ModelShape, model_from
 from sp_train.verify.admission import adapter_for

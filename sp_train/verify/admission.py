@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from torch import nn
 
 from sp_train.comm.groups import current_group
+from sp_train.compat.transformers import ATTENTION_NAMES
 from sp_train.errors import SequenceParallelError
-from sp_train.integrations.transformers import ATTENTION_NAMES
 from sp_train.models.adapters import Adapter, registered_adapter
-from sp_train.models.families import tested_adapter
+from sp_train.models.families.tested import tested_adapter
 from sp_train.models.parallelize import refuse_unsharded_parts, shard
 from sp_train.models.parts import ModelParts, find_parts, find_sharded
 from sp_train.models.sharding import sharding_of

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sp_train.integrations.copies import switch_strategy
+from sp_train.compat.copies import switch_strategy
 from sp_train.verify.cases import Case
 from sp_train.verify.step import StepResult, take_step
 

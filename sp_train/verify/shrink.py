@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from sp_train.integrations.copies import from_config
+from sp_train.compat.copies import from_config
 from sp_train.models.parts import find_parts
 
 VOCABULARY, WIDTH, POSITIONS = 256, 32, 512

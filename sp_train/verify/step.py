@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from sp_train.integrations.copies import from_config
+from sp_train.compat.copies import from_config
 from sp_train.models.sharding import predicts_tokens
 from sp_train.verify.cases import Batch, Case, Sampler
 from sp_train.verify.shrink import small_configs

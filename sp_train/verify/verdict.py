@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import Group
+from sp_train.compat.copies import apart_from_the_job, ties_by_position
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.integrations.copies import apart_from_the_job, ties_by_position
 from sp_train.models.adapters import Adapter
 from sp_train.models.parallelize import shard
 from sp_train.models.parts import ModelParts

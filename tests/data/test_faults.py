@@ -14,7 +14,7 @@ from sp_train.data import DataError, DataOptions, add_data_arguments, data_optio
 from sp_train.data.check import judge
 from sp_train.data.encode import SampleEncoder
 from sp_train.data.formats import json_file
-from sp_train.data.rows import Place, Row
+from sp_train.data.records import Place, Row
 from tests.data.helpers import batches, chat, picture, png, prepare, processor, text, write, write_video
 
 GOOD = chat("a", "b")

@@ -16,7 +16,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from sp_train.data import DataError
-from sp_train.data.literal import LiteralTokenizer
+from sp_train.data.chat.literal import LiteralTokenizer
 from tests.data.helpers import SMOLLM, assert_same, batches, chat, prepare, tokenizer, write
 
 ROWS = [

@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from sp_train.data import DataOptions
 from sp_train.data.check import judge
 from sp_train.data.encode import SampleEncoder
-from sp_train.data.rows import Place, Row
+from sp_train.data.records import Place, Row
 from tests.data.helpers import TEMPLATES
 from tests.support.processors import byte_tokenizer
 

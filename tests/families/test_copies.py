@@ -8,8 +8,8 @@ from transformers import GraniteForCausalLM, LlavaConfig, LlavaForConditionalGen
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
 
 import sp_train
-from sp_train.integrations.copies import apart_from_the_job, from_config, switch_strategy
-from sp_train.integrations.transformers import attention_name
+from sp_train.compat.copies import apart_from_the_job, from_config, switch_strategy
+from sp_train.compat.transformers import attention_name
 from sp_train.models.parts import find_parts
 from sp_train.verify.admission import adapter_for
 from tests.support.parity import text_config

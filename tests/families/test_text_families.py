@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sp_train.models.families import FAMILIES
-from sp_train.models.media.adapters import VISION_FAMILIES
+from sp_train.models.families.tested import FAMILIES
+from sp_train.models.families.vision import VISION_FAMILIES
 from tests.families.configs import DENSE, EXPERTS, HYBRIDS, INDEXED, family_config
 from tests.models.test_text_models import CONFIGS
 from tests.support.parity import assert_same_step, check_cases, model_pair, rotating, text_batch, text_cases

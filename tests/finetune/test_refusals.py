@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 from sp_train.cli import main
-from sp_train.models import families
+from sp_train.models.families import tested as families
 from tests.finetune.lesson import write_chats
 from tests.support.processors import save_tiny_model
 

@@ -7,10 +7,10 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
+from sp_train.compat import torch_distributed
+from sp_train.compat.torch_distributed import Operation
 from sp_train.hangs.diagnosis import MOST_LINES, RankReport, diagnose
 from sp_train.hangs.stack import Activity, Location, locate
-from sp_train.integrations import torch_distributed
-from sp_train.integrations.torch_distributed import Operation
 
 
 def waiting(name, communicator="0", *activities, world=2, working=False, place="train.py:1"):

@@ -16,8 +16,8 @@ import torch.distributed as dist
 import sp_train
 from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
+from sp_train.compat import torch_distributed
 from sp_train.hangs import watchdog
-from sp_train.integrations import torch_distributed
 from tests.support.parity import build, text_batch, text_config
 from tests.support.traffic import count_traffic
 from tests.support.training import arguments, collate, fresh_engines, samples

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from sp_train.models.families import tested_adapter as adapter_of
-from sp_train.models.media.adapters import VISION_FAMILIES
+from sp_train.models.families.tested import tested_adapter as adapter_of
+from sp_train.models.families.vision import VISION_FAMILIES
 from tests.media.families import (
     CONFIGS,
     DELTA_NET,

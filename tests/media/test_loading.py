@@ -13,10 +13,10 @@ from transformers import Trainer, TrainingArguments
 import sp_train
 from sp_train.batch.media import DividedPixels
 from sp_train.data import DataError, DataOptions, prepare_data
-from sp_train.data.divided import DividedCollator
 from sp_train.data.media.vision import Vision
-from sp_train.integrations.pixels import with_pixels
 from sp_train.models.sharding import sharding_of
+from sp_train.trainers.divided import DividedCollator
+from sp_train.trainers.pixels import with_pixels
 from tests.data.helpers import assert_same, chat, picture, write
 from tests.media.families import image, padded, sample, video, vision_pair
 from tests.media.tiers import daily

@@ -11,9 +11,9 @@ from transformers.video_utils import load_video
 from sp_train.data import DataOptions
 from sp_train.data.media.files import Finder
 from sp_train.data.media.reader import MediaReader
-from sp_train.data.media.references import Medium
 from sp_train.data.media.served import served_processor
 from sp_train.data.media.videos import open_videos
+from sp_train.data.rows.references import Medium
 from tests.data.helpers import SMOLVLM2, assert_same, chat, encode, picture, processor, text
 from tests.support.processors import HEARING_FAMILIES, VIDEO_FAMILIES, tiny_processor
 from tests.support.videos import write_video

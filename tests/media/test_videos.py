@@ -14,8 +14,8 @@ from sp_train.data.media.files import Finder, MediaFile
 from sp_train.data.media.frames import decode
 from sp_train.data.media.images import image_size, load_image
 from sp_train.data.media.reader import MediaReader
-from sp_train.data.media.references import media_part
 from sp_train.data.media.videos import open_videos
+from sp_train.data.rows.references import media_part
 from tests.data.helpers import assert_same, chat, encode, picture, prepare, processor, text, tokenizer, write
 from tests.support.videos import count_decoded, number_of, numbered_picture, write_video
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sp_train
-from sp_train.models.latent import expands_affinely
+from sp_train.models.hooks.latent import expands_affinely
 from tests.families.configs import family_config
 from tests.families.test_engines import train
 from tests.support.parity import build, check_cases, model_pair, text_batch, text_cases

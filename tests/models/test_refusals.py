@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 import sp_train
 from sp_train import BatchMismatchError, SequenceParallelError, UnsupportedModelError
 from sp_train.batch.unpadded import unpad
-from sp_train.models.masks import read_ranges
+from sp_train.models.hooks.masks import read_ranges
 from sp_train.settings import parse_settings, read_config
 from tests.support.parity import assert_same_step, build, model_pair, text_batch, text_config
 from tests.support.training import arguments, fresh_engines, zero

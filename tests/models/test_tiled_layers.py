@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sp_train
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.models import recomputation
-from sp_train.models.families import FAMILIES
+from sp_train.models.families.tested import FAMILIES
+from sp_train.models.hooks import recomputation
 from sp_train.models.sharding import sharding_of
 from tests.families.configs import DENSE, EXPERTS, HYBRIDS, INDEXED, family_config, with_long_memory
 from tests.media.families import CONFIGS as VISION

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sp_train.integrations.meta import NeedsValuesError, meta_accelerator
-from sp_train.integrations.meters import LiveTensors
+from sp_train.planning.meters import LiveTensors
+from sp_train.planning.rehearsal.device import NeedsValuesError, meta_accelerator
 
 
 def bookkeeping(device):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sp_train.integrations.meta import meta_accelerator
 from sp_train.memory.cross_entropy import cross_entropy
 from sp_train.memory.tiles import tiled_sum
+from sp_train.planning.rehearsal.device import meta_accelerator
 
 
 def problem(dtype):

@@ -5,11 +5,11 @@ import re
 from dataclasses import replace
 from functools import cached_property
 
+from sp_train.data.chat.literal import any_of
 from sp_train.data.chat.render import CallStyle, Renderer
-from sp_train.data.conversation import Conversation, ToolCall, Turn
 from sp_train.data.errors import BadRow
-from sp_train.data.literal import any_of
-from sp_train.data.values import common_start
+from sp_train.data.rows.conversation import Conversation, ToolCall, Turn
+from sp_train.data.rows.values import common_start
 
 _QUESTION = Turn("user", ["U"])
 _ANSWER = Turn("assistant", ["A"])

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sp_train.data.chat.format import TemplateFormat
+from sp_train.data.chat.literal import LiteralTokenizer
 from sp_train.data.chat.render import Renderer, has_own_text
-from sp_train.data.conversation import Conversation, Turn, join_text, split_reasoning
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.literal import LiteralTokenizer
 from sp_train.data.processor import takes_argument, template_source
+from sp_train.data.records import Part
 from sp_train.data.report import Note
-from sp_train.data.rows import Part
+from sp_train.data.rows.conversation import Conversation, Turn, join_text, split_reasoning
 
 Span = tuple[int, int]
 

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sp_train.data.conversation import Conversation, ToolCall, Turn, split_reasoning
+from sp_train.data.chat.literal import MARK, LiteralTokenizer
 from sp_train.data.errors import BadRow
-from sp_train.data.literal import MARK, LiteralTokenizer
 from sp_train.data.processor import template_owner
-from sp_train.data.turns import REASONING_KEYS
+from sp_train.data.rows.conversation import Conversation, ToolCall, Turn, split_reasoning
+from sp_train.data.rows.turns import REASONING_KEYS
 
 
 class CallStyle(NamedTuple):

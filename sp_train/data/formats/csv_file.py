@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 from sp_train.data import limits
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.formats.text_file import BLANK, Piece, TextFile, unix_lines
-from sp_train.data.layouts import LAYOUT_KEYS, MAIN_KEYS
+from sp_train.data.rows.layouts import LAYOUT_KEYS, MAIN_KEYS
 
 _MOST_TITLE_ROWS = 20
 _SEPARATORS = ",;\t|"

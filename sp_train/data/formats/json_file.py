@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from sp_train.data import limits
 from sp_train.data.errors import BadRow
 from sp_train.data.formats.text_file import BLANK, Piece, TextFile, refuse_large_row
-from sp_train.data.values import parse_json
+from sp_train.data.rows.values import parse_json
 
 _CHUNK = 2**14
 _DECODER = json.JSONDecoder(strict=False)

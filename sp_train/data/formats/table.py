@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sp_train.data.errors import DataError
-from sp_train.data.rows import Place
-from sp_train.data.values import without_nulls
+from sp_train.data.records import Place
+from sp_train.data.rows.values import without_nulls
 
 
 class Table:

@@ -17,7 +17,7 @@ import pyarrow
 
 from sp_train.data import cache, limits
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.rows import Place
+from sp_train.data.records import Place
 
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,

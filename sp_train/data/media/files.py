@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from sp_train.data import limits
 from sp_train.data.errors import BadRow
-from sp_train.data.media.references import Reference
+from sp_train.data.rows.references import Reference
 
 
 @dataclass(frozen=True)

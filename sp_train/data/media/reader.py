@@ -17,12 +17,12 @@ from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import VideoFileFrame
 from sp_train.data.media.hearing import Hearing, Sound, hears
 from sp_train.data.media.items import Effort, MediaItem, Recording
-from sp_train.data.media.references import Medium
 from sp_train.data.media.served import is_omni, with_options
 from sp_train.data.media.vision import Footage, Vision
 from sp_train.data.media.waveforms import has_sound
 from sp_train.data.options import DataOptions
 from sp_train.data.report import Note
+from sp_train.data.rows.references import Medium
 
 
 class MediaReader:

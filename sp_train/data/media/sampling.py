@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from sp_train.data.media.references import PartOptions
 from sp_train.data.media.served import caps_by_num_frames
 from sp_train.data.media.videos import Video
 from sp_train.data.options import DataOptions
+from sp_train.data.rows.references import PartOptions
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from sp_train.data.media.containers import index_video
 from sp_train.data.media.files import Finder, MediaFile
 from sp_train.data.media.frames import AnimationFrame, Frame, Still, VideoFileFrame
 from sp_train.data.media.images import Size, animation_delays, image_size
-from sp_train.data.media.references import Medium, PartOptions
+from sp_train.data.rows.references import Medium, PartOptions
 
 
 @dataclass(frozen=True)

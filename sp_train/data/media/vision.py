@@ -17,11 +17,11 @@ from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import Frame, Still, decode
 from sp_train.data.media.images import Size, check_pixels, image_size, load_image
 from sp_train.data.media.items import Effort, MediaItem, process
-from sp_train.data.media.references import Medium, PartOptions
 from sp_train.data.media.sampling import Timing, choose_frames
 from sp_train.data.media.served import Settings, has_fixed_size, has_grid, is_of, is_omni, pixel_settings
 from sp_train.data.media.videos import Video, open_videos
 from sp_train.data.options import DataOptions
+from sp_train.data.rows.references import Medium, PartOptions
 
 _REMEMBERED_SHAPES = 1024
 _LONGEST_REMEMBERED_TEXT = 2**17  # characters

@@ -13,10 +13,10 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.distributed.fsdp import is_fsdp_managed_module
 
 from sp_train.comm.agreement import disagreement
+from sp_train.compat.patching import shadowed, surrounded
+from sp_train.compat.transformers import steering_generation
+from sp_train.compat.zero import is_partitioned
 from sp_train.errors import BatchMismatchError, SequenceParallelError
-from sp_train.integrations.patching import shadowed, surrounded
-from sp_train.integrations.transformers import steering_generation
-from sp_train.integrations.zero import is_partitioned
 from sp_train.models.generation.cache import ShardedCache
 from sp_train.models.generation.lockstep import AgreedStop, first_ranks_randomness
 from sp_train.models.generation.mixers import run_mixer

@@ -29,10 +29,10 @@ from sp_train.models.generation.cache import ShardedCache
 from sp_train.models.generation.index import CacheIndex, number
 from sp_train.models.generation.masks import CacheMask
 from sp_train.models.generation.mixers import hand_over_states
-from sp_train.models.masks import read_ranges
-from sp_train.models.placing import place_tokens
-from sp_train.models.prefixes import repeated_rows
+from sp_train.models.hooks.masks import read_ranges
 from sp_train.models.sharding import Inputs, Sharding, accepts
+from sp_train.models.step.placing import place_tokens
+from sp_train.models.step.prefixes import repeated_rows
 from sp_train.strategies.function import attend
 
 

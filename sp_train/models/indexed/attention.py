@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from sp_train.batch.partition import with_dummy_token, without_dummy_token
 from sp_train.comm.collectives import all_gather
+from sp_train.compat.patching import surrounded
 from sp_train.errors import UnsupportedModelError
-from sp_train.integrations.patching import surrounded
 from sp_train.kernels import Scores
 from sp_train.kernels.indexed import indexed_attention
 from sp_train.memory.tiles import tile_tokens
 from sp_train.models.context import CachedMask, ForwardContext
+from sp_train.models.hooks.latent import EXPAND, Expand, expands_affinely, read_expansion
+from sp_train.models.hooks.rebinding import names_used, rebound, replace_forward
 from sp_train.models.indexed.indexer import PREPARE, choose_keys
-from sp_train.models.latent import EXPAND, Expand, expands_affinely, read_expansion
-from sp_train.models.rebinding import names_used, rebound, replace_forward
 from sp_train.profiling import stage
 
 BUILD_MASK = "build_attention_mask_from_topk"

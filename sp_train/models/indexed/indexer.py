@@ -19,7 +19,7 @@ from sp_train.batch.partition import Partition
 from sp_train.comm.collectives import all_gather
 from sp_train.memory.tiles import tile_tokens
 from sp_train.models.context import ForwardContext, ShardedMask
-from sp_train.models.rebinding import names_used, own_forward, rebound
+from sp_train.models.hooks.rebinding import names_used, own_forward, rebound
 
 PREPARE = frozenset({"prepare_indexer_keys", "prepare_compression_groups"})
 USUAL_HEADS = 64  # of an indexer that does not say; it only sizes the tiles

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sp_train.batch.media import Outline, Piece
+from sp_train.compat.towers import omni_audio_tokens, use_varlen_attention
 from sp_train.errors import SequenceParallelError
-from sp_train.integrations.towers import omni_audio_tokens, use_varlen_attention
 from sp_train.models.media.attention import attention_options, tower_attention
 from sp_train.models.media.towers import PIXELS, Inputs
 

@@ -14,8 +14,8 @@ from sp_train.batch.media import Division, Piece, PixelShare, content_identities
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.routing import route
+from sp_train.compat.towers import as_input_features
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.integrations.towers import as_input_features
 from sp_train.models.context import Prefill, active_context
 from sp_train.models.media.audio import AudioSpans, AudioWindows
 from sp_train.models.media.encoding import Encoded, depending_on, encode, joined_ranges

@@ -16,8 +16,8 @@ from transformers import GradientCheckpointingLayer
 from sp_train.batch.media import Division, Piece, PixelShare
 from sp_train.comm.collectives import gather_integers
 from sp_train.comm.groups import Group
+from sp_train.compat.towers import checkpoints_reentrantly, input_embeddings_in
 from sp_train.errors import UnsupportedModelError
-from sp_train.integrations.towers import checkpoints_reentrantly, input_embeddings_in
 from sp_train.models.media.lockstep import most_anywhere, tower_modules, tower_parts
 from sp_train.models.media.towers import PIXELS, Inputs, Tower
 from sp_train.models.parts import is_checkpointed

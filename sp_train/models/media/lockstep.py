@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from sp_train.comm.device import wire_device
 from sp_train.comm.groups import Group
-from sp_train.integrations.zero import is_partitioned
+from sp_train.compat.zero import is_partitioned
 
 
 def most_anywhere(calls: Sequence[int], backbone: Any, group: Group) -> list[int]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sp_train.batch.media import Outline, Piece
+from sp_train.compat.towers import use_varlen_attention
 from sp_train.errors import SequenceParallelError
-from sp_train.integrations.towers import use_varlen_attention
 from sp_train.models.media.attention import attention_options, tower_attention
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from sp_train.integrations.layers import NGRAM_CONVOLUTION
+from sp_train.compat.layers import NGRAM_CONVOLUTION
 from sp_train.models.adapters import Adapter
 from sp_train.models.context import Decoding, ShardedMask, context_among
+from sp_train.models.hooks.rebinding import functions_called, names_used
 from sp_train.models.indexed.attention import BUILD_MASK, shard_indexed_attention
 from sp_train.models.mixers.delta_rule import GATED_DELTA_RULE, KIMI_DELTA_RULE, shard_delta_rule
 from sp_train.models.mixers.layer import CONVOLUTION, shard_mixer
 from sp_train.models.mixers.mamba2 import SCAN, shard_mamba2
 from sp_train.models.mixers.ngrams import NGRAM_EMBEDDING, shard_ngrams
-from sp_train.models.rebinding import functions_called, names_used
 
 ShardMixer = Callable[[nn.Module], None]
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from sp_train.batch.partition import with_dummy_token
-from sp_train.integrations.hub_kernels import kernel_function
+from sp_train.compat.hub_kernels import kernel_function
 from sp_train.models.context import ForwardContext, Prefill, ShardedMask
+from sp_train.models.hooks.rebinding import own_forward, rebound, replace_forward
 from sp_train.models.mixers.order import TokenOrder
 from sp_train.models.mixers.recurrence import Operands, Scan, head_parts, recur, zero_states
-from sp_train.models.rebinding import own_forward, rebound, replace_forward
 
 CONVOLUTION = "causal_conv1d_forward"
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from sp_train.batch.partition import with_dummy_token
-from sp_train.integrations.layers import NGRAM_CONVOLUTION
-from sp_train.integrations.patching import surrounded
+from sp_train.compat.layers import NGRAM_CONVOLUTION
+from sp_train.compat.patching import surrounded
 from sp_train.models.context import ForwardContext
+from sp_train.models.hooks.rebinding import rebound, replace_forward
 from sp_train.models.mixers.layer import with_mask
 from sp_train.models.mixers.order import TokenOrder
-from sp_train.models.rebinding import rebound, replace_forward
 
 NGRAM_EMBEDDING = "ple_embedding"
 

@@ -10,9 +10,9 @@ from sp_train.comm.collectives import all_gather
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
 from sp_train.models.context import ForwardContext, Training
+from sp_train.models.hooks.rebinding import replace_forward
 from sp_train.models.mixers.layer import with_mask
 from sp_train.models.mixers.order import TokenOrder
-from sp_train.models.rebinding import replace_forward
 
 
 def replicate(module: nn.Module) -> None:

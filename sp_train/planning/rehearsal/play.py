@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from sp_train.errors import SequenceParallelError
-from sp_train.integrations.meta import meta_accelerator
-from sp_train.integrations.meters import LiveTensors
 from sp_train.kernels.meta import META, CallSize
 from sp_train.planning.flops import model_flops
 from sp_train.planning.job import Job
+from sp_train.planning.meters import LiveTensors
+from sp_train.planning.rehearsal.device import meta_accelerator
 from sp_train.planning.rehearsal.rank import peers_of, prepare_step, weightless_model
 from sp_train.planning.search import Option
 from sp_train.planning.sharding import attention_names

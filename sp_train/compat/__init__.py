@@ -1,0 +1,1 @@
+"""Patching, and other libraries' private names. It imports nothing else of sp_train."""

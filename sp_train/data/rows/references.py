@@ -1,0 +1,133 @@
+"""How a row names its images, videos and audio: in typed parts, or in lists that markers point into."""
+
+import re
+import reprlib
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from sp_train.data.errors import BadRow
+from sp_train.data.rows.values import as_list, as_text, decoded, first_of
+from sp_train.errors import SequenceParallelError
+from sp_train.validation import validated
+
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Rate = Annotated[float, Field(ge=1e-6, le=1e6)]
+Count = Annotated[int, Field(gt=0, le=2**40)]
+
+
+@dataclass(frozen=True)
+class PartOptions:
+    """What a typed part says of its own medium, in Qwen's keys. Each overrides the run's option."""
+
+    video_start: Seconds | None = None
+    video_end: Seconds | None = None
+    audio_start: Seconds | None = None
+    audio_end: Seconds | None = None
+    fps: Rate | None = None  # frames to take from each second; of listed frames without `sample_fps`, their own rate
+    sample_fps: Rate | None = None  # the rate at which listed frames were taken
+    nframes: Count | None = None
+    min_frames: Count | None = None
+    max_frames: Count | None = None
+    min_pixels: Count | None = None  # of an image, or of each frame
+    max_pixels: Count | None = None
+    total_pixels: Count | None = None  # of a video, where a pair of frames counts once
+    resized_height: Count | None = None
+    resized_width: Count | None = None
+
+
+KINDS = ("image", "video", "audio")
+# The keys that are read here: of a row or a turn, and of a typed part. `sp-train data` lists the others as ignored.
+LIST_KEYS = {kind + ending for kind in KINDS for ending in ("", "s", "_path", "_paths")}
+PART_KEYS = {*KINDS, "input_audio", "path", "url", "frames", "value", "base64", "index"}
+PART_KEYS |= {f"{kind}_url" for kind in KINDS} | {option.name for option in fields(PartOptions)}
+_STILL = re.compile(r"^data:image/|\.(png|jpe?g|webp|bmp|tiff?|avif)$", re.IGNORECASE)
+
+Reference = str | bytes  # a path, a URL, or the file's content
+
+
+@dataclass(frozen=True)
+class Medium:
+    kind: str
+    reference: Reference | tuple[Reference, ...]  # a tuple is a video's frames
+    options: PartOptions = PartOptions()
+
+
+@dataclass(frozen=True)
+class Marker:
+    """A marker, or a part that points into the row's `images`, `videos` or `audios`."""
+
+    kind: str
+    index: int | None = None
+    options: PartOptions = field(default=PartOptions(), compare=False)
+
+    def filled(self, medium: Medium) -> Medium:
+        given = {key: value for key, value in vars(self.options).items() if value is not None}
+        return replace(medium, options=replace(medium.options, **given))
+
+
+def media_part(part: dict[str, Any], kind: str, where: str) -> Medium | Marker:
+    for key in (kind, f"{kind}_url", "path", "url", "frames", "value"):
+        if part.get(key):
+            return _medium(kind, part[key], part)
+    spoken = part.get("input_audio")  # OpenAI's form
+    if data := spoken.get("data") if isinstance(spoken, dict) else spoken or part.get("base64"):
+        return _medium(kind, data if str(data).startswith("data:") else f"data:;base64,{data}", part)
+    index = part.get("index")
+    if index is not None and not re.fullmatch(r"\d{1,9}(\.0)?", str(index)):  # pandas turns a nullable 0 into 0.0
+        raise BadRow(f"{where} has the index {reprlib.repr(index)}, where a whole number from 0 is needed")
+    return Marker(kind, None if index is None else int(float(index)), _options(part))
+
+
+def _medium(kind: str, value: Any, part: dict[str, Any]) -> Medium:
+    if isinstance(value, dict):
+        part = value | part
+        if kind == "video" and value.get("frames"):
+            value = value["frames"]
+    if kind == "video" and isinstance(value, list) and value:
+        return Medium(kind, tuple(_reference(frame, "frame") for frame in value), _options(part))
+    return Medium(kind, _reference(value, kind), _options(part))
+
+
+def _options(part: dict[str, Any]) -> PartOptions:
+    given = [option for option in fields(PartOptions) if part.get(option.name) is not None]
+    try:
+        options = PartOptions(
+            **{key.name: validated(part[key.name], key.type, key.name, strict=False) for key in given}
+        )
+    except SequenceParallelError as error:
+        raise BadRow(f"a part's {str(error).rstrip('.')}") from None
+    if (options.resized_height is None) != (options.resized_width is None):
+        raise BadRow("a part has only one of `resized_height` and `resized_width`. Give both")
+    return options
+
+
+def _reference(value: Any, kind: str) -> Reference:
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path") or value.get("url") or value
+    if not isinstance(value, str | bytes) or not value:
+        raise BadRow(f"{reprlib.repr(value)} is not the path or URL of any {kind}")
+    return value if isinstance(value, bytes) else as_text(value, f"the {kind}'s path")
+
+
+def listed_media(row: dict[str, Any]) -> dict[str, list[Medium]]:
+    return {kind: _listed(row, kind) for kind in KINDS}
+
+
+def _listed(row: dict[str, Any], kind: str) -> list[Medium]:
+    one, many = (as_list(decoded(row.get(key), strict=False) or []) for key in (kind, f"{kind}s"))
+    if one and many and one != many:
+        raise BadRow(f"the row has both `{kind}` and `{kind}s`. Keep one")
+    paths = as_list(first_of(row, f"{kind}_path", f"{kind}_paths") or [])
+    values = [value for value in one or many or paths if value is not None]
+    if kind == "video" and values and all(isinstance(value, str) and _STILL.search(value) for value in values):
+        values = [values]
+    return [_medium(kind, value, {}) for value in values]
+
+
+def one_for_each_marker(media: list[Medium], markers: int) -> list[Medium]:
+    """A row's list of image files is one video's frames, unless each has a marker: then they are animations."""
+    if len(media) == 1 and isinstance(files := media[0].reference, tuple) and len(files) == markers > 1:
+        return [replace(media[0], reference=file) for file in files]
+    return media

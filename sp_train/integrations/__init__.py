@@ -1,1 +1,0 @@
-"""The only place that patches another library, or uses its private names."""

@@ -1,0 +1,1 @@
+"""What is shown to be exact: model types with their adapters, and peft methods."""

@@ -1,0 +1,143 @@
+"""Which parts of a model run by tiles of tokens, and when: whole layers, the ends of the stack, and dense MLPs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sp_train.batch.partition import expected_masks, work_of
+from sp_train.batch.unpadded import UnpaddedBatch
+from sp_train.compat.layers import RECORDING_HOOKS
+from sp_train.compat.patching import surrounded
+from sp_train.compat.torch import module_hooks
+from sp_train.compat.zero import gathers_once, whole_shape
+from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.memory.policy import KEYS_PER_WIDTH
+from sp_train.memory.tiles import tile_tokens, tiled
+from sp_train.models.context import ForwardContext
+from sp_train.models.parts import is_checkpointed
+from sp_train.models.sharding import Sharding
+
+# What transformers' models call these parts.
+MLP_NAMES = ("mlp", "feed_forward", "ffn", "shared_mlp")
+FINAL_NORM_NAMES = ("norm", "final_layernorm", "final_norm", "norm_f", "embedding_norm")
+
+
+def may_tile_layers(sharding: Sharding) -> bool:
+    """Whether some batch could have tiled layers. Unlike `tiles_layers`, it is alike on all ranks of the job."""
+    return sharding.adapter.tiled_layers and sharding.settings.tiled_layers is not False
+
+
+def refuse_untried_tiling(sharding: Sharding) -> None:
+    if sharding.settings.tiled_layers and not sharding.adapter.tiled_layers:
+        raise UnsupportedModelError(
+            f"The layers of {type(sharding.parts.model).__name__} are not shown to give the same result by tiles of "
+            "tokens. Leave tiled_layers out of the settings, or register an Adapter with tiled_layers=True."
+        )
+
+
+def tiles_layers(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
+    """Whether this batch runs whole layers by tiles."""
+    insisted = sharding.settings.tiled_layers
+    if not may_tile_layers(sharding) or not (insisted or _tiling_is_cheap(sharding, unpadded)):
+        return False
+    hooked = next(_hooked_parts(sharding), None)
+    if hooked and insisted:
+        raise SequenceParallelError(
+            f"{hooked} has a hook, which tiled_layers would call several times for each tile. Put the hook on the "
+            "whole layer, or set tiled_layers to false. Under FSDP, shard whole layers and not their parts."
+        )
+    return hooked is None
+
+
+def _tiling_is_cheap(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
+    config = sharding.parts.decoder.config
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    fewest_keys = KEYS_PER_WIDTH * config.hidden_size
+    if len(unpadded) < fewest_keys:
+        return False
+    if torch.is_grad_enabled() and not all(map(is_checkpointed, sharding.parts.layers)):
+        return False
+    return float(work_of(expected_masks(unpadded, config)).mean()) >= fewest_keys
+
+
+def _hooked_parts(sharding: Sharding) -> Iterator[str]:
+    """The layers' parts whose hooks expect whole tensors, or as many calls on every rank."""
+    inside = {part for layer in sharding.parts.layers for child in layer.children() for part in child.modules()}
+    for name, part in sharding.parts.model.named_modules():
+        origins = (str(getattr(hook, "__module__", "")) for hook in module_hooks(part))
+        if part in inside and any(not origin.startswith((RECORDING_HOOKS, "sp_train.")) for origin in origins):
+            yield name
+
+
+def tokens_in_a_tile(sharding: Sharding, states: Tensor) -> int:
+    """For a layer and its MLP. Six tensors of the MLP's width are alive in a gated MLP's backward."""
+    if sharding.settings.tile_tokens:
+        return sharding.settings.tile_tokens
+    width = getattr(sharding.parts.decoder.config, "intermediate_size", None)
+    return tile_tokens(6 * (width if isinstance(width, int) else states.shape[-1]), states.device.type)
+
+
+@contextmanager
+def tiling_the_ends(context: ForwardContext) -> Iterator[None]:
+    """Inside, the embedding and the final norm are tiled if the layers are."""
+    with ExitStack() as stack:
+        for module in _ends(context.sharding) if context.tiled else ():
+            stack.enter_context(surrounded(module, "forward", partial(_tiled_end, context.sharding, module)))
+        yield
+
+
+def _ends(sharding: Sharding) -> list[nn.Module]:
+    """Only those with one weight, whose gradient arrives at the same turn in a group that does not tile."""
+    decoder = sharding.parts.decoder
+    embeddings = [part for part in decoder.get_input_embeddings().modules() if isinstance(part, nn.Embedding)]
+    norms = [child for name, child in decoder.named_children() if name in FINAL_NORM_NAMES]
+    # Not by `.weight`: ZeRO-3 would gather it here, on these ranks alone.
+    trained = [part for part in embeddings if any(p.requires_grad for p in part.parameters()) and not part.sparse]
+    return [module for module in (*trained, *norms) if [name for name, _ in module.named_parameters()] == ["weight"]]
+
+
+def _tiled_end(sharding: Sharding, module: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 or args[0].ndim < 2:
+        return forward(*args, **kwargs)
+    (x,) = args  # [batch, tokens, ...]
+    # An embedding's tiles are large, since each makes a gradient for the whole table. A norm has several fp32 copies.
+    width = sharding.parts.decoder.config.hidden_size * (1 if isinstance(module, nn.Embedding) else 16)
+    tokens = sharding.settings.tile_tokens or tile_tokens(width, x.device.type)
+    if x.shape[:2].numel() <= tokens:
+        return forward(x)
+    rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), x.flatten(0, 1), module.parameters(), tokens)
+    return rows.unflatten(0, x.shape[:2])
+
+
+def tile_mlps(sharding: Sharding, layer: nn.Module) -> None:
+    for name, mlp in layer.named_children():
+        if name in MLP_NAMES and _is_dense(mlp):
+            vars(mlp)["_sp_train_mlp"] = sharding, layer, mlp.forward
+            mlp.forward = MethodType(_tiled_mlp, mlp)
+
+
+def _is_dense(mlp: nn.Module) -> bool:
+    """A router's logits are recorded at each call. Stacked experts and convolutions have weights with three axes."""
+    routes = any(hasattr(part, "experts") or hasattr(part, "router") for part in mlp.modules())
+    return not routes and all(len(whole_shape(weight)) < 3 for weight in mlp.parameters())
+
+
+def _tiled_mlp(mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    sharding, layer, forward = vars(mlp)["_sp_train_mlp"]
+    if kwargs or len(args) != 1 or torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    (x,) = args
+    tokens = tokens_in_a_tile(sharding, x)
+    if torch.is_grad_enabled():  # tiling recomputes, which is free only where a checkpoint would recompute anyway
+        wanted = sharding.settings.tiled_mlp or is_checkpointed(layer)
+    else:
+        wanted = x.shape[:-1].numel() > tokens
+    if not wanted or not gathers_once(mlp):
+        return forward(x)
+    rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), x.flatten(0, -2), mlp.parameters(), tokens)
+    return rows.unflatten(0, x.shape[:-1])

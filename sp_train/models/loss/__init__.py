@@ -1,0 +1,1 @@
+"""The losses of a sharded model, computed with no whole logits."""

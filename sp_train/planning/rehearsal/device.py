@@ -1,0 +1,189 @@
+"""Makes PyTorch's `meta` device enough of an accelerator to run a training step, with no memory and no arithmetic.
+
+Code reads ids, masks and grids back from the device, so what is computed from the host's values alone keeps its
+values, in a copy on the host. Whatever depends on a weight has only a shape.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sp_train.compat.patching import shadowed
+from sp_train.planning.meters import LiveTensors, tensors_in
+
+aten = torch.ops.aten
+META, HOST = torch.device("meta"), torch.device("cpu")
+# Larger results are activations, which no code reads back.
+MOST_INTEGERS = 2**26
+MOST_FLOATS = 2**22
+VALUES = "sp_train_values"  # the attribute of a meta storage that holds its copy on the host
+
+
+class NeedsValuesError(RuntimeError):
+    """The code reads a value that depends on the weights."""
+
+
+@contextmanager
+def meta_accelerator() -> Iterator[LiveTensors]:
+    """Inside, `meta` has autocast, a generator and fused attention. The meter counts what is allocated there."""
+    generator = SimpleNamespace(
+        get_rng_state=lambda *_: torch.empty(0), set_rng_state=lambda *_: None, manual_seed=lambda _: None
+    )
+    with ExitStack() as stack:
+        stack.enter_context(shadowed(torch, "meta", generator))
+        for name in ("autocast", "is_autocast_enabled", "get_autocast_dtype"):
+            stack.enter_context(shadowed(torch, name, partial(_as_on_the_host, getattr(torch, name))))
+        for name in ("tensor", "as_tensor"):
+            stack.enter_context(shadowed(torch, name, partial(_by_way_of_the_host, getattr(torch, name))))
+        attention = partial(_fused_attention, torch.nn.functional.scaled_dot_product_attention)
+        stack.enter_context(shadowed(torch.nn.functional, "scaled_dot_product_attention", attention))
+        yield stack.enter_context(_MetaDevice())
+
+
+def _as_on_the_host(original: Callable[..., Any], device_type: str = "cuda", *args: Any, **kwargs: Any) -> Any:
+    return original("cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+
+def _by_way_of_the_host(original: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.tensor(data, device="meta")` drops the data before the dispatcher sees it."""
+    if not isinstance(data, Tensor) and torch.device(kwargs.get("device") or HOST) == META:
+        return original(data, *args, **kwargs | {"device": HOST}).to(META)
+    return original(data, *args, **kwargs)
+
+
+def _fused_attention(original: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, **kwargs: Any) -> Any:
+    """On `meta`, PyTorch would pick the kernel that holds all scores."""
+    if not query.is_meta:
+        return original(query, key, value, **kwargs)
+    return aten._scaled_dot_product_flash_attention(query, key, value)[0]
+
+
+class _MetaDevice(LiveTensors):
+    def __init__(self) -> None:
+        super().__init__()
+        # PyTorch works out shapes in Python, at ten times the cost of all else. Layers and tiles repeat themselves.
+        self._remembered: dict[tuple, Callable[[tuple], Any]] = {}
+
+    def run(self, operator: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        if kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
+        target = kwargs.get("device")
+        if target != META and not any(x.is_meta for x in inputs):
+            return operator(*args, **kwargs)
+        known = all(map(_has_values, inputs))
+        if target == HOST or (operator is aten.copy_.default and not args[0].is_meta):
+            return _on_host(operator, args, kwargs) if known else _offloaded(operator, args, kwargs)
+        if torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags:
+            if known:
+                return _each(_uploaded, _on_host(operator, args, kwargs))
+            args = _with_known_sizes(operator, args, kwargs)
+
+        result = self._shapes(operator, args, kwargs, inputs)
+        outputs = tensors_in([result])
+        if known and all(map(_worth_keeping, outputs)):
+            for x, values in zip(outputs, tensors_in([_on_host(operator, args, kwargs)]), strict=True):
+                if not _has_values(x):
+                    _keep(x, values)
+        elif operator._schema.is_mutable:
+            for x in outputs:
+                vars(x.untyped_storage()).pop(VALUES, None)
+        return result
+
+    def _shapes(self, operator: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        key = operator, _signature(args), tuple(kwargs), _signature(kwargs.values())
+        if again := self._remembered.get(key):
+            return again(args)
+        result = operator(*args, **kwargs)
+        given = {id(x.untyped_storage()) for x in inputs}
+        if args and result is args[0] and torch.Tag.inplace_view not in operator.tags:
+            self._remembered[key] = lambda args: args[0]
+        elif not any(id(x.untyped_storage()) in given for x in tensors_in([result])):
+            model = _each(_like, result)
+            self._remembered[key] = lambda _: _each(_like, model)
+        return result
+
+
+def _signature(values: Any) -> tuple:
+    return tuple(
+        (x.shape, x.stride(), x.dtype)
+        if isinstance(x, Tensor)
+        else _signature(x)
+        if isinstance(x, list | tuple)
+        else (type(x), x)  # 1 and 1.0 are equal, but promote differently
+        for x in values
+    )
+
+
+def _each(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_each(function, item) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _like(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META)
+
+
+def _has_values(x: Tensor) -> bool:
+    return not x.is_meta or hasattr(x.untyped_storage(), VALUES)
+
+
+def _worth_keeping(x: Tensor) -> bool:
+    return x.itemsize >= 4 and x.numel() <= MOST_FLOATS if x.is_floating_point() else x.numel() <= MOST_INTEGERS
+
+
+def _keep(x: Tensor, values: Tensor) -> None:
+    if values.stride() != x.stride() or values.storage_offset():
+        values = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(values)
+    setattr(x.untyped_storage(), VALUES, values.untyped_storage())
+
+
+def _values(x: Tensor) -> Tensor:
+    if not x.is_meta:
+        return x
+    storage = getattr(x.untyped_storage(), VALUES)
+    return torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+def _uploaded(values: Tensor) -> Tensor:
+    x = _like(values)
+    _keep(x, values)
+    return x
+
+
+def _on_host(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    options = {name: HOST if name == "device" else _each(_values, value) for name, value in kwargs.items()}
+    return operator(*_each(_values, args), **options)
+
+
+def _offloaded(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    """An activation on the host. It is never written, so it takes addresses and no memory."""
+    if operator is aten.copy_.default:
+        result = args[0]
+    else:
+        result = torch.empty_like(operator(*args, **kwargs | {"device": META}), device=HOST)
+    if not result.is_floating_point():
+        raise NeedsValuesError("it copies indices that depend on the weights to the host")
+    return result
+
+
+def _with_known_sizes(operator: Any, args: tuple, kwargs: dict[str, Any]) -> tuple:
+    """The arguments of an operator whose result's shape may depend on values, such that it does not."""
+    if operator is aten.index.Tensor:
+        indices = []
+        for index in args[1]:
+            if index is None or index.dtype != torch.bool:
+                indices.append(index)
+            elif _has_values(index):
+                indices += [torch.empty(int(_values(index).sum()), dtype=torch.int64, device=META)] * index.ndim
+            else:
+                raise NeedsValuesError("it indexes by a mask that depends on the weights")
+        return args[0], indices
+    if kwargs.get("output_size") is None and operator is not aten.one_hot.default:
+        raise NeedsValuesError(f"{operator} reads values that depend on the weights")
+    return args

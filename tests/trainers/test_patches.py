@@ -1,0 +1,109 @@
+"""What `enable` changes in other libraries: that it is all undone, and that the names it leans on still exist."""
+
+import importlib
+import inspect
+import logging
+import re
+import sys
+from pathlib import Path
+from unittest import TestCase, mock
+
+from accelerate import Accelerator
+from transformers import AttentionInterface, Trainer
+
+import sp_train
+from sp_train.compat import versions
+from sp_train.compat.imports import when_imported
+from sp_train.compat.patching import undo_patches
+from sp_train.trainers.accelerate import GroupAccelerator
+from sp_train.trainers.trainer import GroupTrainer
+
+
+def library_state():
+    """Every function, class and property of the libraries' loaded modules and of their classes."""
+    state = {"sys.meta_path": list(sys.meta_path), "sp_auto": "sp_auto" in AttentionInterface()}
+    for path, module in list(sys.modules.items()):
+        if path.partition(".")[0] in versions.TESTED and module is not None:
+            classes = [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == path]
+            for owner in (module, *classes):
+                for name, member in vars(owner).items():
+                    if inspect.isfunction(member) or type(member) in (property, classmethod):
+                        state[path, owner.__name__, name] = member
+    return state
+
+
+def on_and_off():
+    importlib.import_module("trl.trainer.grpo_trainer")
+    sp_train.enable()  # which loads all that it patches
+    sp_train.disable()
+    before = library_state()
+    for _ in range(2):
+        sp_train.enable()
+    during = library_state()
+    sp_train.disable()
+    assert library_state() == before
+    patched = {key[0].partition(".")[0] for key in before if isinstance(key, tuple) and during[key] is not before[key]}
+    assert patched == set(versions.TESTED)
+
+
+def test_disable_undoes_every_patch(ranks):
+    ranks(1, on_and_off)
+
+
+def overrides():
+    """An override of a method that its library has renamed would silently do nothing."""
+    from trl import DistillationTrainer, GRPOTrainer, RLOOTrainer
+
+    from sp_train.trainers.trl_rollouts import RolloutTrainer
+
+    pairs = [(GroupTrainer, Trainer), (GroupAccelerator, Accelerator)]
+    for mixin, base in pairs + [(RolloutTrainer, base) for base in (DistillationTrainer, GRPOTrainer, RLOOTrainer)]:
+        ours = [name for name, member in vars(mixin).items() if inspect.isroutine(member) or type(member) is property]
+        assert [name for name in ours if not hasattr(base, name) and not name.startswith("sp_")] == []
+
+    # So would a read or a write of a private attribute.
+    from transformers import core_model_loading, modeling_utils
+
+    for owner, names in (
+        (Accelerator, ("_is_accelerate_prepared", "_original_forward", "_dataloaders")),
+        (core_model_loading, ("_weight_conversions",)),
+        (modeling_utils, ("_attn_implementation",)),
+        (GRPOTrainer, ("_standalone_tools", "_pending_extra_logs", "_pending_metrics", "environment_factories")),
+        (RLOOTrainer, ("_pending_extra_logs", "_pending_metrics")),
+        (DistillationTrainer, ("_standalone_tools", "environment_factories")),
+    ):
+        source = Path(inspect.getfile(owner)).read_text(encoding="utf-8")
+        assert [name for name in names if not re.search(rf"\b{name}\b", source)] == [], owner
+
+
+def test_each_private_name_is_still_in_its_library(ranks):
+    ranks(1, overrides)
+
+
+def test_a_module_is_patched_when_it_is_imported_and_not_after_disable(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    names = [f"library_{moment}" for moment in ("before", "during", "after")]
+    for name in names:
+        (tmp_path / f"{name}.py").write_text("loaded = __name__")
+    seen = []
+    with mock.patch.dict(sys.modules):
+        importlib.import_module(names[0])
+        when_imported("library_*", lambda module: seen.append(module.loaded))
+        importlib.import_module(names[1])
+        undo_patches()
+        importlib.import_module(names[2])
+    assert seen == names[:2]
+
+
+def newer_peft():
+    import peft
+
+    with mock.patch.object(peft, "__version__", "99.1.0"), TestCase().assertLogs("sp_train", logging.WARNING) as logs:
+        sp_train.enable()
+        sp_train.enable()
+    return [line for line in logs.output if "peft" in line]
+
+
+def test_an_untested_newer_release_is_warned_of_once(ranks):
+    ((line,),) = ranks(1, newer_peft)
+    assert f"peft up to {versions.TESTED['peft']}, and this is 99.1.0" in line
