@@ -1,12 +1,13 @@
 """A recipe: what to fine-tune, on what, and how. It is read from YAML, and the command's flags override it."""
 
 import dataclasses
+import runpy
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from pydantic import PositiveFloat, PositiveInt
@@ -17,6 +18,8 @@ from sp_train.errors import SequenceParallelError
 from sp_train.validation import refuse_unknown, validated
 
 ATTENTION_NAMES = ("sp_auto", "sp_ulysses", "sp_allgather", "sp_ring")
+Part = Literal["tower", "projector", "language_model"]
+PARTS: tuple[Part, ...] = typing.get_args(Part)
 TRAINING_FIELDS = {f.name: f.type for f in dataclasses.fields(TrainingArguments) if f.init}
 _DATA_KEYS = [
     "train",
@@ -37,9 +40,9 @@ _refuse_unknown = partial(refuse_unknown, error=RecipeError)
 class Recipe:
     """docs/finetune.md explains each of these."""
 
-    model: str
-    output: Path
-    train_data: list[str]
+    model: str = ""
+    output: Path = Path()
+    train_data: list[str] = field(default_factory=list)
     eval_data: list[str] = field(default_factory=list)
     data_options: DataOptions = field(default_factory=DataOptions)
     size: int | None = None
@@ -56,6 +59,19 @@ class Recipe:
     micro_batch_tokens: PositiveInt | None = None
     save_minutes: PositiveFloat | None = None
     ep_size: PositiveInt = 1
+    freeze: list[Part] = field(default_factory=list)
+    learning_rates: dict[Part, PositiveFloat] = field(default_factory=dict)
+    adapters: str | None = None
+    evaluation: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def freezes_tower(self) -> bool:
+        return self.freeze_vision or "tower" in self.freeze
+
+    def register_adapters(self) -> None:
+        """Runs the user's file of `sp_train.register_adapter` calls, if there is one. Call it on every rank."""
+        if self.adapters:
+            runpy.run_path(self.adapters)
 
 
 _TOP_LEVEL: dict[str, Any] = {
@@ -64,8 +80,10 @@ _TOP_LEVEL: dict[str, Any] = {
 }
 
 
-def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
-    """The recipe in the YAML file `path`, if any, under `overrides`, which has the same shape."""
+def read_recipe(
+    path: str | None, overrides: Mapping[str, Any], needs: Collection[str] = ("model", "data", "output")
+) -> Recipe:
+    """The recipe in the YAML file `path`, if any, under `overrides`, which has the same shape. It must have `needs`."""
     values = _merged(_read_file(Path(path)) if path else {}, _spelled_out(overrides))
     where = path or "the flags"
     for key in values.keys() - _TOP_LEVEL.keys():
@@ -77,9 +95,11 @@ def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
 
     data = values.pop("data", {})
     _refuse_unknown(data, _DATA_KEYS, f'"data:" of {where}')
-    for flag, value in (("model", values.get("model")), ("data", data.get("train")), ("output", values.get("output"))):
-        if not value:
-            raise RecipeError(f'No {flag} is given. Pass --{flag}, or set "{flag}:" in a recipe.')
+    for key in needs:
+        if not (data.get("train") if key == "data" else values.get(key)):
+            raise RecipeError(f'No {key} is given. Pass --{key}, or set "{key}:" in a recipe.')
+    if "adapters" in values and not Path(values["adapters"]).is_file():
+        raise RecipeError(f"--adapters {values['adapters']} is no file.")
     if values.get("attention", "sp_auto") not in ATTENTION_NAMES:
         raise RecipeError(f"attention={values['attention']!r} is not one of {', '.join(ATTENTION_NAMES)}.")
     if values.get("ep_size", 1) > 1 and "deepspeed" in values:
@@ -89,7 +109,7 @@ def read_recipe(path: str | None, overrides: Mapping[str, Any]) -> Recipe:
         )
 
     values["training"] = _training(values.get("training", {}), f'"training:" of {where}')
-    values["output"] = values["output"].expanduser()
+    values["output"] = values.get("output", Path()).expanduser()
     if "lora" in values:
         values["lora"] = lora_fields(values["lora"], f'"lora:" of {where}')
     if "dpo" in values:
@@ -107,8 +127,9 @@ def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]
         raise RecipeError(f"Cannot read the recipe {path}: {error}") from error
     if not isinstance(values, dict):
         raise RecipeError(f'{path} is not a recipe: it should hold keys such as "model:" and "data:".')
-    if isinstance(config := values.get("deepspeed"), str) and (path.parent / config).is_file():
-        values["deepspeed"] = str(path.parent / config)
+    for key in ("deepspeed", "adapters"):
+        if isinstance(name := values.get(key), str) and (path.parent / name).is_file():
+            values[key] = str(path.parent / name)
     base = values.pop("extends", None)
     inherited = _read_file(path.parent / str(base), (*extended_by, path.resolve())) if base else {}
     return _merged(inherited, _spelled_out(values))

@@ -51,6 +51,7 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
     stop_request = StopRequest()
     config = engine_config(recipe.deepspeed) if recipe.ep_size == 1 else None  # divided experts train under FSDP
     _enable(recipe, config)
+    recipe.register_adapters()
     group = current_group()
     source = ModelSource.read(recipe.model, recipe.trust_remote_code, recipe.config_overrides)
     training = take_shared_values(config, recipe.training, group) if config else recipe.training

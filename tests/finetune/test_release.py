@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sp_train.cli.finetune import _overrides, add_arguments
+from sp_train.cli.finetune import add_arguments
+from sp_train.cli.recipe import recipe_from
 from sp_train.finetune.recipe import read_recipe
 from tests.finetune.jobs import finetune, report_engine, succeed
 from tests.finetune.lesson import Lesson, weights, zero_a_page
@@ -64,7 +65,7 @@ def test_its_flags_and_recipe_keys_mean_what_they_meant(tmp_path):
     (tmp_path / "recipe.yaml").write_text("extends: base.yaml")
     path = str(tmp_path / "recipe.yaml")
     recipe = read_recipe(path, {})
-    assert recipe == read_recipe(None, _overrides(parse(FLAGS.split())))
+    assert recipe == recipe_from(None, parse(FLAGS.split()))
 
     options = dict(RECIPE["data"])
     assert [recipe.train_data, recipe.eval_data] == [options.pop("train"), options.pop("eval")]
@@ -73,7 +74,7 @@ def test_its_flags_and_recipe_keys_mean_what_they_meant(tmp_path):
     expected = {key: value for key, value in RECIPE.items() if key != "data"} | {"output": Path("o"), "lora": lora}
     assert vars(recipe).items() >= expected.items()
 
-    off = read_recipe(path, _overrides(parse([*(f"--no-{name}" for name in SWITCHES), "--output-dir", "p"])))
+    off = recipe_from(path, parse([*(f"--no-{name}" for name in SWITCHES), "--output-dir", "p"]))
     assert not any((vars(off) | vars(off.data_options))[name.replace("-", "_")] for name in SWITCHES)
     assert off.output == Path("p")
     assert [parse([f"--{name}"]).permission for name in ("resume", "overwrite")] == ["resume", "overwrite"]

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from sp_train.cli.finetune import _overrides, add_arguments
+from sp_train.cli.finetune import add_arguments
+from sp_train.cli.recipe import recipe_from
 from sp_train.comm.groups import Group
 from sp_train.finetune.engine import BUILT_IN, engine_config, take_shared_values
 from sp_train.finetune.output import Output
-from sp_train.finetune.recipe import RecipeError, read_recipe
+from sp_train.finetune.recipe import RecipeError
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -29,7 +30,8 @@ def test_flags_override_a_recipe_which_overrides_the_one_it_extends(tmp_path):
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     words = "--max_steps 3 --bf16 --tf32 false --run-name 007 --report-to [a,b] --lora-rank 4 --pack 9 --size 2"
-    recipe = read_recipe(str(tmp_path / "more/recipe.yaml"), _overrides(parser.parse_args(words.split())))
+    words += " --eval-data c d --eval-data e"
+    recipe = recipe_from(str(tmp_path / "more/recipe.yaml"), parser.parse_args(words.split()))
 
     assert recipe.training == {
         "learning_rate": 1e-5,
@@ -42,6 +44,7 @@ def test_flags_override_a_recipe_which_overrides_the_one_it_extends(tmp_path):
         "report_to": ["a", "b"],
     }
     assert (recipe.train_data, recipe.data_options.fps, recipe.data_options.pack, recipe.size) == (["b"], 2, 9, 2)
+    assert recipe.eval_data == ["c", "d", "e"]
     assert recipe.lora == {"r": 4, "lora_alpha": 8, "lora_dropout": 0.1, "task_type": "CAUSAL_LM"}
     assert Path(recipe.deepspeed).samefile(tmp_path / "ds.json")
 
