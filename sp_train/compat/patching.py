@@ -1,11 +1,25 @@
-"""The two ways of changing another library: for as long as sp_train is enabled, or on one object for a while."""
+"""The three ways in which sp_train changes other code.
+
+    patch, replace          a library's function or class, until `disable`
+    shadowed, surrounded    one object, inside a `with` block
+    intercept               one module's forward, or another of its methods, for good
+
+In each, our function is handed the one that it stands in for, so a patch that was there before still runs.
+"""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
+import torch
+
 _undo = ExitStack()
+_INTERCEPTED = "_sp_train_intercepted"  # on an object: an `_Interception` by the name of each method
+_WRAPPER = "_sp_train_wrapper"  # on a wrapper of `intercept`: the wrapper itself, and its number
 
 
 def patch(owner: object, name: str, around: Callable[..., Any]) -> None:
@@ -59,4 +73,96 @@ def shadowed(target: object, name: str, value: object) -> Iterator[None]:
 def surrounded(target: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Inside, this one object's method calls `around(its own, ...)`, and keeps its signature."""
     own = getattr(target, name)
-    return shadowed(target, name, functools.wraps(own)(functools.partial(around, own)))
+    return shadowed(target, name, functools.update_wrapper(functools.partial(around, own), own, updated=()))
+
+
+@dataclass
+class _Interception:
+    """It lives on the object, and the wrappers are bound methods, so that a deep copy is a model of its own."""
+
+    arounds: dict[object, Callable[..., Any]] = field(default_factory=dict)  # innermost first
+    # What each of our wrappers calls. None is the class's method, looked up late, since FSDP changes the class.
+    inner: list[Callable[..., Any] | None] = field(default_factory=list)
+    active: int = 0  # the wrapper that runs `arounds`. One that has been overwritten only passes its calls on.
+
+
+def intercept(target: object, around: Callable[..., Any], name: str = "forward") -> None:
+    """Makes `target.forward(...)` call `around(target, inner, ...)`, where `inner` is the forward that it had.
+
+    Bind any state with `functools.partial`, which a deep copy follows, and not in a closure. Of several functions,
+    the one that came last is outermost. The same function again keeps its place, and takes the new state.
+    """
+    getattr(target, name)
+    interception = vars(target).setdefault(_INTERCEPTED, {}).setdefault(name, _Interception())
+    interception.arounds[getattr(around, "func", around)] = around
+    reclaim(target)
+
+
+def reclaim(target: object) -> None:
+    """Intercepts again any method that has been overwritten. What was put there becomes the `inner` one.
+
+    A wrapper that names ours as `__wrapped__`, such as Accelerate's autocast, stays outside.
+    """
+    for name, interception in vars(target).get(_INTERCEPTED, {}).items():
+        current = vars(target).get(name)
+        number = next((n for n in map(_number, layers_of(current)) if n is not None), None)
+        if number is None:
+            number = len(interception.inner)
+            interception.inner.append(current)
+            vars(target)[name] = MethodType(_wrapper(type(target), name, number), target)
+        interception.active = number
+
+
+def interceptors(target: object, name: str = "forward") -> dict[object, Callable[..., Any]]:
+    """What `intercept` was given for this method, by its function."""
+    interception = vars(target).get(_INTERCEPTED, {}).get(name)
+    return interception.arounds if interception else {}
+
+
+def instance_patches(target: object, name: str = "forward") -> list[Callable[..., Any]]:
+    """What others have put on this one object in place of the method, outside our wrapper or under it."""
+    found, method = [], vars(target).get(name)
+    while method is not None:
+        layers, method = layers_of(method), None
+        for layer in layers:
+            if (number := _number(layer)) is not None:
+                method = vars(target)[_INTERCEPTED][name].inner[number]
+                break
+            found.append(layer)
+    return found
+
+
+def layers_of(function: Any) -> Iterator[Any]:
+    """The plain functions and callable objects in a method, a partial or a decorated function, outermost first."""
+    while function is not None:
+        inner = getattr(function, "__wrapped__", None)
+        if isinstance(function, MethodType):
+            yield from layers_of(function.__func__)
+            return
+        if isinstance(function, functools.partial):
+            yield from layers_of(function.func)
+        else:
+            yield function
+        function = inner
+
+
+def _number(function: object) -> int | None:
+    wrapper, number = getattr(function, _WRAPPER, (None, None))
+    return number if wrapper is function else None  # `functools.wraps` copies the mark
+
+
+def _wrapper(kind: type, name: str, number: int) -> Callable[..., Any]:
+    @functools.partial(torch.compiler.disable, recursive=False)  # what it calls may still be compiled
+    def wrapper(target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        interception: _Interception = vars(target)[_INTERCEPTED][name]
+        call = interception.inner[number] or MethodType(getattr(type(target), name), target)
+        if number == interception.active:
+            for around in interception.arounds.values():
+                call = functools.partial(around, target, call)
+        return call(*args, **kwargs)
+
+    # The Trainer reads the signature. Accelerate follows `__wrapped__` to unwrap, and must stop here.
+    vars(wrapper).pop("__wrapped__", None)
+    vars(wrapper).update({"__signature__": inspect.signature(getattr(kind, name)), _WRAPPER: (wrapper, number)})
+    wrapper.__name__ = name
+    return wrapper

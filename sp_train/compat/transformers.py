@@ -8,10 +8,16 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_flash_attention_utils import _flash_attention_forward
 
 from sp_train.compat.patching import on_undo, patch, shadowed, surrounded
 
 ATTENTION_NAMES = {f"sp_{strategy}": strategy for strategy in ("auto", "ulysses", "allgather", "ring")}
+# What a plain model may call in place of our attention, besides the eager function in its own file.
+PLAIN_ATTENTION = (
+    *(AttentionInterface()[name] for name in ("sdpa", "flex_attention", "flash_attention_2")),
+    _flash_attention_forward,
+)
 
 
 def register_attention(attention: Callable[..., Any], mask: Callable[..., Any]) -> None:

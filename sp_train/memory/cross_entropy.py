@@ -1,4 +1,4 @@
-"""Cross-entropy in one fp32 copy of the logits, which becomes their gradient. Torch's own holds three."""
+"""Cross-entropy with one fp32 copy of the logits, in few passes over it. Torch's own holds three."""
 
 from typing import Any
 
@@ -6,29 +6,42 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sp_train.compat.torch import backward_keeps_graph
 
+def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Each row's loss, in fp32, for `logits` `[rows, vocabulary]` and `targets` `[rows]`. No target is ignored.
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each row's loss, in fp32, for `logits` `[rows, vocabulary]` and `targets` `[rows]`. No target is ignored."""
-    return _CrossEntropy.apply(logits, targets[:, None])
+    `smoothing` is the `label_smoothing` of torch's function: the share of each target that is spread over all ids.
+    """
+    return _CrossEntropy.apply(logits, targets[:, None], smoothing)
 
 
 class _CrossEntropy(torch.autograd.Function):
+    """Each change of dtype is left to an operator that passes over the logits anyway."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        shifted = logits.to(torch.float32, copy=True)
-        shifted -= shifted.amax(1, keepdim=True)
-        picked = shifted.gather(1, targets)
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        shifted = torch.empty_like(logits, dtype=torch.float32)
+        torch.sub(logits, logits.amax(1, keepdim=True).float(), out=shifted)
+        expected = shifted.gather(1, targets)
+        if smoothing:
+            expected.lerp_(shifted.mean(1, keepdim=True), smoothing)
         odds = shifted.exp_()
         total = odds.sum(1, keepdim=True)
         ctx.save_for_backward(odds, total, targets)
-        ctx.dtype = logits.dtype
-        return (total.log() - picked).squeeze(1)
+        ctx.dtype, ctx.smoothing = logits.dtype, smoothing
+        return (total.log() - expected).squeeze(1)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         odds, total, targets = ctx.saved_tensors
-        scale, grad = Tensor.mul if backward_keeps_graph() else Tensor.mul_, grad[:, None]
-        return scale(odds, grad / total).scatter_add_(1, targets, -grad).to(ctx.dtype), None
+        grad = grad[:, None]
+        scale, spread = grad / total, grad * (-ctx.smoothing / odds.shape[1])
+        # The target's entry is a small difference of large terms, so it is rounded only at the end.
+        at_target = odds.gather(1, targets) * scale + spread - grad * (1 - ctx.smoothing)
+        result = torch.empty_like(odds, dtype=ctx.dtype)
+        if ctx.smoothing:
+            torch.addcmul(spread, odds, scale, out=result)
+        else:
+            torch.mul(odds, scale, out=result)
+        return result.scatter_(1, targets, at_target.to(ctx.dtype)), None, None

@@ -38,7 +38,7 @@ def tiled_many(
     function: RowwiseMany, inputs: Sequence[Tensor], parameters: Iterable[Tensor], tokens: int
 ) -> Sequence[Tensor]:
     """`tiled`, for a function of several tensors with equally many rows. It recomputes even a single tile."""
-    tiles, trained = _split(inputs[0], tokens), _trained(parameters)
+    tiles, trained = split_into_tiles(inputs[0], tokens), _trained(parameters)
     if not torch.is_grad_enabled() or not (_trained(inputs) or trained):
         return _by_tiles(function, inputs, tiles)
     saved = _Save.apply(torch.empty(0, device=inputs[0].device, requires_grad=True), *inputs)
@@ -54,7 +54,7 @@ def tiled_sum(function: Rowwise, x: Tensor, parameters: Iterable[Tensor], tokens
     # In fp16, gradients stay in range only under the loss scale, which forward does not know.
     if len(x) <= tokens or dtype == torch.float16 or not torch.is_grad_enabled() or not (x.requires_grad or trained):
         return tiled(function, x, trained, tokens).sum()[None]
-    return _TiledSum.apply(x, function, _split(x, tokens), trained, *_in_turn(trained))
+    return _TiledSum.apply(x, function, split_into_tiles(x, tokens), trained, *_in_turn(trained))
 
 
 def holding_gradients(x: Tensor, parameters: Iterable[Tensor]) -> Tensor:
@@ -74,7 +74,7 @@ def _in_turn(parameters: list[Tensor]) -> list[Tensor]:
     return [parameter.view_as(parameter) for parameter in parameters]
 
 
-def _split(x: Tensor, tokens: int) -> list[slice]:
+def split_into_tiles(x: Tensor, tokens: int) -> list[slice]:
     rows = len(x)
     count = -(-rows // tokens)
     tiles = [slice(rows * tile // count, rows * (tile + 1) // count) for tile in range(count)]

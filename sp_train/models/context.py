@@ -90,6 +90,7 @@ class ForwardContext:
     output: AllTokens | LastColumns | LabelledTokens = AllTokens()
     embedding: LocalEmbedding | WholeEmbedding | None = None  # None outside the backbone
     tiled: bool = False  # whether whole layers run by tiles of tokens
+    keywords: frozenset[str] = frozenset()  # the names of the backbone's arguments
     host_stores: HostStores = field(default_factory=HostStores)  # of the offloaded layers, for prefetch in backward
 
     @property
@@ -121,6 +122,7 @@ class ShardedMask:
     """
 
     ndim = 4  # transformers leaves a 4D mask alone
+    causal = False  # whether it is known to hide every later token, and there are some
 
     def __init__(self, context: ForwardContext, plan: Plan | None, refusal: str | None = None) -> None:
         self.context, self.plan = context, plan
@@ -140,7 +142,7 @@ class KeepingMask(ShardedMask):
 
     def __init__(self, mask: ShardedMask, host: HostStore | None) -> None:
         super().__init__(mask.context, mask.plan, mask.refusal)
-        self._host, self._replayed = host, 0
+        self.causal, self._host, self._replayed = mask.causal, host, 0
         self._saved: list[SavedAttention] = []
 
     def next_saved(self) -> SavedAttention:

@@ -85,7 +85,7 @@ def run_backbone(sharding: Sharding, module: PreTrainedModel, forward: Callable[
     with sharding.independent_dropout(module):
         with activate(context):
             arguments, embedding = backbone_inputs(context, module, inputs)
-        context = replace(context, embedding=embedding)
+        context = replace(context, embedding=embedding, keywords=frozenset(arguments))
         with activate(context), tiling_the_ends(context):
             outputs = forward(**arguments)
     return _as_asked(backbone_outputs(context, outputs), module, inputs)
@@ -104,7 +104,7 @@ def begin(sharding: Sharding, module: PreTrainedModel, inputs: Inputs) -> Forwar
             unpadded = replace(unpadded, attends_across_jumps=attends_across_jumps(sharding, module, inputs))
         tree = shared_prefixes(sharding, module, inputs, unpadded)
         tiled = tiles_layers(sharding, unpadded)
-        return ForwardContext(sharding, place_tokens(sharding, unpadded, tree, lean=tiled), tiled=tiled)
+        return ForwardContext(sharding, place_tokens(sharding, unpadded, tree, tiled), tiled=tiled)
 
 
 def read_batch(sharding: Sharding, inputs: Inputs) -> UnpaddedBatch:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from types import MethodType
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sp_train.comm.groups import Group
-from sp_train.compat.patching import shadowed
+from sp_train.compat.patching import intercept, shadowed
 from sp_train.compat.zero import whole_shape
 from sp_train.memory.randomness import own_randomness
 from sp_train.models.adapters import Adapter
@@ -34,6 +33,9 @@ class Sharding:
     settings: Settings
     group: Group
     mixers: list[nn.Module]  # the modules that mix tokens by other means than a range mask
+    # Whether each document gets the rotary scaling and the router's loss that it would get alone. In the plain model
+    # both depend on the rest of the batch.
+    per_sample: bool = False
     _logged: set[str] = field(default_factory=set)
 
     @property
@@ -71,29 +73,26 @@ class Sharding:
             logger.info(message)
 
     def wrap_forward(self, module: nn.Module, around: Around) -> None:
-        """Puts `around` inside the module's hooks, where FSDP and ZeRO have its parameters ready.
+        """Puts `around` inside the module's hooks, where FSDP and ZeRO have its parameters ready."""
+        vars(module)["_sp_train"] = self
+        intercept(module, _ByName(around))
 
-        The state lives on the module and the wrapper is a bound method, so that a deep copy is a model of its own.
-        """
-        signature = inspect.signature(type(module).forward)
-        positional = list(signature.parameters)[1:]
 
-        @torch.compiler.disable
-        def forward(module: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-            sharding, inner = vars(module)["_sp_train"]
-            return around(sharding, module, inner[around], dict(zip(positional, args, strict=False), **kwargs))
+@dataclass(frozen=True)
+class _ByName:
+    """Hands `around` a forward's arguments by name."""
 
-        # The Trainer reads the signature. Accelerate follows `__wrapped__` to unwrap, and must stop here.
-        vars(forward).pop("__wrapped__", None)
-        vars(forward)["__signature__"] = signature
-        _, inner = vars(module).setdefault("_sp_train", (self, {}))
-        if around not in inner:
-            inner[around], module.forward = module.forward, MethodType(forward, module)
+    around: Around
+
+    @torch.compiler.disable
+    def __call__(self, module: PreTrainedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
+        return self.around(vars(module)["_sp_train"], module, forward, dict(zip(names, args, strict=False), **kwargs))
 
 
 def sharding_of(model: nn.Module) -> Sharding | None:
     """The sharding of a parallelized model, inside any wrappers."""
-    return next((vars(module)["_sp_train"][0] for module in model.modules() if "_sp_train" in vars(module)), None)
+    return next((vars(module)["_sp_train"] for module in model.modules() if "_sp_train" in vars(module)), None)
 
 
 @contextmanager

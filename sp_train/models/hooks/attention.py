@@ -1,15 +1,18 @@
 """The function behind the `sp_` attention names."""
 
-from functools import partial
+import inspect
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sp_train.batch.partition import with_dummy_token, without_dummy_token
+from sp_train.compat.transformers import PLAIN_ATTENTION
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.kernels import Scores
 from sp_train.models.context import CachedMask, ShardedMask, TileMask, active_context
+from sp_train.models.hooks.keywords import keywords_read, refuse_unread
 from sp_train.models.hooks.latent import Expand, read_expansion
 from sp_train.models.hooks.masks import NOT_PARALLELIZED
 from sp_train.strategies.function import attend
@@ -28,14 +31,16 @@ def sharded_attention(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     expand_latents: Expand | None = None,
-    **_: Any,
+    is_causal: bool | None = None,
+    **unread: Any,
 ) -> tuple[Tensor, None]:
     """From this rank's `[1, heads, tokens, dim]` to `[1, tokens, heads, dim]`. The mask alone says who sees whom.
 
     With `expand_latents`, `key` and `value` are what it makes the keys and values from.
     """
+    refuse_unread(module, unread, _read_by_plain_attention(type(module)))
     if isinstance(attention_mask, TileMask):
-        same = dropout, scaling, softcap, s_aux, position_bias, expand_latents
+        same = dropout, scaling, softcap, s_aux, position_bias, expand_latents, is_causal
         whole = partial(_on_rows, module, attention_mask.whole, same)
         rows = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
         return attention_mask.across_tokens(whole, rows)[None], None
@@ -49,6 +54,11 @@ def sharded_attention(
     context, partition = attention_mask.context, attention_mask.context.partition
     if position_bias is not None:
         raise _unsupported(module, "adds a position bias to its scores")
+    if attention_mask.causal and not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise UnsupportedModelError(
+            f"{type(module).__name__} has is_causal=False under a causal mask. The plain model then looks ahead or not "
+            "by its attention kernel and by the batch's padding. Set is_causal=False on the model's config instead."
+        )
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     scores = Scores(scale, softcap, dropout=dropout, deterministic=context.settings.deterministic)
     if cached:
@@ -61,6 +71,12 @@ def sharded_attention(
     options = {"sinks": s_aux, "kernel": context.settings.kernel, "kept": attention_mask.next_saved()}
     out = attend(q, k, v, attention_mask.plan, partition.group, scores, expansion=expansion, **options)
     return with_dummy_token(out)[None], None
+
+
+@cache
+def _read_by_plain_attention(kind: type[nn.Module]) -> frozenset[str]:
+    eager = inspect.unwrap(kind.forward).__globals__.get("eager_attention_forward")
+    return keywords_read([*PLAIN_ATTENTION, *filter(None, [eager])])
 
 
 def _on_rows(module: nn.Module, mask: ShardedMask, options: tuple, *rows: Tensor) -> Tensor:

@@ -1,13 +1,12 @@
 """Latent attention: a module's `expand_kv` is held back, so that the ranks can exchange what goes into it."""
 
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sp_train.compat.patching import shadowed
+from sp_train.compat.patching import instance_patches, intercept, shadowed
 from sp_train.compat.torch import module_hooks
 from sp_train.compat.zero import ZERO_HOOKS
 from sp_train.models.context import Training, context_among
@@ -26,17 +25,17 @@ AFFINE = {
 
 def hook_latent_attention(layers: Sequence[nn.Module], mixers: Sequence[nn.Module]) -> None:
     for module in {module for layer in layers for module in layer.modules()}.difference(mixers):
-        if EXPAND in names_used(module) and "forward" not in vars(module):
-            module.forward = MethodType(_forward, module)
+        if EXPAND in names_used(module):
+            intercept(module, _forward)
 
 
 @torch.compiler.disable(recursive=False)
-def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The latents reach `sharded_attention` in place of the keys and values, and `expand_kv` beside them.
 
     Whether they do must not depend on the batch, since ZeRO-3 needs all groups to call their modules alike.
     """
-    forward, context = MethodType(type(module).forward, module), context_among((*args, *kwargs.values()))
+    context = context_among((*args, *kwargs.values()))
     if context is None or not isinstance(context.mode, Training) or not expands_affinely(module):
         return forward(*args, **kwargs)
     expand = getattr(module, EXPAND)
@@ -46,7 +45,7 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def expands_affinely(module: nn.Module) -> bool:
     """Whether all tokens are known to be expanded by one affine map, and nobody watches. Dropout would spoil that."""
-    if EXPAND not in names_used(module):
+    if EXPAND not in names_used(module) or instance_patches(module):
         return False
     called = getattr(type(module), EXPAND).__code__.co_names
     parts = [part for name, child in module.named_children() if name in called for part in child.modules()]

@@ -21,7 +21,7 @@ from sp_train.models.context import (
 )
 from sp_train.models.hooks.gradient_hooks import warn_of_gradient_hooks
 from sp_train.models.hooks.recomputation import wrap_layers
-from sp_train.models.hooks.tiling import may_tile_layers, tile_mlps
+from sp_train.models.hooks.tiling import is_tiled_mlp, may_tile_layers, tile_mlps
 from sp_train.models.sharding import Sharding
 
 
@@ -41,9 +41,9 @@ def tiled_modules(sharding: Sharding) -> list[nn.Module]:
 
     It reduces their gradients as soon as their own backward ends, so none may share a trained weight with another.
     """
-    model, marks = sharding.parts.model, {"_sp_train_mlp", "_sp_train_replicated"}
+    model = sharding.parts.model
     modules = list(sharding.parts.layers) if may_tile_layers(sharding) else []
-    modules += [module for module in model.modules() if marks & vars(module).keys()]
+    modules += [module for module in model.modules() if is_tiled_mlp(module) or "_sp_train_replicated" in vars(module)]
     head = model.get_output_embeddings()
     if head is not None and list(head.children()):
         modules.append(head)

@@ -51,11 +51,15 @@ def sharded_mask(
         if isinstance(mode, Prefill):
             return mode.make_mask(context, mask_function, kv_offset, torch.device(device))
         try:
-            mask = partition.mask(read_ranges(mask_function, partition.unpadded, torch.device(device)))
+            ranges = read_ranges(mask_function, partition.unpadded, torch.device(device))
+            mask = partition.mask(ranges)
         except UnsupportedModelError as error:  # models also make masks that no layer uses, such as a window of 0
             return ShardedMask(context, None, refusal=str(error))
         placement, group = partition.placement, partition.group
-        return ShardedMask(context, make_plan(mask, placement, placement, partition.layout, group.rank, group.nodes))
+        made = ShardedMask(context, make_plan(mask, placement, placement, partition.layout, group.rank, group.nodes))
+        own = torch.arange(len(partition.unpadded))
+        made.causal = bool((ranges.hi == own + 1).all() and (ranges.lo < own).any())
+        return made
 
 
 def read_ranges(mask_function: MaskFunction, unpadded: UnpaddedBatch, device: torch.device) -> Ranges:

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
 from sp_train.compat.layers import checkpoint_of, without_checkpoint
-from sp_train.compat.patching import shadowed
+from sp_train.compat.patching import intercept, shadowed
 from sp_train.compat.zero import gathers_once
 from sp_train.memory.offload import HostStore
 from sp_train.memory.policy import LayerPolicy, layer_policies
@@ -25,32 +24,25 @@ from sp_train.models.sharding import Sharding
 
 
 @dataclass(frozen=True)
-class _Wrapped:
-    """It lives on the layer, and the wrapper is a bound method, so that a deep copy is a model of its own."""
-
+class _Layer:
     policy: LayerPolicy
     mixers: list[nn.Module]
     names: list[str]  # of its forward's arguments
-    inner: Callable[..., Any] | None  # None for the class's forward, since FSDP may yet change the class
 
 
 def wrap_layers(sharding: Sharding) -> None:
     layers, mixers = sharding.parts.layers, set(sharding.mixers)
     kinds = getattr(sharding.parts.decoder.config, "layer_types", None) or ()
     kinds = kinds[: len(layers)] if len(kinds) >= len(layers) else ["full_attention"] * len(layers)
-    for layer, policy in zip(layers, layer_policies(sharding.settings, kinds), strict=True):
-        if "_sp_train_layer" not in vars(layer):  # some models repeat a layer
-            own_mixers = [part for part in layer.modules() if part in mixers]
-            names = list(inspect.signature(type(layer).forward).parameters)[1:]
-            vars(layer)["_sp_train_layer"] = _Wrapped(policy, own_mixers, names, vars(layer).get("forward"))
-            layer.forward = MethodType(_forward, layer)
+    for layer, policy in reversed(list(zip(layers, layer_policies(sharding.settings, kinds), strict=True))):
+        own_mixers = [part for part in layer.modules() if part in mixers]
+        names = list(inspect.signature(type(layer).forward).parameters)[1:]
+        intercept(layer, partial(_forward, _Layer(policy, own_mixers, names)))  # a repeated layer keeps its first
 
 
 @partial(torch.compiler.disable, recursive=False)
-def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    wrapped: _Wrapped = vars(layer)["_sp_train_layer"]
-    own, policy = wrapped.inner or MethodType(type(layer).forward, layer), wrapped.policy
-    context = context_among((*args, *kwargs.values()))
+def _forward(wrapped: _Layer, layer: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    policy, context = wrapped.policy, context_among((*args, *kwargs.values()))
     if context is None or not isinstance(context.mode, Training):
         return own(*args, **kwargs)
     if not policy.recompute:
@@ -59,14 +51,14 @@ def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
     tileable = may_tile_layers(context.sharding) and gathers_once(layer)
     if not (is_checkpointed(layer) and torch.is_grad_enabled()):
-        return _run(context, layer, own, None, *args, **kwargs) if tileable else own(*args, **kwargs)
+        return _run(context, wrapped, layer, own, None, *args, **kwargs) if tileable else own(*args, **kwargs)
 
     host = context.host_stores.next(prefetch_on_read=not context.tiled) if policy.offload else None
     if policy.keep_attention:
         args, kwargs = map_arguments(lambda x: KeepingMask(x, host) if isinstance(x, ShardedMask) else x, args, kwargs)
     with host.saving() if host else nullcontext():
         if tileable:
-            output = checkpoint_of(layer)(partial(_run, context, layer, own, host, **kwargs), *args)
+            output = checkpoint_of(layer)(partial(_run, context, wrapped, layer, own, host, **kwargs), *args)
         else:
             output = own(*args, **kwargs)
     if host:
@@ -77,6 +69,7 @@ def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 @partial(torch.compiler.disable, recursive=False)
 def _run(
     context: ForwardContext,
+    wrapped: _Layer,
     layer: nn.Module,
     own: Callable[..., Any],
     host: HostStore | None,
@@ -85,7 +78,6 @@ def _run(
     **kwargs: Any,
 ) -> Any:
     """The inside of the layer's checkpoint, if it has one."""
-    wrapped: _Wrapped = vars(layer)["_sp_train_layer"]
     arguments = dict(zip(wrapped.names, args, strict=False), **kwargs)
     states, forward = arguments.pop(wrapped.names[0]), partial(_directly, layer, own)
     if torch.is_grad_enabled():  # another rank may need tiles where this one does not

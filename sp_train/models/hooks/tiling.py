@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from sp_train.batch.partition import expected_masks, work_of
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.compat.layers import RECORDING_HOOKS
-from sp_train.compat.patching import surrounded
+from sp_train.compat.patching import intercept, interceptors, surrounded
 from sp_train.compat.torch import module_hooks
 from sp_train.compat.zero import gathers_once, whole_shape
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
@@ -117,8 +116,11 @@ def _tiled_end(sharding: Sharding, module: nn.Module, forward: Callable[..., Ten
 def tile_mlps(sharding: Sharding, layer: nn.Module) -> None:
     for name, mlp in layer.named_children():
         if name in MLP_NAMES and _is_dense(mlp):
-            vars(mlp)["_sp_train_mlp"] = sharding, layer, mlp.forward
-            mlp.forward = MethodType(_tiled_mlp, mlp)
+            intercept(mlp, partial(_tiled_mlp, sharding, layer))
+
+
+def is_tiled_mlp(module: nn.Module) -> bool:
+    return _tiled_mlp in interceptors(module)
 
 
 def _is_dense(mlp: nn.Module) -> bool:
@@ -127,8 +129,9 @@ def _is_dense(mlp: nn.Module) -> bool:
     return not routes and all(len(whole_shape(weight)) < 3 for weight in mlp.parameters())
 
 
-def _tiled_mlp(mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    sharding, layer, forward = vars(mlp)["_sp_train_mlp"]
+def _tiled_mlp(
+    sharding: Sharding, layer: nn.Module, mlp: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if kwargs or len(args) != 1 or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     (x,) = args

@@ -30,6 +30,7 @@ Measure = Callable[[Tensor, Tensor], Tensor]
 # A model that is handed a `Measure` under this name returns its values as `.logits`: `[batch, tokens, ...]`, with 0
 # where nothing is predicted. It goes through `model(...)` like that so that DDP, FSDP and ZeRO all see it.
 MEASURE = "sp_train_measure"
+SMOOTHING = "label_smoothing"  # an argument of the model's forward, as torch's cross-entropy takes it
 
 
 def needs_whole_logits(sharding: Sharding, keep_logits: bool, measure: Measure | None) -> bool:
@@ -64,11 +65,11 @@ def loss_by_tiles(
 ) -> ModelOutput:
     """The model's own forward runs on, so whatever it adds to the loss, such as a router's term, is added."""
     model, shares, count = sharding.parts.model, labelled.shares, label_count(inputs, targets)
-    head, measured = model.get_output_embeddings(), []
+    head, measured, smoothing = model.get_output_embeddings(), [], inputs.pop(SMOOTHING, 0.0)
 
     def loss_function(logits: Tensor, *_: Any, **__: Any) -> Tensor:
         with stage("loss"):
-            values = _measure_tiles(sharding, head, logits, shares, measure)
+            values = _measure_tiles(sharding, head, logits, shares, measure, smoothing)
             if measure:
                 measured.append(shares.collect(values))
                 return values.new_zeros(())
@@ -91,6 +92,7 @@ def loss_on_whole_logits(
     keep_logits: bool,
 ) -> ModelOutput:
     """Every rank computes every logit, and the model's own loss."""
+    smoothing = inputs.pop(SMOOTHING, 0.0)
     own, count, arguments = model.loss_function, label_count(inputs, targets), _with_labels(inputs, targets)
     targets = targets.to(arguments["labels"].device)
     if measure:
@@ -99,11 +101,16 @@ def loss_on_whole_logits(
         values = measure(_at_least_fp32(outputs.logits[labelled]), targets[labelled])
         return _with_logits(outputs, values.new_zeros(*targets.shape, *values.shape[1:]).index_put((labelled,), values))
 
-    def standard(*args: Any, **kwargs: Any) -> Tensor:
-        return own(*args, **kwargs | {"shift_labels": targets, "num_items_in_batch": count})
+    def standard(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if smoothing:
+            labelled = targets != IGNORED
+            return cross_entropy(logits[labelled], targets[labelled], smoothing).sum() / count.to(logits.device)
+        return own(logits, *args, **kwargs | {"shift_labels": targets, "num_items_in_batch": count})
 
     loss_function: Callable[..., Tensor]
-    if own is not ForCausalLMLoss and inputs.get("labels") is not None:
+    if smoothing:
+        loss_function = standard
+    elif own is not ForCausalLMLoss and inputs.get("labels") is not None:
         given, shifted = inputs["labels"], arguments["labels"]
         arguments = inputs | {"return_dict": True}
         loss_function = partial(_users_loss, own, given, torch.where(_lost(given, shifted), IGNORED, given))
@@ -135,7 +142,7 @@ def _users_loss(
 
 
 def _measure_tiles(
-    sharding: Sharding, head: nn.Module, logits: Tensor, shares: LabelShares, measure: Measure | None
+    sharding: Sharding, head: nn.Module, logits: Tensor, shares: LabelShares, measure: Measure | None, smoothing: float
 ) -> Tensor:
     """`measure` for each of this rank's entries. With none, values that add up to this rank's part of the loss."""
     entries, device = len(shares.targets), logits.device
@@ -149,7 +156,7 @@ def _measure_tiles(
         if measure:
             return measure(_at_least_fp32(logits), targets[rows])
         # In fp32, as transformers takes it, also for an fp64 model.
-        return cross_entropy(logits, targets[rows]) * weights[rows]
+        return cross_entropy(logits, targets[rows], smoothing) * weights[rows]
 
     if not isinstance(logits, DeferredLogits):  # the model has used the output layer's weight, and not the layer
         return measure_rows(logits.flatten(0, -2), slice(None))[:entries]
