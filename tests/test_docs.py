@@ -20,6 +20,7 @@ from tests.support.training import fresh_engines
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN_ELSEWHERE = {
+    "diffusion.md": "tests/diffusion/test_recipe.py",
     "finetune.md": "tests/finetune/test_adapters.py",
     "models.md": "tests/families/test_check.py",
     "megatron.md": "tests/megatron/checks.py",

@@ -11,7 +11,9 @@ ADAPT_LIBRARIES = (
     "kernels/",
     "trainers/",
     "finetune/base_trainer.py",
+    "finetune/engine.py",
     "finetune/fsdp.py",
+    "finetune/trainer.py",
     "planning/meters.py",
     "planning/rehearsal/device.py",
 )

@@ -143,6 +143,8 @@ def _step(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any)
 
 def _shares_batches(model: nn.Module, config: Mapping[str, Any]) -> bool:
     """Whether the ranks of a group hand this model the same samples."""
+    if any("_sp_train_diffusion" in vars(module) for module in model.modules()):
+        return True
     if _is_from_transformers(model):
         from sp_train.models.parts import find_sharded
 
