@@ -9,8 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import GetPydanticSchema, NonNegativeInt, PositiveFloat, PositiveInt
 
+from sp_train.comm.device import device_type
 from sp_train.errors import SequenceParallelError, nearest, suggest
 from sp_train.kernels import KERNEL_NAMES
+from sp_train.kernels.fused import set_compile
 from sp_train.validation import check_fields, refuse_unknown
 
 SECTION = "sp_train"
@@ -28,6 +30,7 @@ class Settings:
     sequence_degree: PositiveInt | None = None
     head_chunks: PositiveInt | None = None
     kernel: str = "auto"
+    compile: bool | None = None  # by default, on CUDA alone
     deterministic: bool = False
     keep_logits: bool = False
     share_prefixes: bool = True
@@ -38,6 +41,7 @@ class Settings:
     tile_tokens: PositiveInt | None = None
     offload_activations: Layers = False
     prefill_chunk: PositiveInt | None = None
+    decode_by_rows: bool = True
     timeout: PositiveFloat = 1800.0
 
     def __post_init__(self) -> None:
@@ -64,6 +68,9 @@ class Settings:
                 f"Leave out one of the three {source}."
             )
         return size
+
+    def compiles(self, device_type: str) -> bool:
+        return device_type == "cuda" if self.compile is None else self.compile
 
     def head_degree_for(self, size: int) -> int | None:
         return size // self.sequence_degree if self.sequence_degree else self.head_degree
@@ -116,6 +123,7 @@ _current = Settings()
 def set_current_settings(settings: Settings) -> None:
     global _current
     _current = settings
+    set_compile(settings.compiles(device_type()), timed=not settings.deterministic)
 
 
 def current_settings() -> Settings:
