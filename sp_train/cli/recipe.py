@@ -3,11 +3,13 @@
 import argparse
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from sp_train.data import DataOptions, add_data_arguments
+from sp_train.finetune.output import saved_data_options
 from sp_train.finetune.recipe import ATTENTION_NAMES, PARTS, TRAINING_FIELDS, Recipe, RecipeError, read_recipe
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -68,16 +70,25 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def recipe_from(
-    path: str | None, args: argparse.Namespace, needs: Collection[str] = ("model", "data", "output"), **keys: Any
+    path: str | None,
+    args: argparse.Namespace,
+    needs: Collection[str] = ("model", "data", "output"),
+    as_trained: bool = False,
+    **keys: Any,
 ) -> Recipe:
     """The recipe in the file `path`, if any, under the flags. One that lacks a key of `needs` is refused.
 
     `keys` are those that the command reads in its own way, such as `model=` or `data=[...]`. None changes nothing.
+    With `as_trained`, the media options of the run that saved the model hold where nothing else is said.
     """
     overrides = _overrides(args)
     if data := keys.pop("data", None):
         overrides.setdefault("data", {})["train"] = data
-    return read_recipe(path, overrides | {key: value for key, value in keys.items() if value is not None}, needs)
+    overrides |= {key: value for key, value in keys.items() if value is not None}
+    recipe = read_recipe(path, overrides, needs)
+    if as_trained and (saved := saved_data_options(Path(recipe.model).expanduser())):
+        return read_recipe(path, overrides, needs, defaults={"data": saved})
+    return recipe
 
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,19 +1,28 @@
-"""The DeepSpeed config of a run: the built-in ones, and a user's own made to agree with the recipe."""
+"""Starts the job, and makes its DeepSpeed config: a built-in one, or a user's own made to agree with the recipe."""
 
 import copy
 import json
+import logging
+import os
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import deepspeed
+import torch.distributed as dist
+import torch.distributed.distributed_c10d as c10d
+import transformers
 from torch import nn
 
+import sp_train
+from sp_train.comm.device import backend_name
 from sp_train.comm.groups import Group
+from sp_train.comm.launch import join
 from sp_train.errors import suggest
-from sp_train.finetune.recipe import RecipeError
-from sp_train.settings import read_config
+from sp_train.finetune.recipe import Recipe, RecipeError
+from sp_train.settings import parse_settings, read_config
 from sp_train.trainers.deepspeed import MICRO, TOTAL, check_batch_size
-from sp_train.trainers.zero_config import zero_config
+from sp_train.trainers.zero_config import with_fp32_gradients, zero_config
 
 # Values that both a DeepSpeed config and TrainingArguments hold.
 _SHARED = {
@@ -26,9 +35,38 @@ _SHARED = {
     "optimizer.params.eps": "adam_epsilon",
     "optimizer.params.weight_decay": "weight_decay",
 }
-_PRECISION = ("bf16", "fp16", "data_types", "torch_autocast")
+_PRECISION = ("bf16", "fp16", "torch_autocast")
 # The files of the same names in configs/ are copies of these, and an install has none.
 BUILT_IN = {"zero2": zero_config(2), "zero3": zero_config(3), "zero3-offload": zero_config(3, offload=True)}
+_DEFAULT = {key: value for key, value in BUILT_IN["zero2"].items() if key != "data_types"}  # that one goes by the stage
+
+
+def start_job(recipe: Recipe, config: dict[str, Any] | None) -> None:
+    """Joins the other ranks, enables sp_train as the recipe says, and starts DeepSpeed if there is a `config`."""
+    options = recipe.sp_train | ({} if recipe.size is None else {"size": recipe.size})
+    if "ddp_timeout" in recipe.training:
+        options.setdefault("timeout", recipe.training["ddp_timeout"])
+    if recipe.training.get("full_determinism"):
+        options.setdefault("deterministic", True)
+    settings = parse_settings(config or {}, options)
+    # Hiding the GPUs is no way to choose the CPU: the deepspeed launcher shows them again.
+    join(settings.timeout, cpu=os.environ.get("DS_ACCELERATOR") == "cpu")
+    if dist.get_rank() > 0:  # the same words from every rank would bury them
+        logging.getLogger("sp_train").setLevel(logging.WARNING)
+        transformers.logging.disable_progress_bar()
+    settings.group_size(dist.get_world_size(), "with --size")
+    sp_train.enable(config, **options)
+    recipe.register_adapters()
+    if config:
+        # On CPUs this operator would be compiled first, for over a minute, and it assumes that there is one node.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(backend_name())
+        # The engine talks over its own copy of the world, which starts with torch's default timeout, not ours.
+        set_timeout(deepspeed.utils.groups._clone_world_group(), settings.timeout)
+
+
+def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timedelta(seconds=seconds), group)
 
 
 def engine_config(source: str | dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +75,7 @@ def engine_config(source: str | dict[str, Any]) -> dict[str, Any]:
         if source not in BUILT_IN and not Path(source).exists():
             raise RecipeError(f"deepspeed={source!r} is neither a file nor a name.{suggest(source, list(BUILT_IN))}")
         source = BUILT_IN.get(source) or read_config(source)
-    config = copy.deepcopy(BUILT_IN["zero2"] | source)
+    config = copy.deepcopy(with_fp32_gradients(_DEFAULT | source))
     if zero_stage(config) == 3:  # or the final model could not be saved
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     return config

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sp_train.finetune.model import ModelSource, trains_adapter
+from sp_train.finetune.model import trains_adapter
 from sp_train.finetune.recipe import Recipe, RecipeError
+from sp_train.models.loading.source import ModelSource
 from sp_train.planning.experts import check_ep_size
 from sp_train.planning.shape import ModelShape
 from sp_train.settings import current_settings

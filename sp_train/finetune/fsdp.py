@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, TrainingArguments
 
 from sp_train.compat.patching import shadowed
-from sp_train.finetune.base_trainer import ExtensibleTrainer, set_timeout
+from sp_train.finetune.base_trainer import ExtensibleTrainer
+from sp_train.finetune.engine import set_timeout
 from sp_train.settings import current_settings
 
 # In a checkpoint: the weights in fp32 and the optimizer's states, which any layout can read, and all that is small.

@@ -6,9 +6,9 @@ from pathlib import Path
 from transformers.trainer_utils import align_special_tokens
 
 from sp_train.data import load_processor
-from sp_train.finetune.model import ModelSource
 from sp_train.finetune.output import flush
 from sp_train.finetune.recipe import RecipeError
+from sp_train.models.loading.source import ModelSource
 
 
 def merge(adapter: str, output: Path, base: str | None = None, trust_remote_code: bool = False) -> None:
@@ -26,7 +26,7 @@ def merge(adapter: str, output: Path, base: str | None = None, trust_remote_code
         raise RecipeError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from error
 
     with staging:
-        model = source.adapter.attach(source.load_base(), trainable=False).merge_and_unload(safe_merge=True)
+        model = source.load().merge_and_unload(safe_merge=True)
         align_special_tokens(model, processor)  # a new chat template may end its turns with another token
         folder = Path(staging.name, "model")
         model.save_pretrained(folder)

@@ -24,6 +24,9 @@ from sp_train.finetune.recipe import RecipeError
 
 Permission = Literal["resume", "overwrite"] | None
 
+RECORD = "run.json"
+# The data options that say how a trained model is to be shown its input.
+_SERVED = ("fps", "max_frames", "max_pixels", "use_audio_in_video", "image_kwargs", "video_kwargs")
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.safetensors.index.json", "pytorch_model*")
 
 
@@ -31,7 +34,7 @@ class Output:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.staging = path / ".staging"
-        self.record = path / "run.json"
+        self.record = path / RECORD
         self.lock_file = path / ".lock"
         # The kernel drops this lock when the job dies. A soft lock would outlive it, and bar the requeued job.
         self._lock = filelock.FileLock(self.lock_file, blocking=False, thread_local=False, fallback_to_soft=False)
@@ -81,7 +84,7 @@ class Output:
             self._delete(self.path / path.name)
         for path in files:
             path.rename(self.path / path.name)
-        self._write_record((self._earlier() or {}) | {"finished": True, "files": [path.name for path in files]})
+        self._write_record((read_record(self.path) or {}) | {"finished": True, "files": [path.name for path in files]})
         self.discard_staging()
 
     def discard_staging(self) -> None:
@@ -96,7 +99,7 @@ class Output:
         """Refuses a run that may not use the folder. Returns the last checkpoint, if it is to go on from one."""
         if permission == "overwrite":
             return None
-        earlier, checkpoints = self._earlier(), self.checkpoints()
+        earlier, checkpoints = read_record(self.path), self.checkpoints()
         ways_out = "Choose another --output, or pass --overwrite to delete it"
         if earlier is None:
             if taken := [*checkpoints, *self._model_files(), *self.path.glob(self.record.name)]:
@@ -117,7 +120,7 @@ class Output:
 
     def _clear(self) -> None:
         """Deletes an earlier run's checkpoints and model. Other files, such as logs and data, stay."""
-        earlier = self._earlier() or {}
+        earlier = read_record(self.path) or {}
         for checkpoint in self.checkpoints():
             self._delete(checkpoint)
         for path in [*self._model_files(), *(self.path / Path(name).name for name in earlier.get("files", []))]:
@@ -137,13 +140,6 @@ class Output:
             pass  # some cluster file systems have no locks
         self._claimed = True
 
-    def _earlier(self) -> dict[str, Any] | None:
-        try:
-            record = json.loads(self.record.read_text())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return None
-        return record if isinstance(record, dict) and {"settings", "finished"} <= record.keys() else None
-
     def _model_files(self) -> list[Path]:
         return [path for pattern in _MODEL_FILES for path in sorted(self.path.glob(pattern))]
 
@@ -161,6 +157,27 @@ class Output:
             shutil.rmtree(path.rename(self.staging / f"deleted-{path.name}"))
         else:
             path.unlink(missing_ok=True)
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    try:
+        record = json.loads((folder / RECORD).read_text())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return record if isinstance(record, dict) and {"settings", "finished"} <= record.keys() else None
+
+
+def record_of(model: Path) -> dict[str, Any] | None:
+    """The run.json of the run that saved this final model or checkpoint."""
+    return read_record(model.parent if model.name.startswith("checkpoint-") else model)
+
+
+def saved_data_options(model: Path) -> dict[str, Any]:
+    """The media options and special tokens that a saved model was trained with. Empty for any other model."""
+    settings = (record_of(model) or {}).get("settings", {})
+    tokens = [*(settings.get("allowed_special_tokens") or ()), *(settings.get("new_tokens") or ())]
+    options = {name: settings[name] for name in _SERVED if name in settings}
+    return options | ({"allowed_special_tokens": tokens} if tokens else {})
 
 
 def flush(folder: Path) -> None:

@@ -81,10 +81,13 @@ _TOP_LEVEL: dict[str, Any] = {
 
 
 def read_recipe(
-    path: str | None, overrides: Mapping[str, Any], needs: Collection[str] = ("model", "data", "output")
+    path: str | None,
+    overrides: Mapping[str, Any],
+    needs: Collection[str] = ("model", "data", "output"),
+    defaults: dict[str, Any] | None = None,
 ) -> Recipe:
-    """The recipe in the YAML file `path`, if any, under `overrides`, which has the same shape. It must have `needs`."""
-    values = _merged(_read_file(Path(path)) if path else {}, _spelled_out(overrides))
+    """The recipe in the YAML file `path`, if any, between `defaults` and `overrides`. It must have `needs`."""
+    values = _merged(_merged(defaults or {}, _read_file(Path(path)) if path else {}), _spelled_out(overrides))
     where = path or "the flags"
     for key in values.keys() - _TOP_LEVEL.keys():
         for section, keys in (("training", TRAINING_FIELDS.keys() - _MOVED.keys()), ("data", _DATA_KEYS)):

@@ -1,7 +1,6 @@
 """One fine-tuning run. Everything that can be refused is refused before the first weight loads."""
 
 import logging
-import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,18 +15,16 @@ from transformers import TrainingArguments
 import sp_train
 from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
-from sp_train.comm.launch import join
 from sp_train.data import PreparedData, load_processor, prepare_data
 from sp_train.data.media.served import served_processor
 from sp_train.errors import SequenceParallelError
 from sp_train.finetune.arguments import training_arguments, with_defaults
-from sp_train.finetune.base_trainer import start_deepspeed
 from sp_train.finetune.checksums import last_sound
-from sp_train.finetune.engine import engine_config, frozen_engine, take_shared_values, zero_stage
+from sp_train.finetune.engine import engine_config, frozen_engine, start_job, take_shared_values, zero_stage
 from sp_train.finetune.experts import check_division, check_new_tokens
 from sp_train.finetune.identity import CONTENTS, run_settings
 from sp_train.finetune.meters import DivergedError, FlopCounter
-from sp_train.finetune.model import ModelSource, load_model, starts_as_its_base, trainable_skeleton, trains_adapter
+from sp_train.finetune.model import adapter_config, load_model, starts_as_its_base, trainable_skeleton, trains_adapter
 from sp_train.finetune.objectives import DirectPreference, Objective, Supervised, switch_off_dropout
 from sp_train.finetune.output import Output, Permission
 from sp_train.finetune.preflight import check_data, check_model
@@ -39,8 +36,9 @@ from sp_train.finetune.stopping import Stopped, StopRequest
 from sp_train.finetune.together import require_shared
 from sp_train.finetune.trainer import Finetuner, FsdpFinetuner
 from sp_train.hangs.watchdog import HangError
+from sp_train.models.loading.adapter import SavedAdapter
+from sp_train.models.loading.source import ModelSource
 from sp_train.planning.shape import shape_of
-from sp_train.settings import parse_settings
 from sp_train.trainers.divided import DividedCollator
 
 logger = logging.getLogger(__name__)
@@ -50,8 +48,7 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
     """Call it on every rank. Returns the exit code: 0 when the model is saved, 128 + N when signal N stopped it."""
     stop_request = StopRequest()
     config = engine_config(recipe.deepspeed) if recipe.ep_size == 1 else None  # divided experts train under FSDP
-    _enable(recipe, config)
-    recipe.register_adapters()
+    start_job(recipe, config)
     group = current_group()
     source = ModelSource.read(recipe.model, recipe.trust_remote_code, recipe.config_overrides)
     training = take_shared_values(config, recipe.training, group) if config else recipe.training
@@ -81,7 +78,9 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         check_new_tokens(recipe, source)
         served = served_processor(processor, recipe.data_options)
 
-        model, objective = _load(recipe, source, args, data.new_token_ids)
+        earlier = SavedAdapter.find(str(checkpoint)) if checkpoint else None  # it keeps its targets
+        adapter = earlier.config if earlier else adapter_config(recipe, source, data.new_token_ids)
+        model, objective = _load(recipe, source, args, adapter)
         trainer = (Finetuner if config else FsdpFinetuner)(
             objective,
             order,
@@ -112,22 +111,6 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
                 raise
             except SequenceParallelError as error:  # from here on it may be one group's alone, while others wait
                 raise RuntimeError(str(error)) from error
-
-
-def _enable(recipe: Recipe, config: dict[str, Any] | None) -> None:
-    options = recipe.sp_train | ({} if recipe.size is None else {"size": recipe.size})
-    if "ddp_timeout" in recipe.training:
-        options.setdefault("timeout", recipe.training["ddp_timeout"])
-    settings = parse_settings(config or {}, options)
-    # Hiding the GPUs is no way to choose the CPU: the deepspeed launcher shows them again.
-    join(settings.timeout, cpu=os.environ.get("DS_ACCELERATOR") == "cpu")
-    if dist.get_rank() > 0:  # the same words from every rank would bury them
-        logging.getLogger("sp_train").setLevel(logging.WARNING)
-        transformers.logging.disable_progress_bar()
-    settings.group_size(dist.get_world_size(), "with --size")
-    sp_train.enable(config, **options)
-    if config:
-        start_deepspeed(settings.timeout)
 
 
 def _claim(output: Output, recipe: Recipe, settings: dict[str, Any], permission: Permission) -> list[Path]:
@@ -169,7 +152,7 @@ def _flop_counter(recipe: Recipe, source: ModelSource) -> FlopCounter:
         shape_of(source.config, recipe.trust_remote_code),
         media_token_ids=list({token for token in tokens if token is not None}),
         trains_weights=trains_weights,
-        trains_tower=trains_weights and not recipe.freeze_vision,
+        trains_tower=trains_weights and not recipe.freezes_tower,
     )
 
 
@@ -189,14 +172,12 @@ def _regrouping(recipe: Recipe, data: PreparedData, flops: FlopCounter) -> Regro
     return Regrouping(dataset.lengths, recipe.micro_batch_tokens, current_group().count, flops.of_sample)
 
 
-def _load(
-    recipe: Recipe, source: ModelSource, args: TrainingArguments, new_tokens: list[int]
-) -> tuple[nn.Module, Objective]:
+def _load(recipe: Recipe, source: ModelSource, args: TrainingArguments, adapter: Any) -> tuple[nn.Module, Objective]:
     dtype = args.hf_deepspeed_config.dtype() if args.deepspeed else torch.bfloat16 if args.bf16 else torch.float32
 
     def load() -> nn.Module:
         transformers.set_seed(args.seed)  # for LoRA's first weights, and the rows of new tokens
-        model = load_model(recipe, source, dtype, new_tokens)
+        model = load_model(recipe, source, adapter, dtype)
         if recipe.dpo:
             switch_off_dropout(model)
         return model

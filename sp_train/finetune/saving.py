@@ -14,10 +14,10 @@ from sp_train.comm.failures import on_first_rank
 from sp_train.finetune.base_trainer import ExtensibleTrainer
 from sp_train.finetune.checksums import write_checksums
 from sp_train.finetune.engine import zero_stage
-from sp_train.finetune.lora import BaseChanges
 from sp_train.finetune.output import Output, flush
 from sp_train.finetune.resume import CheckpointInfo
 from sp_train.finetune.samples import batch_size
+from sp_train.models.loading.adapter import SUBFOLDER, BaseChanges
 
 
 class SavingTrainer(ExtensibleTrainer):
@@ -67,7 +67,10 @@ class SavingTrainer(ExtensibleTrainer):
     def write_weights(self, folder: str, weights: dict[str, Tensor]) -> None:
         super().write_weights(folder, _tied_again(weights, self.model))
         if self.base_changes:
-            self.base_changes.write(Path(folder))
+            (Path(folder) / SUBFOLDER).mkdir()
+            for path in Path(folder).glob("adapter_*"):
+                path.rename(path.parent / SUBFOLDER / path.name)
+            self.base_changes.write(Path(folder), self.model.name_or_path)
 
     def _checkpoint_info(self) -> CheckpointInfo:
         stage, optimizer = None, self.args.optim.value

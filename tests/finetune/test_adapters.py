@@ -12,8 +12,8 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sp_train.cli import main
-from sp_train.finetune.overrides import overridden
-from sp_train.finetune.recipe import RecipeError
+from sp_train.models.loading.errors import LoadError
+from sp_train.models.loading.overrides import overridden
 from tests.finetune.jobs import finetune, stop_after, succeed
 from tests.finetune.lesson import (
     SGD,
@@ -182,5 +182,5 @@ def test_overrides_reach_the_language_model_and_keep_its_other_rotary_settings()
     ],
 )
 def test_an_override_that_would_not_do_what_it_says_is_refused(family, overrides, message):
-    with pytest.raises(RecipeError, match=message):
+    with pytest.raises(LoadError, match=message):
         overridden(config_of(family), overrides)

@@ -1,6 +1,8 @@
-"""What version 0.1.0 offered and wrote. `released/` is its run of the lesson on two ranks, stopped after step 2.
+"""What earlier releases offered and wrote. The stored runs are the lesson on two ranks, stopped after step 2.
 
-Only DeepSpeed's copied scripts and the pickled training_args.bin were taken out, and run.json has FOLDER for its path.
+`released/` is of commit 65e79ca. `released_902f3fa/` has two runs of a tiny Qwen3-MoE: one with divided experts, and
+one with LoRA and config overrides. Files that resuming does not read were taken out, also from checksums.json, and
+paths start with FOLDER.
 """
 
 import argparse
@@ -10,12 +12,15 @@ from pathlib import Path
 
 import pytest
 import yaml
+from transformers import AutoConfig
 
+from sp_train.cli import main
 from sp_train.cli.finetune import add_arguments
 from sp_train.cli.recipe import recipe_from
 from sp_train.finetune.recipe import read_recipe
+from sp_train.models.loading.adapter import SUBFOLDER
 from tests.finetune.jobs import finetune, report_engine, succeed
-from tests.finetune.lesson import Lesson, weights, zero_a_page
+from tests.finetune.lesson import Lesson, assert_same, weights, zero_a_page
 
 RECIPE = {
     "model": "m",
@@ -80,12 +85,39 @@ def test_its_flags_and_recipe_keys_mean_what_they_meant(tmp_path):
     assert [parse([f"--{name}"]).permission for name in ("resume", "overwrite")] == ["resume", "overwrite"]
 
 
+def restored(name, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name(name), tmp_path / name)
+    for record in folder.glob("*/run.json"):
+        record.write_text(record.read_text().replace("FOLDER", str(folder)))
+    return Lesson(folder), folder
+
+
 @pytest.fixture
 def released(tmp_path, ranks):
-    folder = shutil.copytree(Path(__file__).with_name("released"), tmp_path / "released")
-    record = folder / "run/run.json"
-    record.write_text(record.read_text().replace("FOLDER", str(folder)))
-    return Lesson(folder), folder / "run"
+    lesson, folder = restored("released", tmp_path)
+    return lesson, folder / "run"
+
+
+def test_shards_of_902f3fa_go_on_to_the_weights_of_an_unbroken_run(ranks, tmp_path):
+    lesson, folder = restored("released_902f3fa", tmp_path)
+    log = succeed(2, lesson.recipe, "--output", folder / "divided", "--ep-size", 2)
+    assert "checkpoint-2" in log and "step 2/6" not in log
+    lesson.check(folder / "divided")
+
+
+@pytest.mark.slow
+def test_an_adapter_of_902f3fa_merges_and_goes_on_with_its_own_targets(ranks, tmp_path):
+    lesson, folder = restored("released_902f3fa", tmp_path)
+    output, merged = folder / "adapter", tmp_path / "merged"
+    assert main(["merge", str(output / "checkpoint-2"), "--base", lesson.model, "--output", str(merged)]) == 0
+    assert AutoConfig.from_pretrained(merged).rope_parameters["rope_theta"] == 100
+
+    command = [lesson.recipe, "--config-overrides", "{rope_theta: 100}", "--output"]
+    assert "step 2/6" not in succeed(2, *command, output, "--lora-rank", 2)
+    # That release left the experts out.
+    lesson.recipe.write_text(lesson.recipe.read_text() + "lora: {r: 2, target_parameters: []}")
+    succeed(1, *command, tmp_path / "unbroken")
+    assert_same(weights(output / SUBFOLDER), weights(tmp_path / "unbroken" / SUBFOLDER))
 
 
 def test_its_checkpoint_goes_on_to_the_weights_of_an_unbroken_run(released, tmp_path):

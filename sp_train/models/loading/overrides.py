@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 from sp_train.errors import suggest
-from sp_train.finetune.recipe import RecipeError
+from sp_train.models.loading.errors import LoadError
 from sp_train.validation import refuse_unknown, validated
 
 _ROPE_TYPES = ["default", *ROPE_INIT_FUNCTIONS]
@@ -23,7 +23,7 @@ def overridden(config: PreTrainedConfig, overrides: dict[str, Any] | None) -> Pr
     try:
         return type(config).from_dict(values)
     except Exception as error:  # the configs' validators raise classes of their own
-        raise RecipeError(f"config_overrides does not give a valid {type(config).__name__}: {error}") from error
+        raise LoadError(f"config_overrides does not give a valid {type(config).__name__}: {error}") from error
 
 
 def _apply(config: PreTrainedConfig, values: dict[str, Any], changes: dict[str, Any], where: str) -> None:
@@ -35,7 +35,7 @@ def _apply(config: PreTrainedConfig, values: dict[str, Any], changes: dict[str, 
             key = "rope_parameters"
         elif key == "rope_theta":
             key, value = "rope_parameters", {"rope_theta": value}
-        refuse_unknown([key], [*values, *text], where, error=RecipeError)
+        refuse_unknown([key], [*values, *text], where, error=LoadError)
         if key in text:
             _apply(config.text_config, text, {key: value}, where)
         if key not in values:
@@ -53,20 +53,20 @@ def _rope(own: dict[str, Any], changes: Any, positions: int | None, where: str) 
     """`changes` over the model's `own` parameters, so that its base frequency and multimodal sections stay."""
     changes = {"rope_type" if key == "type" else key: value for key, value in _as(changes, dict, where).items()}
     if any(isinstance(value, dict) for value in own.values()):
-        refuse_unknown(changes, own, f"{where}, which this model sets for each kind of layer", error=RecipeError)
+        refuse_unknown(changes, own, f"{where}, which this model sets for each kind of layer", error=LoadError)
         return own | {kind: _rope(own[kind] or {}, new, positions, f"{where}.{kind}") for kind, new in changes.items()}
 
-    refuse_unknown(changes, [*_ROPE_FIELDS, *own], where, error=RecipeError)
+    refuse_unknown(changes, [*_ROPE_FIELDS, *own], where, error=LoadError)
     merged = {key: value for key, value in own.items() if key != "type"}
     merged |= {key: _as(value, _ROPE_FIELDS.get(key, Any), f"{where}.{key}") for key, value in changes.items()}
     if (kind := changes.get("rope_type", "default")) not in _ROPE_TYPES:
-        raise RecipeError(f"{where}.rope_type={kind!r} is unknown.{suggest(str(kind), _ROPE_TYPES)}")
+        raise LoadError(f"{where}.rope_type={kind!r} is unknown.{suggest(str(kind), _ROPE_TYPES)}")
     if changes.get("factor") and merged.get("rope_type", "default") == "default":
-        raise RecipeError(f"{where}.factor does nothing without a rope_type, such as yarn or linear.")
+        raise LoadError(f"{where}.factor does nothing without a rope_type, such as yarn or linear.")
     if kind in ("yarn", "llama3", "longrope"):  # transformers would take the new max_position_embeddings for this
         merged.setdefault("original_max_position_embeddings", positions)
     return {key: value for key, value in merged.items() if value is not None}
 
 
 def _as(value: Any, kind: Any, name: str) -> Any:
-    return validated(value, kind, name, strict=False, error=RecipeError)  # to YAML, 1e6 is a string
+    return validated(value, kind, name, strict=False, error=LoadError)  # to YAML, 1e6 is a string
