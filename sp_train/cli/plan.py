@@ -17,12 +17,14 @@ from sp_train.planning.experts import check_ep_size
 from sp_train.planning.job import Job, Savings
 from sp_train.planning.rehearsal import play
 from sp_train.planning.rehearsal import report as rehearsal_report
+from sp_train.planning.rehearsal.kernels import REHEARSED
 from sp_train.planning.search import STEP, USABLE, Budget, Option, leanest, longest, micro_batch_tokens, options
 from sp_train.planning.shape import read_model_config, shape_of
 from sp_train.planning.sharding import verified
 from sp_train.settings import Settings
 
 ELEMENT_SIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
+KERNELS = [name for name in REHEARSED if name != "torch_cpu"]
 OFFLOADS = {"none": (False, False), "activations": (True, False), "states": (False, True), "both": (True, True)}
 
 
@@ -44,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reference", action="store_true", help="hold and run a frozen reference model too, as DPO does")
     add("--deterministic", action="store_true", help="plan for a backward that gives the same bits in every run")
     add("--dtype", choices=ELEMENT_SIZES, help="of weights and activations (default: bf16, or fp32 with --cpu)")
+    add("--kernel", choices=KERNELS, default="cudnn", help="the attention kernel to plan for (default: cudnn)")
     add("--cpu", action="store_true", help="plan for CPU ranks")
     add("--rehearse", action="store_true", help="then play the busiest rank at full size, on meta tensors and a device")
     add("--output", type=Path, default=Path("deepspeed-plan.json"), help="the DeepSpeed JSON (default: %(default)s)")
@@ -139,6 +142,7 @@ def _job(args: argparse.Namespace) -> Job:
         media_share=args.media_share,
         reference=args.reference,
         deterministic=args.deterministic,
+        kernel="torch_cpu" if args.cpu else args.kernel,
         ep_size=args.ep_size,
     )
 

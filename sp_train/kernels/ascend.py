@@ -32,6 +32,7 @@ class Ascend(PiecewiseKernel):
     device_type = "npu"
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     limits = Limits()
+    operators: Any = torch.ops.npu
 
     def refuses(self, q: Tensor, v: Tensor, scores: Scores) -> str | None:
         if q.device.type != self.device_type:
@@ -54,7 +55,7 @@ class Ascend(PiecewiseKernel):
     def forward_piece(
         self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores
     ) -> tuple[Tensor, Tensor]:
-        out, peak, total, *_ = torch.ops.npu.npu_fusion_attention(
+        out, peak, total, *_ = self.operators.npu_fusion_attention(
             *_same_width(q, k, v), scale=scores.scale, **_options(q, segments)
         )
         return out[..., : v.shape[2]], peak[..., 0] + total[..., 0].log()
@@ -65,7 +66,7 @@ class Ascend(PiecewiseKernel):
         dout, q, k, v, out, lse = tensors
         *inputs, out = _same_width(q, k, v, dout, out)
         peak = lse.unsqueeze(-1).repeat(1, 1, 8)  # it recomputes exp(score - max) / sum: max = lse and sum = 1 will do
-        dq, dk, dv, *_ = torch.ops.npu.npu_fusion_attention_grad(
+        dq, dk, dv, *_ = self.operators.npu_fusion_attention_grad(
             *inputs,
             softmax_max=peak,
             softmax_sum=torch.ones_like(peak),
@@ -79,25 +80,24 @@ class Ascend(PiecewiseKernel):
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (out, lse, other_out, other_lse))
         if needs_grad or not self._can_merge(out, lse):
             return super().merge(out, lse, other_out, other_lse)
-        return _merge([out, other_out], [lse, other_lse])
+        return self._merge([out, other_out], [lse, other_lse])
 
     def merge_all(self, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
         if len(outs) > _MOST_PARTS or not self._can_merge(outs, lses):
             return super().merge_all(outs, lses)
-        return _merge(outs.unbind(), lses.unbind())
+        return self._merge(outs.unbind(), lses.unbind())
 
     def _can_merge(self, out: Tensor, lse: Tensor) -> bool:
         width = out.shape[-1]
         return width % 8 == 0 and width <= 512 and lse.dtype in self.dtypes and out.numel() > 0
 
-
-def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    out, lse = torch.ops.npu.npu_attention_update(
-        [x.clamp(min=_NO_KEYS).contiguous().view(-1) for x in lses],
-        [x.to(lses[0].dtype).contiguous().view(-1, x.shape[-1]) for x in outs],
-        update_type=1,  # 0 leaves the merged lse undefined
-    )
-    return out.view(outs[0].shape), lse.masked_fill(lse < _NO_KEYS / 2, -torch.inf).view(lses[0].shape)
+    def _merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        out, lse = self.operators.npu_attention_update(
+            [x.clamp(min=_NO_KEYS).contiguous().view(-1) for x in lses],
+            [x.to(lses[0].dtype).contiguous().view(-1, x.shape[-1]) for x in outs],
+            update_type=1,  # 0 leaves the merged lse undefined
+        )
+        return out.view(outs[0].shape), lse.masked_fill(lse < _NO_KEYS / 2, -torch.inf).view(lses[0].shape)
 
 
 def _split_heads(heads: int, kv_heads: int, limit: int) -> Iterator[tuple[slice, slice]]:

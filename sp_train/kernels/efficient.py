@@ -39,7 +39,7 @@ class Efficient(PiecewiseKernel):
             return [Subcall.of_band(tile) for band in bands(segments) for tile in band.tiles(TILE)]
         # It gives each segment the buffers of the longest, and addresses the tokens with 32 bits.
         even = 4 * max(len(q), len(k)) // max(segments.max_q, segments.max_k)
-        most_tokens = 2**30 // max(q.stride(0), k.stride(0), q[0].numel())
+        most_tokens = flash.Flash.most_elements // max(q.stride(0), k.stride(0), q[0].numel())
         return list(within_limits(segments, min(even, flash.Flash.most_segments), most_tokens))
 
     def forward_piece(

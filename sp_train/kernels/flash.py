@@ -12,39 +12,48 @@ from torch import Tensor
 from sp_train.kernels.band import window
 from sp_train.kernels.contract import Scores
 from sp_train.kernels.pieces import PiecewiseKernel, Subcall, within_limits
-from sp_train.kernels.shapes import aligned, round_up
+from sp_train.kernels.shapes import aligned, dense, round_up
 from sp_train.layout.segments import Segments
 
 
 class Varlen(NamedTuple):
     """Segments as these kernels take them."""
 
-    cu_q: Tensor
-    cu_k: Tensor
+    segments: Segments
+    device: torch.device
     max_q: int
     max_k: int
     causal: bool
     left: int | None
     right: int | None
 
+    @property
+    def cu_q(self) -> Tensor:
+        return self.segments.on(self.device)[0]
+
+    @property
+    def cu_k(self) -> Tensor:
+        return self.segments.on(self.device)[1]
+
     @staticmethod
     def of(segments: Segments, device: torch.device, decoding: bool = False) -> "Varlen":
         bounds = window(segments)
         if decoding and segments.max_q == 1:
             # The single-query path splits the keys over the GPU and packs grouped heads. It wants no right bound.
-            return Varlen(*segments.on(device), 1, segments.max_k, False, bounds[0], None)
+            return Varlen(segments, device, 1, segments.max_k, False, bounds[0], None)
         # The maxima need only be upper bounds. Training stays off the single-query path, which its check does not
         # cover. And max_k stands in for an unbounded right side, so it must reach as far as the queries do.
         max_q = max(segments.max_q, 2)
         max_k = max(segments.max_k, max_q)
         causal = bounds == (None, 0)
-        return Varlen(*segments.on(device), max_q, max_k, causal, *((None, None) if causal else bounds))
+        return Varlen(segments, device, max_q, max_k, causal, *((None, None) if causal else bounds))
 
 
 class Flash(PiecewiseKernel):
     """Subclasses see the head widths of `_widths`, rows aligned to 16 bytes, and `lse` as `[heads, queries]`."""
 
     most_segments = 65535  # they are one dimension of a CUDA grid
+    most_elements = 2**30  # that one tensor spans, with room for padding: some kernels address it with 32 bits
 
     def refuses(self, q: Tensor, v: Tensor, scores: Scores) -> str | None:
         if q.device.type != "cuda":
@@ -60,7 +69,8 @@ class Flash(PiecewiseKernel):
         return self._refuses(capability(q.device), width, scores)
 
     def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
-        return list(within_limits(segments, self.most_segments, max(len(q), len(k))))
+        row = max(q.stride(0), k.stride(0), q.shape[1] * round_up(q.shape[2], 8))
+        return list(within_limits(segments, self.most_segments, self.most_elements // row))
 
     def forward_piece(
         self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores
@@ -76,7 +86,7 @@ class Flash(PiecewiseKernel):
         dout, q, k, v, out, lse = tensors
         width, value_width = self._widths(q, v)
         dout_in, v_in, out_in = (aligned(x, value_width) for x in (dout, v, out))
-        inputs = dout_in, aligned(q, width), aligned(k, width), v_in, out_in, lse.T.contiguous()
+        inputs = dout_in, aligned(q, width), aligned(k, width), v_in, out_in, dense(lse.T)
         dq, dk, dv = self._backward(inputs, Varlen.of(segments, q.device), scores)
         return dq[..., : q.shape[2]], dk[..., : k.shape[2]], dv[..., : v.shape[2]]
 
@@ -116,7 +126,7 @@ def head_width(q: Tensor, v: Tensor) -> int:
 @contextmanager
 def seeded(device: torch.device, scores: Scores) -> Iterator[None]:
     """A forward can only draw from the device's generator, so that is set to `(seed, 0)` for a moment, on the host."""
-    if not scores.dropout:
+    if not scores.dropout or device.type == "meta":
         yield
         return
     generator = torch.cuda.default_generators[device.index]

@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -21,23 +21,19 @@ class _Package(Flash):
     requirement: str
     module: str
     functions: tuple[str, str]
-    known_by = frozenset({"window_size_left", "kwargs"})  # a release that we can call has one of these parameters
 
     @property
     def interface(self) -> ModuleType:
         return importlib.import_module(self.module)
 
     @cached_property
-    def parameters(self) -> list[Mapping[str, inspect.Parameter]]:
-        """Of forward and of backward. A function that is registered as a custom operator shows *args and **kwargs."""
-        return [inspect.signature(getattr(self.interface, name)).parameters for name in self.functions]
-
-    @cached_property
     def unusable(self) -> str | None:
         try:
-            supported = all(self.known_by & {*names} for names in self.parameters)
+            signatures = [inspect.signature(getattr(self.interface, name)) for name in self.functions]
         except Exception as error:  # a build for another torch or CUDA fails in many ways
             return f"needs {self.requirement}, which does not load here ({type(error).__name__}: {error})"
+        # A function that is registered as a custom operator shows only *args and **kwargs.
+        supported = all(each.parameters.keys() & {"window_size_left", "kwargs"} for each in signatures)
         return None if supported else f"needs {self.requirement}, and an older release is installed"
 
 
@@ -73,10 +69,9 @@ class Flash2(_Package):
 
 class Flash3(_Package):
     name = "flash3"
-    requirement = "flash-attn 3 (built from flash-attention's folder hopper/)"
+    requirement = "flash-attn 3 (built from the folder hopper/ of flash-attention's main branch)"
     module = "flash_attn_interface"
     functions = "_flash_attn_forward", "_flash_attn_backward"
-    known_by = frozenset({"cu_seqlens_q", "kwargs"})
 
     def _refuses(self, capability: tuple[int, int], width: int, scores: Scores) -> str | None:
         if capability[0] != 9:
@@ -88,23 +83,16 @@ class Flash3(_Package):
         return self.unusable
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, scores: Scores) -> Sequence[Tensor]:
+        options = _options(varlen, scores, unbounded=-1)
         splits = 0 if varlen.max_q == 1 else 1  # of the keys; 0 lets the kernel decide
-        return self._call(0, {"q": q, "k": k, "v": v, "num_splits": splits}, varlen, scores)[:2]
+        return self.interface._flash_attn_forward(q, k, v, **options, num_splits=splits)[:2]
 
     def _backward(self, tensors: Sequence[Tensor], varlen: Varlen, scores: Scores) -> Sequence[Tensor]:
-        grads = [x.new_empty(x.shape) for x in tensors[1:4]]
-        names = "dout", "q", "k", "v", "out", "softmax_lse", "dq", "dk", "dv", "deterministic"
-        self._call(1, dict(zip(names, (*tensors, *grads, deterministic(scores)), strict=True)), varlen, scores)
-        return grads
-
-    def _call(self, which: int, arguments: dict[str, Any], varlen: Varlen, scores: Scores) -> Sequence[Tensor]:
-        parameters, options = self.parameters[which], _options(varlen, scores, unbounded=-1)
-        if "window_size" in parameters:  # as released with flash-attn 2.8, where most arguments have no default
-            options["window_size"] = options.pop("window_size_left"), options.pop("window_size_right")
-            options = {name: None for name, each in parameters.items() if each.default is each.empty} | options
-        elif which == 1:
-            options["is_causal"] = options.pop("causal")
-        return getattr(self.interface, self.functions[which])(**options | arguments)
+        dq, dk, dv = (x.new_empty(x.shape) for x in tensors[1:4])
+        options = _options(varlen, scores, unbounded=-1) | {"deterministic": deterministic(scores)}
+        options["is_causal"] = options.pop("causal")
+        self.interface._flash_attn_backward(*tensors, dq=dq, dk=dk, dv=dv, **options)
+        return dq, dk, dv
 
 
 class Flash4(_Package):

@@ -4,12 +4,13 @@ from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sp_train.kernels.band import Band, bands
+from sp_train.kernels.band import Band, bands, length
 from sp_train.kernels.contract import Kernel, Scores
 from sp_train.layout.segments import Segments
 
@@ -38,9 +39,13 @@ class Subcall(NamedTuple):
             segments = Segments(next(from_zero), next(from_zero), segments.left, segments.right)
         return Subcall(slice(cu_q[0], cu_q[-1]), slice(cu_k[0], cu_k[-1]), segments)
 
+    def inside(self, call: "Subcall") -> "Subcall":
+        """This piece of `call`, as a piece of what `call` is a piece of."""
+        return self._replace(queries=_moved(self.queries, call.queries.start), keys=_moved(self.keys, call.keys.start))
+
 
 class PiecewiseKernel(Kernel):
-    """The pieces' results are merged, and their gradients summed, in fp32. A call in one piece costs nothing more."""
+    """Where pieces share rows, their results are merged and their gradients summed, in fp32."""
 
     @abstractmethod
     def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
@@ -58,14 +63,16 @@ class PiecewiseKernel(Kernel):
         """`tensors` are `dout`, q, k, v, `out` and `lse`."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
-        pieces = self.pieces(q, k, segments)
+        pieces = self._pieces(q, k, segments)
         if _is_whole(pieces, k):
             return self.forward_piece(q, k, v, pieces[0].segments, scores)
-        wide = torch.promote_types(q.dtype, torch.float32)
-        out, lse = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=wide), q.new_full(q.shape[:2], -torch.inf, dtype=wide)
+        wide, merges = torch.promote_types(q.dtype, torch.float32), not _cover_once([p.queries for p in pieces], len(q))
+        shape, lse = (*q.shape[:2], v.shape[2]), q.new_full(q.shape[:2], -torch.inf, dtype=wide)
+        out = q.new_zeros(shape, dtype=wide) if merges else q.new_empty(shape)
         for rows, keys, mask, own_scores in _each(pieces, scores):
             part = self.forward_piece(q[rows], k[keys], v[keys], mask, own_scores)
-            out[rows], lse[rows] = self.merge(out[rows], lse[rows], *part)
+            out[rows], lse[rows] = self.merge(out[rows], lse[rows], *part) if merges else part
+            del part  # before the next piece's is made
         return out, lse
 
     def backward(
@@ -79,15 +86,25 @@ class PiecewiseKernel(Kernel):
         segments: Segments,
         scores: Scores,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        pieces = self.pieces(q, k, segments)
+        pieces = self._pieces(q, k, segments)
         if _is_whole(pieces, k):
             return self.backward_piece((dout, q, k, v, out, lse), pieces[0].segments, scores)
-        dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
+        once = _cover_once([p.queries for p in pieces], len(q)) and _cover_once([p.keys for p in pieces], len(k))
+        dq, dk, dv = (x.new_empty(x.shape) if once else x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
+        write = Tensor.copy_ if once else Tensor.add_
         for rows, keys, mask, own_scores in _each(pieces, scores):
             parts = self.backward_piece((dout[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]), mask, own_scores)
             for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
-                total.add_(part)
+                write(total, part)
+            del parts, part
         return dq, dk, dv
+
+    def _pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
+        """The same objects for every layer, so that their borders are uploaded once."""
+        key = self, q.shape, q.stride(0), k.shape, k.stride(0)
+        if key not in segments.derived:
+            segments.derived[key] = self.pieces(q, k, segments)
+        return segments.derived[key]
 
 
 def within_limits(segments: Segments, most_segments: int, most_tokens: int) -> Iterator[Subcall]:
@@ -106,6 +123,15 @@ def within_limits(segments: Segments, most_segments: int, most_tokens: int) -> I
 def band_of(segments: Segments, index: int) -> Band:
     one = slice(index, index + 2)
     return next(bands(Segments(segments.cu_q[one], segments.cu_k[one], segments.left, segments.right)))
+
+
+def _moved(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
+
+
+def _cover_once(spans: list[slice], rows: int) -> bool:
+    """Whether the `spans`, in their order, hold each of so many rows exactly once."""
+    return sum(map(length, spans)) == rows and all(first.stop <= second.start for first, second in pairwise(spans))
 
 
 def _is_whole(pieces: list[Subcall], k: Tensor) -> bool:

@@ -13,7 +13,6 @@ from sp_train.kernels.contract import Kernel, Scores, deterministic
 from sp_train.kernels.cudnn import Cudnn
 from sp_train.kernels.efficient import Efficient
 from sp_train.kernels.flash_attn import Flash2, Flash3, Flash4
-from sp_train.kernels.meta import META
 from sp_train.kernels.reference import Reference
 from sp_train.kernels.timing import Timings, measure, remembered
 from sp_train.kernels.torch_cpu import TorchCpu
@@ -42,8 +41,13 @@ def select_kernel(q: Tensor, v: Tensor, scores: Scores, name: str = "auto") -> K
     The first call of each kind checks and times the kernels. It makes no collective, so ranks need not call alike.
     """
     if q.is_meta:
-        return META
+        return kernel_for_meta(q, v, scores)
     return _choose(candidates(q, v, scores, name), CallKind.of(q, v, scores), timed=not deterministic(scores))
+
+
+def kernel_for_meta(q: Tensor, v: Tensor, scores: Scores) -> Kernel:
+    """Nothing can be checked or timed without values. A rehearsal replaces this with its device's choice."""
+    return KERNELS["reference"]
 
 
 def candidates(q: Tensor, v: Tensor, scores: Scores, name: str = "auto") -> tuple[Kernel, ...]:

@@ -19,5 +19,11 @@ def aligned(x: Tensor, width: int) -> Tensor:
     return x if fits else x.clone(memory_format=torch.contiguous_format)
 
 
+def dense(x: Tensor) -> Tensor:
+    """Contiguous, from a 16-byte border on. A slice of one head is contiguous wherever it starts."""
+    fits = x.is_contiguous() and x.storage_offset() * x.itemsize % 16 == 0
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple

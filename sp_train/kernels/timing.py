@@ -9,24 +9,30 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 
-from sp_train.kernels.check import CallKind
+from sp_train.kernels.check import CallKind, OnDevice
 from sp_train.kernels.contract import Kernel
 from sp_train.layout.segments import Segments
 
 TOKENS = {"cpu": 256}  # on other devices:
-ACCELERATOR_TOKENS = 16384  # enough to fill a large GPU, in under a gigabyte
+ACCELERATOR_TOKENS = 30011  # enough to fill a large GPU, and ragged, as real lengths are
 REPEATS = 3
 PACKAGES = "sp_train", "torch", "flash-attn", "flash-attn-3", "flash-attn-4"
 
 Timings = dict[str, float]  # seconds, by kernel
 
 
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
 def measure(kernel: Kernel, kind: CallKind) -> float:
-    """Seconds for forward and backward: the geometric mean of one long document and of 16 short ones.
+    """Seconds for forward and backward: the geometric mean of a long document, 16 short ones and a ring's step.
 
     For decoding, seconds for the forward of one query on as many keys.
     """
@@ -38,22 +44,23 @@ def measure(kernel: Kernel, kind: CallKind) -> float:
     )
     if kind.decoding:
         last = Segments((0, 1), (0, tokens), None, 0)
-        return _best_time(lambda: kernel.forward(q[:1], k, v, last, scores), kind.device)
+        return best_time(lambda: kernel.forward(q[:1], k, v, last, scores), kind.device)
 
-    def seconds(documents: int) -> float:
-        cu_seqlens = tuple(range(0, tokens + 1, tokens // documents))
-        segments = Segments(cu_seqlens, cu_seqlens, None, 0)
+    def seconds(segments: Segments) -> float:
+        rows = slice(segments.cu_q[-1])
 
         def step() -> None:
-            out, lse = kernel.forward(q, k, v, segments, scores)
-            kernel.backward(dout, q, k, v, out.to(q.dtype), lse, segments, scores)
+            out, lse = kernel.forward(q[rows], k, v, segments, scores)
+            kernel.backward(dout[rows], q[rows], k, v, out.to(q.dtype), lse, segments, scores)
 
-        return _best_time(step, kind.device)
+        return best_time(step, kind.device)
 
-    return geometric_mean([seconds(1), seconds(16)])
+    borders = tuple(tokens * document // 16 for document in range(17))
+    documents = [Segments(cu_seqlens, cu_seqlens, None, 0) for cu_seqlens in ((0, tokens), borders)]
+    return geometric_mean(map(seconds, [*documents, Segments((0, tokens // 2), (0, tokens))]))
 
 
-def remembered(kernels: Sequence[Kernel], kind: CallKind, time_them: Callable[[], Timings]) -> Timings:
+def remembered(kernels: Sequence[Named], kind: OnDevice, time_them: Callable[[], Timings]) -> Timings:
     """The timings on disk, or else new ones. Those of the first rank to have any hold for the job, with no waiting."""
     key = _fingerprint(kernels, kind)
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sp_train", "kernels", f"{key}.json")
@@ -73,7 +80,7 @@ def remembered(kernels: Sequence[Kernel], kind: CallKind, time_them: Callable[[]
     return timings
 
 
-def _best_time(run: Callable[[], object], device: torch.device) -> float:
+def best_time(run: Callable[[], object], device: torch.device) -> float:
     times = []
     for _ in range(1 + REPEATS):
         torch.get_device_module(device).synchronize(device)
@@ -84,10 +91,10 @@ def _best_time(run: Callable[[], object], device: torch.device) -> float:
     return min(times[1:])  # the first call plans or compiles
 
 
-def _fingerprint(kernels: Sequence[Kernel], kind: CallKind) -> str:
+def _fingerprint(kernels: Sequence[Named], kind: OnDevice) -> str:
     """Of all that the timings depend on. A device counts by its model, so that like ranks share them."""
     device = kind.device
     model = "cpu" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     versions = [found.version for package in PACKAGES for found in metadata.distributions(name=package)]
-    facts = model, kind[1:], [kernel.name for kernel in kernels], versions
+    facts = model, ACCELERATOR_TOKENS, [*kind][1:], [kernel.name for kernel in kernels], versions
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -1,8 +1,10 @@
 """What a kernel is told about the mask."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +23,8 @@ class Segments:
     cu_k: tuple[int, ...]
     left: int | None = None
     right: int | None = None
-    _uploaded: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict, compare=False, repr=False)
+    # What has been worked out from them, since every layer makes the same call: uploads, and a kernel's pieces.
+    derived: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.cu_q) - 1
@@ -40,7 +43,7 @@ class Segments:
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """`cu_q` and `cu_k` as int32 tensors, copied to the device once and without a host synchronisation."""
-        if device not in self._uploaded:
+        if device not in self.derived:
             cu_q, cu_k = (torch.tensor(cu, dtype=torch.int32) for cu in (self.cu_q, self.cu_k))
-            self._uploaded[device] = cu_q.to(device, non_blocking=True), cu_k.to(device, non_blocking=True)
-        return self._uploaded[device]
+            self.derived[device] = cu_q.to(device, non_blocking=True), cu_k.to(device, non_blocking=True)
+        return self.derived[device]

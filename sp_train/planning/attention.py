@@ -1,6 +1,5 @@
 """The buffers of sharded attention at their peak, which is in backward. It follows strategies/, tensor by tensor."""
 
-from sp_train.kernels.meta import dq_sums
 from sp_train.layout.heads import latent_is_smaller, split_heads
 from sp_train.layout.placement import Layout
 from sp_train.planning.job import FP32, Job
@@ -58,7 +57,7 @@ def _ring(job: Job, shape: AttentionShape, layout: Layout, rows: int, heads: int
         if job.cpu:
             return (queries * q + keys * kv) * size
         # Flash attention sums dq in fp32, and makes dk and dv for every query head first.
-        scratch = queries * q * FP32 * dq_sums(heads, job.deterministic)
+        scratch = queries * q * FP32 * (-(-132 // heads) if job.deterministic else 1)
         scratch += keys * kv * heads / kv_heads * size * (heads > kv_heads)
         return (queries * q + keys * kv) * size + scratch
 

@@ -28,6 +28,8 @@ class Job:
     media_share: float = 1.0  # of the tokens, for a model with a tower
     reference: bool = False  # whether a frozen copy of the model also runs forward, as in DPO
     deterministic: bool = False
+    kernel: str = "cudnn"  # that attention is taken to run on
+    compiles: bool = False  # whether per-token work is fused
     ep_size: int = 1  # above 1, so many ranks divide the experts, and FSDP2 takes the place of ZeRO
 
     @property

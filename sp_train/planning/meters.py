@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -33,6 +33,10 @@ class LiveTensors(TorchDispatchMode):
         self.peak = self.live.copy()
         return self.live.copy()
 
+    def touch(self, device_type: str, size: float) -> None:
+        """Counts scratch that is freed again at once."""
+        self.peak[device_type] = max(self.peak[device_type], self.live[device_type] + int(size))
+
     def run(self, operator: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         return operator(*args, **kwargs)
 
@@ -42,15 +46,15 @@ class LiveTensors(TorchDispatchMode):
             return func(*args, **kwargs)
         inputs = tensors_in((*args, *kwargs.values()))
         result = self.run(func, args, kwargs, inputs)
-        given = {id(x.untyped_storage()) for x in inputs}
-        for x in tensors_in([result]):
-            if id(x.untyped_storage()) not in given:
-                self._follow(x)
+        self.made(new_among(tensors_in([result]), inputs))
         return result
 
-    def _follow(self, x: Tensor) -> None:
-        storage = x.untyped_storage()
-        key, kind, size = id(storage), x.device.type, storage.nbytes()
+    def made(self, tensors: list[Tensor]) -> None:
+        for x in tensors:
+            self.follow(x.untyped_storage())
+
+    def follow(self, storage: UntypedStorage) -> None:
+        key, kind, size = id(storage), storage.device.type, storage.nbytes()
 
         def forget(_: weakref.ref) -> None:
             with self._lock:
@@ -62,6 +66,12 @@ class LiveTensors(TorchDispatchMode):
                 self._followed[key] = weakref.ref(storage, forget)
                 self.live[kind] += size
                 self.peak[kind] = max(self.peak[kind], self.live[kind])
+
+
+def new_among(outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    """The outputs that share no input's storage."""
+    given = {id(x.untyped_storage()) for x in inputs}
+    return [x for x in outputs if id(x.untyped_storage()) not in given]
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from threading import Lock
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from sp_train.comm.device import current_device
 from sp_train.comm.groups import Group
+from sp_train.comm.simulated import SimulatedGroup
 
 T = TypeVar("T")
 
@@ -24,12 +25,12 @@ class _PeerGoneError(RuntimeError):
 
 
 class _Wire:
-    """As much of a process group as sp_train uses. Sending never blocks, and a rank that ends says so."""
+    """One thread's queues to and from the others. Sending never blocks, and a rank that ends says so."""
 
     def __init__(self, rank: int, queues: Sequence[Sequence[SimpleQueue]], turn: Lock) -> None:
         self.outgoing, self.incoming, self._turn = queues[rank], [row[rank] for row in queues], turn
 
-    def _exchange(self, parts: Sequence[Tensor]) -> list[Tensor]:
+    def exchange(self, parts: Sequence[Tensor]) -> list[Tensor]:
         for queue, part in zip(self.outgoing, parts, strict=True):
             queue.put(part.detach().clone())
         self._turn.release()
@@ -40,28 +41,6 @@ class _Wire:
                 queue.put(None)
             raise _PeerGoneError
         return received
-
-    def all_to_all_single(self, result: Tensor, rows: Tensor, receive: list[int], send: list[int], _: Any) -> "_Wire":
-        result.copy_(torch.cat(self._exchange(rows.split(send))))
-        return self
-
-    def all_gather_single(self, result: Tensor, rows: Tensor, _: Any) -> "_Wire":
-        result.copy_(torch.cat(self._exchange([rows] * len(self.outgoing))))
-        return self
-
-    def reduce_scatter_single(self, result: Tensor, rows: Tensor, _: Any) -> "_Wire":
-        result.copy_(torch.stack(self._exchange(rows.tensor_split(len(self.outgoing)))).sum(0))
-        return self
-
-    # Their names in older releases of torch.
-    alltoall_base, _allgather_base, _reduce_scatter_base = all_to_all_single, all_gather_single, reduce_scatter_single
-
-    def allreduce(self, tensors: list[Tensor], _: Any) -> "_Wire":
-        tensors[0].copy_(torch.stack(self._exchange(tensors * len(self.outgoing))).sum(0))
-        return self
-
-    def wait(self) -> None:
-        pass
 
     def close(self) -> None:
         for queue in self.outgoing:
@@ -74,12 +53,12 @@ def simulate(size: int, function: Callable[[Group], T]) -> list[T]:
     device, turn = current_device(), Lock()
 
     def run(rank: int) -> T:
-        wire: Any = _Wire(rank, queues, turn)
+        wire = _Wire(rank, queues, turn)
         try:
             if device.type != "cpu":  # or this thread would wake device 0
                 torch.accelerator.set_device_index(device)
             with turn:
-                return function(Group(wire, rank, (0,) * size))
+                return function(SimulatedGroup(rank, [0] * size, wire.exchange).group)
         finally:
             wire.close()
 

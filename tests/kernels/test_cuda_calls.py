@@ -13,9 +13,10 @@ from sp_train.kernels.cudnn import Cudnn
 from sp_train.kernels.efficient import Efficient
 from sp_train.kernels.flash_attn import Flash2, Flash3, Flash4
 from sp_train.kernels.torch_cuda import TorchCuda
-from sp_train.layout.ranges import banded
+from sp_train.planning.rehearsal.device import meta_accelerator
 from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_decodes, assert_dropout_right, assert_right
-from tests.support.cuda_kernels import CALLS, FLASH3_OF_2_8, GENERATOR, cuda_stand_ins
+from tests.support import cuda_kernels
+from tests.support.cuda_kernels import CALLS, GENERATOR, cuda_stand_ins
 from tests.support.dense import segments_of
 
 BF16 = torch.bfloat16
@@ -79,13 +80,20 @@ def test_only_decoding_takes_the_single_query_path(kernel):
 @pytest.mark.parametrize("kernel", [TorchCuda, Cudnn, Efficient], indirect=True)
 def test_more_segments_than_a_cuda_grid_holds(kernel, monkeypatch):
     monkeypatch.setattr(flash.Flash, "most_segments", 2)
+    monkeypatch.setattr(cuda_kernels, "MOST_BLOCKS", 4)
     assert_right(kernel, segments_of([(3, 5)] * 5 + [(130, 131), (4, 4)], None, 0), dtype=BF16)
 
 
-def test_flash3_as_released_with_flash_attn_2_8(stand_ins, monkeypatch):
-    monkeypatch.setitem(sys.modules, Flash3.module, FLASH3_OF_2_8)
-    assert Flash3().unusable is None
-    assert_right(Flash3(), segments_of([(30, 40), (9, 9)], 5, 2), dtype=BF16)
+@pytest.mark.parametrize("kernel", [TorchCuda, Cudnn, Efficient], indirect=True)
+def test_more_elements_than_32_bits_address(kernel, monkeypatch):
+    monkeypatch.setattr(flash.Flash, "most_elements", 200 * 2 * 16)
+    monkeypatch.setattr(cuda_kernels, "MOST_OFFSET", 2 * 200 * 2 * 16)
+    assert_right(kernel, segments_of([(9, 9), (450, 470)], None, 0), heads=2, kv_heads=1, dim=8, dtype=BF16)
+
+
+def test_the_check_at_first_use_finds_a_misaligned_lse(stand_ins, monkeypatch):
+    monkeypatch.setattr(flash, "dense", torch.Tensor.contiguous)
+    assert "a misaligned pointer" in first_use_problem(Cudnn(), CallKind(torch.device("cpu"), BF16, 8, 8))
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (160, 160)])
@@ -99,7 +107,7 @@ def test_the_memory_efficient_kernel_takes_fp32_and_wide_heads(stand_ins):
     assert first_use_problem(Efficient(), CallKind(torch.device("cpu"), torch.float32, 20, 12)) is None
 
 
-@pytest.mark.parametrize("kernel", [TorchCuda(), Cudnn(64, 128)], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", [TorchCuda(), Cudnn(64, 128, 64)], ids=lambda kernel: kernel.name)
 def test_torch_infers_the_same_shapes(kernel):
     """Its own `meta` functions, in place of our stand-ins. That of the memory-efficient backward is broken."""
     q, k = (torch.empty(333, heads, 16, dtype=BF16, device="meta") for heads in (4, 2))
@@ -109,18 +117,16 @@ def test_torch_infers_the_same_shapes(kernel):
     assert [x.shape for x in (out, lse, *grads)] == [q.shape, q.shape[:2], q.shape, k.shape, k.shape]
 
 
-def test_cudnn_gets_nearly_all_of_any_long_document_in_few_shapes():
-    def tiles(tokens):
-        q = torch.empty(tokens, 1, 8, device="meta")
-        return [piece.segments for piece in Cudnn().pieces(q, q, segments_of([(tokens, tokens)], None, 0))]
-
-    assert [len(tiles(tokens)) for tokens in (2**15, 2**17)] == [1, 1]
-    shapes = set()
-    for tokens in range(100_000, 131_072, 997):
-        fixed = [s for s in tiles(tokens) if s.max_q.bit_count() == s.max_k.bit_count() == 1]
-        shapes |= {(s.max_q, s.max_k, s.right) for s in fixed}
-        assert sum(banded(s.cu_q, s.cu_k, s.left, s.right).work.sum() for s in fixed) > 0.95 * tokens**2 / 2
-    assert len(shapes) <= 21
+def test_cudnn_takes_a_long_document_in_one_call_with_few_shapes_and_no_upload():
+    with meta_accelerator() as meter:
+        for tokens in range(100_000, 131_072, 499):
+            q, before = torch.empty(tokens, 4, 128, dtype=BF16, device="meta"), meter.work
+            select.select_kernel(q, q, Scores(1.0)).forward(
+                q, q, q, segments_of([(tokens, tokens)], None, 0), Scores(1.0)
+            )
+            work = meter.work - before
+            assert work.attention_seconds < 1.03 * work.ideal_attention_seconds and work.launches <= 7
+    assert len(meter.cudnn_plans) <= 31 and not meter.work.uploads
 
 
 @pytest.mark.parametrize(

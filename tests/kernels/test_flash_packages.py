@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from sp_train.kernels import Scores
 from sp_train.kernels.flash import Varlen
 from sp_train.kernels.flash_attn import Flash2, Flash4
+from sp_train.layout.segments import Segments
 
 CALLS = pytest.mark.parametrize(
     ("dim", "mask", "scores"),
@@ -27,8 +28,7 @@ def installed(package):
 
 def assert_shapes(kernel, device, dim, mask, scores):
     q, k, v = (torch.empty(40, heads, dim, dtype=torch.bfloat16, device=device) for heads in (7, 1, 1))
-    borders = torch.empty(3, dtype=torch.int32, device=device)
-    varlen = Varlen(borders, borders, 30, 30, *mask)
+    varlen = Varlen(Segments((0, 10, 40), (0, 10, 40)), torch.device(device), 30, 30, *mask)
     out, lse = kernel._forward(q, k, v, varlen, scores)
     assert (out.shape, lse.shape, lse.dtype) == (q.shape, (7, 40), torch.float32)
     assert [x.shape for x in kernel._backward((out, q, k, v, out, lse), varlen, scores)] == [q.shape, k.shape, v.shape]

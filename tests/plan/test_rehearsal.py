@@ -13,10 +13,10 @@ from transformers import AutoConfig
 import sp_train
 from scripts.bench.memory import peak_bytes
 from sp_train.cli import main
-from sp_train.kernels.meta import CallSize
-from sp_train.kernels.reference import Reference
+from sp_train.kernels.torch_cpu import TorchCpu
 from sp_train.layout.placement import Layout
 from sp_train.planning.job import Job, Mix, Savings
+from sp_train.planning.rehearsal.meter import CallSize
 from sp_train.planning.rehearsal.play import count
 from sp_train.planning.rehearsal.rank import busiest_rank
 from sp_train.planning.report import attention_name, settings_section
@@ -32,17 +32,17 @@ slow = pytest.mark.slow
 
 
 def real_step(config, section, attention, tokens):
-    sp_train.enable({"sp_train": section}, kernel="reference")
+    sp_train.enable({"sp_train": section}, kernel="torch_cpu")
     model = sp_train.parallelize(build(config, attention))
     model.activation_checkpointing_enable()
-    ids, calls, forward = torch.randint(3, 90, (1, tokens)), Counter(), Reference.forward
+    ids, calls, forward = torch.randint(3, 90, (1, tokens)), Counter(), TorchCpu.forward
 
     def noted(kernel, q, k, v, segments, scores):
         calls[CallSize(False, len(q), len(k), q.shape[1], len(segments.cu_q) - 1)] += 1
         return forward(kernel, q, k, v, segments, scores)
 
     with (
-        patch.object(Reference, "forward", noted),
+        patch.object(TorchCpu, "forward", noted),
         count_traffic() as traffic,
         patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges,
     ):
@@ -58,7 +58,7 @@ def real_step(config, section, attention, tokens):
 )
 def test_it_counts_what_the_real_rank_does(ranks, layout):
     config, tokens = text_config(intermediate_size=1024, hidden_size=48), 128 * layout.size
-    job = Job(shape_of(config), layout.size, element_size=4)
+    job = Job(shape_of(config), layout.size, element_size=4, kernel="torch_cpu")
     option = Option.of(job, layout, Savings(), Mix(False, keep_attention=1), tokens)
     everyone = ranks(layout.size, real_step, config, settings_section(job, option), attention_name(option), tokens)
     calls, received, peak = everyone[busiest_rank(job, layout)]

@@ -1,23 +1,22 @@
 """What is in flight while attention computes, what is alive meanwhile, and what the profiler sees."""
 
 from unittest.mock import patch
-from weakref import WeakSet
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sp_train.comm import heads
 from sp_train.comm.groups import Group
+from sp_train.comm.simulated import SimulatedGroup
 from sp_train.kernels import Scores
-from sp_train.kernels.meta import Meta
 from sp_train.layout.cost import CPU, Workload, rank_layouts
 from sp_train.layout.placement import Layout, place
 from sp_train.layout.plan import make_plan
 from sp_train.layout.ranges import banded
-from sp_train.strategies import function, ring
+from sp_train.planning.rehearsal.device import meta_accelerator
+from sp_train.strategies import ring
 from sp_train.strategies.blocks import BlockAttention
 from sp_train.strategies.function import SavedAttention, attend
 
@@ -71,30 +70,20 @@ def test_each_stage_has_a_profiler_range(ranks):
     assert ranks(2, stages)[0] == {f"sp_train::{name}" for name in ("plan", "exchange", "kernel", "merge")}
 
 
-class LiveTensors(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.storages, self.peak = WeakSet(), 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor):
-            self.storages.add(result.untyped_storage())
-            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
-        return result
-
-
 def hidden_states_per_token(strategy, own=1024):
-    """The peak of live tensors, with the kernel that only allocates what flash-attn does."""
+    """The peak of live tensors, with flash attention's scratch."""
     mask = banded([0, 2 * own], [0, 2 * own], None, 0)
     layout = rank_layouts(Workload([(mask, 1.0)], 32, 8, 16, 2, [0, 0], CPU, lean=True), strategy)[0].layout
-    with patch.object(function, "select_kernel", return_value=Meta()), LiveTensors() as live:
-        out = attention(layout, own, (32, 8, 16), torch.bfloat16, right=0, kept=SavedAttention())
+    placement = place(mask.work, layout)
+    plan, group = make_plan(mask, placement, placement, layout, rank=1), SimulatedGroup(1, [0, 0]).group
+    with meta_accelerator("torch_cuda") as meter:
+        inputs = [torch.empty(own, h, 16, dtype=torch.bfloat16, device="meta", requires_grad=True) for h in (32, 8, 8)]
+        out = attend(*inputs, plan, group, Scores(0.25), kept=SavedAttention())
         out.backward(torch.ones_like(out))
-    return live.peak / own / (32 * 16 * 2)
+    return meter.peak["meta"] / own / (32 * 16 * 2)
 
 
 @pytest.mark.parametrize("strategy", ["ulysses", "allgather", "ring"])
-def test_lean_attention_needs_little_beside_its_inputs_and_their_gradients(ranks, strategy):
+def test_lean_attention_needs_little_beside_its_inputs_and_their_gradients(strategy):
     """q, k, v, the output and their gradients are 5 hidden states a token."""
-    assert 5 <= max(ranks(2, hidden_states_per_token, strategy)) <= 7.5
+    assert 5 <= hidden_states_per_token(strategy) <= 7.5

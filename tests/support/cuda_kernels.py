@@ -15,16 +15,26 @@ from sp_train.kernels.reference import Reference
 from sp_train.layout.segments import Segments
 
 GENERATOR = torch.Generator()  # the device's default one
+MOST_OFFSET = 2**31
+MOST_BLOCKS = 65535  # of segments and of heads, which are dimensions of a launch's grid
 CALLS = []  # what has run: a path of flash attention, or the shape that cuDNN had to plan
+
+
+def _assert_addressable(*tensors):
+    """Kernels load 16 bytes at a time, and take offsets as 32-bit integers."""
+    for x in tensors:
+        assert x.data_ptr() % 16 == 0, "a misaligned pointer"
+        assert sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) < MOST_OFFSET
 
 
 def _segments(q, k, v, cu_q, cu_k, max_q, max_k, causal, left, right):
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
     assert q.shape[2] == k.shape[2] <= 256 and q.shape[2] % 8 == 0
     assert q.shape[2] == v.shape[2] or (q.shape[2], v.shape[2]) == (192, 128)
-    assert all(x.stride(2) == 1 and x.data_ptr() % 16 == x.stride(0) % 8 == x.stride(1) % 8 == 0 for x in (q, k, v))
+    _assert_addressable(q, k, v)
+    assert all(x.stride(2) == 1 and x.stride(0) % 8 == x.stride(1) % 8 == 0 for x in (q, k, v))
     assert cu_q.dtype == cu_k.dtype == torch.int32 and cu_q.diff().max() <= max_q and cu_k.diff().max() <= max_k
-    assert len(cu_q) - 1 <= flash.Flash.most_segments
+    assert max(len(cu_q) - 1, q.shape[1]) <= MOST_BLOCKS
     CALLS.append("single query" if max_q == 1 and not causal and right in (None, -1) else "flash")
     assert all(side is None or side < 2**31 for side in (left, right))
     left, right = (side if side is not None and 0 <= side < max_k else None for side in (left, 0 if causal else right))
@@ -42,6 +52,7 @@ def _forward(q, k, v, mask, scale, softcap=0.0, dropout=0.0):
 def _backward(dout, q, k, v, out, lse, mask, scale, softcap=0.0, dropout=0.0, rng_state=None):
     assert dout.dtype == out.dtype == q.dtype and dout.shape == out.shape == (*q.shape[:2], v.shape[2])
     assert lse.dtype == torch.float32 and lse.shape == (q.shape[1], len(q)) and lse.is_contiguous()
+    _assert_addressable(dout, out, lse)
     seed, offset = rng_state.tolist() if dropout else (0, 0)
     scores = Scores(scale, softcap, dropout=dropout, seed=seed + offset)
     grads = Reference().backward(dout, q, k, v, out, lse.T, _segments(q, k, v, *mask), scores)
@@ -77,21 +88,6 @@ def _flash3_backward(dout, q, k, v, out, softmax_lse, *, cu_seqlens_q, cu_seqlen
     _flash2_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
                      max_seqlen_k, 0.0, softmax_scale, is_causal, window_size_left, window_size_right, softcap, None,
                      deterministic)
-
-
-def _flash3_forward_2_8(q, k, v, k_new, v_new, qv, out, cu_seqlens_q, cu_seqlens_k, cu_seqlens_k_new, seqused_q,
-                        seqused_k, max_seqlen_q, max_seqlen_k, page_table, kv_batch_idx, leftpad_k, rotary_cos,
-                        rotary_sin, seqlens_rotary, q_descale, k_descale, v_descale, softmax_scale, causal,
-                        window_size=(-1, -1), attention_chunk=0, softcap=0.0, num_splits=1):
-    mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, *window_size
-    return *_forward(q, k, v, mask, softmax_scale, softcap), None, None
-
-
-def _flash3_backward_2_8(dout, q, k, v, out, softmax_lse, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k, max_seqlen_q,
-                         max_seqlen_k, dq, dk, dv, softmax_scale, causal, window_size=(-1, -1), softcap=0.0,
-                         deterministic=False):
-    _flash2_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
-                     max_seqlen_k, 0.0, softmax_scale, causal, *window_size, softcap, None, deterministic)
 
 
 def _flash4_forward(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, softcap,
@@ -131,6 +127,7 @@ def _cudnn_mask(q, k, causal):
 
 
 def _cudnn_forward(q, k, v, bias, compute_lse, dropout=0.0, causal=False, *, scale):
+    _assert_addressable(q, k, v)
     assert compute_lse and bias is None and not dropout
     out, lse = Reference().forward(*(x[0].transpose(0, 1) for x in (q, k, v)), _cudnn_mask(q, k, causal), Scores(scale))
     results = out.to(q.dtype).transpose(0, 1)[None], lse.T.contiguous()[None, :, :, None]
@@ -139,6 +136,7 @@ def _cudnn_forward(q, k, v, bias, compute_lse, dropout=0.0, causal=False, *, sca
 
 def _cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, dropout, causal, *, scale):
     assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous() and (max_q, max_k) == (q.shape[2], k.shape[2])
+    _assert_addressable(dout, q, k, v, out, lse)
     *rows, lse = (x[0].transpose(0, 1) for x in (dout, q, k, v, out, lse))
     grads = Reference().backward(*rows, lse[..., 0], _cudnn_mask(q, k, causal), Scores(scale))
     return tuple(grad.to(q.dtype).transpose(0, 1)[None] for grad in grads)
@@ -146,7 +144,9 @@ def _cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max
 
 def _efficient_call(q, k, v, bias, cu_q, cu_k, max_q, max_k, mask_type, scale):
     assert len(q) == 1 and q.shape[2] == k.shape[2] == v.shape[2], "before torch 2.14 it has no grouped heads"
-    assert all(x.stride(3) == 1 and x.data_ptr() % 16 == x.stride(1) % 8 == x.stride(2) % 8 == 0 for x in (q, k, v))
+    _assert_addressable(q, k, v)
+    assert cu_q is None or len(cu_q) - 1 <= MOST_BLOCKS
+    assert all(x.stride(3) == 1 and x.stride(1) % 8 == x.stride(2) % 8 == 0 for x in (q, k, v))
     assert max_q <= q.shape[1] and max_k <= k.shape[1] and mask_type in (0, 2)
     if bias is not None:
         assert cu_q is None and bias.dtype == q.dtype and bias.shape == (1, q.shape[2], q.shape[1], k.shape[1])
@@ -167,6 +167,7 @@ def _efficient_forward(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask_ty
 
 def _efficient_backward(dout, q, k, v, bias, out, cu_q, cu_k, max_q, max_k, lse, *options, scale, num_splits_key=None):
     segments, scores = _efficient_call(q, k, v, bias, cu_q, cu_k, max_q, max_k, options[3], scale)
+    _assert_addressable(dout, out, lse)
     assert out.is_contiguous() and lse.is_contiguous() and lse.shape[2] % 32 == 0
     counts = [rows.stop - rows.start for rows, _ in segments.spans()]
     assert all(padded[:, count:].isposinf().all() for padded, count in zip(lse, counts, strict=True))
@@ -175,7 +176,6 @@ def _efficient_backward(dout, q, k, v, bias, out, cu_q, cu_k, max_q, max_k, lse,
     return *(grad.to(q.dtype)[None] for grad in grads), None
 
 
-FLASH3_OF_2_8 = SimpleNamespace(_flash_attn_forward=_flash3_forward_2_8, _flash_attn_backward=_flash3_backward_2_8)
 PACKAGES = {
     "flash_attn.flash_attn_interface": SimpleNamespace(
         _flash_attn_varlen_forward=_flash2_forward, _flash_attn_varlen_backward=_flash2_backward

@@ -7,6 +7,7 @@ values, in a copy on the host. Whatever depends on a weight has only a shape.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,14 +15,16 @@ import torch
 from torch import Tensor
 
 from sp_train.compat.patching import shadowed
-from sp_train.planning.meters import LiveTensors, tensors_in
+from sp_train.kernels.fused import rehearsed_by
+from sp_train.memory import tiles
+from sp_train.planning.meters import new_among, tensors_in
+from sp_train.planning.rehearsal.fused import run_as_one_kernel
+from sp_train.planning.rehearsal.kernels import kernels_on_meta
+from sp_train.planning.rehearsal.meter import SPECIAL_OPERATORS, Meter, name_of
+from sp_train.planning.rehearsal.values import forget_values, has_values, keep_values, values_of, worth_keeping
 
 aten = torch.ops.aten
 META, HOST = torch.device("meta"), torch.device("cpu")
-# Larger results are activations, which no code reads back.
-MOST_INTEGERS = 2**26
-MOST_FLOATS = 2**22
-VALUES = "sp_train_values"  # the attribute of a meta storage that holds its copy on the host
 
 
 class NeedsValuesError(RuntimeError):
@@ -29,8 +32,12 @@ class NeedsValuesError(RuntimeError):
 
 
 @contextmanager
-def meta_accelerator() -> Iterator[LiveTensors]:
-    """Inside, `meta` has autocast, a generator and fused attention. The meter counts what is allocated there."""
+def meta_accelerator(kernel: str = "cudnn", compiles: bool = False) -> Iterator[Meter]:
+    """Inside, `meta` has autocast, a generator and this attention kernel. The meter counts what is done there.
+
+    With `compiles`, per-token functions count as the kernels that `compile` makes of them.
+    """
+    meter = _MetaDevice()
     generator = SimpleNamespace(
         get_rng_state=lambda *_: torch.empty(0), set_rng_state=lambda *_: None, manual_seed=lambda _: None
     )
@@ -42,7 +49,24 @@ def meta_accelerator() -> Iterator[LiveTensors]:
             stack.enter_context(shadowed(torch, name, partial(_by_way_of_the_host, getattr(torch, name))))
         attention = partial(_fused_attention, torch.nn.functional.scaled_dot_product_attention)
         stack.enter_context(shadowed(torch.nn.functional, "scaled_dot_product_attention", attention))
-        yield stack.enter_context(_MetaDevice())
+        stack.enter_context(shadowed(tiles, "split_into_tiles", partial(_SampledTiles, meter)))
+        stack.enter_context(kernels_on_meta(meter, kernel))
+        if compiles:
+            stack.enter_context(rehearsed_by(partial(run_as_one_kernel, meter)))
+        yield stack.enter_context(meter)
+
+
+class _SampledTiles:
+    """From the second tile on, each does and holds what the one before did. So two are played, and all are counted."""
+
+    def __init__(self, meter: Meter, x: Tensor, tokens: int) -> None:
+        self.meter, self.rows, self.count = meter, len(x), -(-len(x) // tokens)
+
+    def __iter__(self) -> Iterator[slice]:
+        borders = [self.rows * tile // self.count for tile in range(max(self.count - 2, 0), self.count + 1)]
+        for rows, times in zip(pairwise(borders), (1, self.count - 1), strict=False):
+            with self.meter.repeated(times):
+                yield slice(*rows)
 
 
 def _as_on_the_host(original: Callable[..., Any], device_type: str = "cuda", *args: Any, **kwargs: Any) -> Any:
@@ -60,10 +84,10 @@ def _fused_attention(original: Callable[..., Tensor], query: Tensor, key: Tensor
     """On `meta`, PyTorch would pick the kernel that holds all scores."""
     if not query.is_meta:
         return original(query, key, value, **kwargs)
-    return aten._scaled_dot_product_flash_attention(query, key, value)[0]
+    return aten._scaled_dot_product_flash_attention(query, key, value, is_causal=kwargs.get("is_causal", False))[0]
 
 
-class _MetaDevice(LiveTensors):
+class _MetaDevice(Meter):
     def __init__(self) -> None:
         super().__init__()
         # PyTorch works out shapes in Python, at ten times the cost of all else. Layers and tiles repeat themselves.
@@ -72,10 +96,15 @@ class _MetaDevice(LiveTensors):
     def run(self, operator: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if kwargs.get("pin_memory"):
             kwargs = kwargs | {"pin_memory": False}
-        target = kwargs.get("device")
-        if target != META and not any(x.is_meta for x in inputs):
+        if kwargs.get("device") != META and not any(x.is_meta for x in inputs):
             return operator(*args, **kwargs)
-        known = all(map(_has_values, inputs))
+        result = self._result(operator, args, kwargs, inputs)
+        self.count(operator, args, kwargs, inputs, tensors_in([result]))
+        return result
+
+    def _result(self, operator: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        target = kwargs.get("device")
+        known = all(map(has_values, inputs))
         if target == HOST or (operator is aten.copy_.default and not args[0].is_meta):
             return _on_host(operator, args, kwargs) if known else _offloaded(operator, args, kwargs)
         if torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags:
@@ -85,24 +114,26 @@ class _MetaDevice(LiveTensors):
 
         result = self._shapes(operator, args, kwargs, inputs)
         outputs = tensors_in([result])
-        if known and all(map(_worth_keeping, outputs)):
+        if known and name_of(operator) not in SPECIAL_OPERATORS and all(map(worth_keeping, outputs)):
             for x, values in zip(outputs, tensors_in([_on_host(operator, args, kwargs)]), strict=True):
-                if not _has_values(x):
-                    _keep(x, values)
+                if not has_values(x):
+                    keep_values(x, values)
         elif operator._schema.is_mutable:
             for x in outputs:
-                vars(x.untyped_storage()).pop(VALUES, None)
+                forget_values(x)
         return result
 
     def _shapes(self, operator: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         key = operator, _signature(args), tuple(kwargs), _signature(kwargs.values())
         if again := self._remembered.get(key):
             return again(args)
+        if operator is aten._efficient_attention_backward.default:  # PyTorch's own shape function fails
+            return *map(torch.empty_like, args[1:4]), None
         result = operator(*args, **kwargs)
-        given = {id(x.untyped_storage()) for x in inputs}
+        outputs = tensors_in([result])
         if args and result is args[0] and torch.Tag.inplace_view not in operator.tags:
             self._remembered[key] = lambda args: args[0]
-        elif not any(id(x.untyped_storage()) in given for x in tensors_in([result])):
+        elif len(new_among(outputs, inputs)) == len(outputs):
             model = _each(_like, result)
             self._remembered[key] = lambda _: _each(_like, model)
         return result
@@ -129,36 +160,15 @@ def _like(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META)
 
 
-def _has_values(x: Tensor) -> bool:
-    return not x.is_meta or hasattr(x.untyped_storage(), VALUES)
-
-
-def _worth_keeping(x: Tensor) -> bool:
-    return x.itemsize >= 4 and x.numel() <= MOST_FLOATS if x.is_floating_point() else x.numel() <= MOST_INTEGERS
-
-
-def _keep(x: Tensor, values: Tensor) -> None:
-    if values.stride() != x.stride() or values.storage_offset():
-        values = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(values)
-    setattr(x.untyped_storage(), VALUES, values.untyped_storage())
-
-
-def _values(x: Tensor) -> Tensor:
-    if not x.is_meta:
-        return x
-    storage = getattr(x.untyped_storage(), VALUES)
-    return torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())
-
-
 def _uploaded(values: Tensor) -> Tensor:
     x = _like(values)
-    _keep(x, values)
+    keep_values(x, values)
     return x
 
 
 def _on_host(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    options = {name: HOST if name == "device" else _each(_values, value) for name, value in kwargs.items()}
-    return operator(*_each(_values, args), **options)
+    options = {name: HOST if name == "device" else _each(values_of, value) for name, value in kwargs.items()}
+    return operator(*_each(values_of, args), **options)
 
 
 def _offloaded(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
@@ -179,8 +189,8 @@ def _with_known_sizes(operator: Any, args: tuple, kwargs: dict[str, Any]) -> tup
         for index in args[1]:
             if index is None or index.dtype != torch.bool:
                 indices.append(index)
-            elif _has_values(index):
-                indices += [torch.empty(int(_values(index).sum()), dtype=torch.int64, device=META)] * index.ndim
+            elif has_values(index):
+                indices += [torch.empty(int(values_of(index).sum()), dtype=torch.int64, device=META)] * index.ndim
             else:
                 raise NeedsValuesError("it indexes by a mask that depends on the weights")
         return args[0], indices

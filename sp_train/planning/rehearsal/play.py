@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from sp_train.errors import SequenceParallelError
-from sp_train.kernels.meta import META, CallSize
 from sp_train.planning.flops import model_flops
 from sp_train.planning.job import Job
 from sp_train.planning.meters import LiveTensors
 from sp_train.planning.rehearsal.device import meta_accelerator
+from sp_train.planning.rehearsal.meter import CallSize
 from sp_train.planning.rehearsal.rank import peers_of, prepare_step, weightless_model
+from sp_train.planning.rehearsal.work import Work
 from sp_train.planning.search import Option
 from sp_train.planning.sharding import attention_names
 
@@ -32,6 +33,9 @@ class Rehearsal:
     calls: Counter[CallSize]  # of the attention kernel, a vision tower's included
     inside_node: float  # received
     between_nodes: float
+    kernel: str
+    work: Work
+    cudnn_plans: int
 
 
 @dataclass(frozen=True)
@@ -47,19 +51,19 @@ class Measurement:
 
 def count(job: Job, option: Option, tokens: int) -> Rehearsal:
     peers = peers_of(job, option.layout)
-    META.calls.clear()
     with attention_names():
         model = weightless_model(job, option)
         try:
-            with meta_accelerator() as meter:
+            with meta_accelerator(job.kernel, job.compiles) as meter:
                 step = prepare_step(job, option, tokens, model, peers, torch.device("meta"))
-                before = meter.restart()
+                before, setting_up = meter.restart(), meter.work
                 step()
         except Exception as error:  # a model's own code and its kernels fail in any way
             reason = str(error).strip().partition("\n")[0]
             raise CannotRehearseError(f"{type(model).__name__} cannot run on meta tensors: {reason}") from error
     peak = meter.peak - before
-    return Rehearsal(peak["meta"], peak["cpu"], META.calls.copy(), peers.inside_node, peers.between_nodes)
+    received, work = (peers.inside_node, peers.between_nodes), meter.work - setting_up
+    return Rehearsal(peak["meta"], peak["cpu"], meter.calls, *received, job.kernel, work, len(meter.cudnn_plans))
 
 
 def measure(job: Job, option: Option, tokens: int, device: torch.device) -> Measurement:

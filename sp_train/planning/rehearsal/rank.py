@@ -9,12 +9,12 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from transformers import PreTrainedModel
 
+from sp_train.comm.simulated import SimulatedGroup
 from sp_train.layout.heads import split_heads
 from sp_train.layout.placement import Layout
 from sp_train.models.parallelize import shard
 from sp_train.models.parts import find_parts
 from sp_train.planning.job import Job
-from sp_train.planning.rehearsal.peers import Peers
 from sp_train.planning.rehearsal.sample import sample
 from sp_train.planning.report import attention_name, settings_section
 from sp_train.planning.search import Option
@@ -29,8 +29,8 @@ def busiest_rank(job: Job, layout: Layout) -> int:
     return min(layout.sequence_degree - 1, 1) * layout.head_degree + most_heads
 
 
-def peers_of(job: Job, layout: Layout) -> Peers:
-    return Peers(busiest_rank(job, layout), [rank // job.per_node for rank in range(layout.size)])
+def peers_of(job: Job, layout: Layout) -> SimulatedGroup:
+    return SimulatedGroup(busiest_rank(job, layout), [rank // job.per_node for rank in range(layout.size)])
 
 
 def weightless_model(job: Job, option: Option) -> PreTrainedModel:
@@ -57,7 +57,7 @@ def _add_lora(model: PreTrainedModel, rank: int) -> None:
 
 
 def prepare_step(
-    job: Job, option: Option, tokens: int, model: PreTrainedModel, peers: Peers, device: torch.device
+    job: Job, option: Option, tokens: int, model: PreTrainedModel, peers: SimulatedGroup, device: torch.device
 ) -> Callable[[], None]:
     """Moves a `weightless_model` to the device and shards it. Returns its forward and backward on one sequence."""
     _give_weights(model, job.dtype, device)

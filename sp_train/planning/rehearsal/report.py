@@ -1,5 +1,6 @@
 """A rehearsal's findings, in words and for JSON."""
 
+from dataclasses import asdict
 from typing import Any
 
 from sp_train.planning.rehearsal.play import Measurement, Rehearsal
@@ -10,7 +11,7 @@ MOST_LISTED = 4  # sizes of kernel calls
 
 
 def counted(option: Option, counts: Rehearsal) -> list[str]:
-    needed = option.memory
+    needed, work = option.memory, counts.work
     backward = sum(times for size, times in counts.calls.items() if size.backward)
     forward = [(size, times) for size, times in counts.calls.most_common() if not size.backward]
     sizes = [
@@ -27,6 +28,10 @@ def counted(option: Option, counts: Rehearsal) -> list[str]:
         f"  Host     {amount(counts.host)} of offloaded activations and indices",
         f"  Kernels  {counts.calls.total() - backward:,} attention calls forward and {backward:,} backward",
         *sizes,
+        f"  Work     {work.launches:,.0f} launches, {work.uploads:,.0f} uploads and {work.waits:,.0f} waits for the "
+        f"device; {amount(work.bytes)} moved outside matrix products and attention",
+        f"  Time     {work.seconds:,.2f} s, modelled for an H100 and without communication. Attention on "
+        f"{counts.kernel} takes {work.attention_seconds:,.2f} s, where {work.ideal_attention_seconds:,.2f} is ideal",
         f"  Wire     {amount(counts.inside_node)} from inside the node and {amount(counts.between_nodes)} from other "
         "nodes, without ZeRO's",
     ]
@@ -45,4 +50,5 @@ def measured(measurement: Measurement, device: str) -> list[str]:
 
 def plain(option: Option, counts: Rehearsal) -> dict[str, Any]:
     calls = [size._asdict() | {"calls": times} for size, times in counts.calls.items()]
-    return vars(counts) | {"peak": option.memory.total_with(counts.activations), "calls": calls}
+    work = asdict(counts.work) | {"modelled_seconds": counts.work.seconds}
+    return vars(counts) | {"peak": option.memory.total_with(counts.activations), "calls": calls, "work": work}
