@@ -186,6 +186,8 @@ def _in_isolation(work: Callable[[], T], device: torch.device) -> T:
             torch.autocast(device.type, autocast, enabled=autocast is not None),
             # The caller may be the device's own backward thread, which is waiting for this one.
             torch.autograd.set_multithreading_enabled(False),
+            # With donated buffers, no later backward could retain its graph.
+            torch._functorch.config.patch(donated_buffer=False),
         ):
             return work()
 
@@ -211,8 +213,7 @@ def _compare(
         # Any gradient will do that a norm's backward does not cancel, as it would the output itself.
         doutputs = [y.detach().roll(1, -1) for y in differentiable]
         with without_gradient_hooks(weights), torch.autocast(device.type, enabled=False):
-            # A backward that is first compiled without `retain_graph` can never be run with it.
-            gradients = torch.autograd.grad(differentiable, trained, doutputs, True, materialize_grads=True)
+            gradients = torch.autograd.grad(differentiable, trained, doutputs, materialize_grads=True)
         return [*(y.detach() for y in outputs), *gradients]
 
     # The compiled function rounds only its results, and the eager one each step.
