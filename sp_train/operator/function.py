@@ -19,9 +19,9 @@ from sp_train.operator.bias import alibi, dense_mask
 from sp_train.operator.masks import has_local_rows, padding_edges, with_padding, with_samples
 from sp_train.operator.scope import Scope, current_scope
 from sp_train.operator.shards import ContiguousShards, plan_shards
-from sp_train.settings import current_settings
+from sp_train.settings import Settings, current_settings
 from sp_train.strategies.blocks import PositionBias
-from sp_train.strategies.function import attend
+from sp_train.strategies.function import SavedAttention, attend
 
 
 @torch.compiler.disable
@@ -81,6 +81,8 @@ def attention(
         `[batch, local queries + joint queries, heads, value_dim]`. A query that sees no key gives zeros.
     """
     settings, scope = current_settings(), current_scope()
+    if scope is not None and scope.sequences:
+        scope.usage.attended = True
     if scope is not None and group in (None, scope.group.handle):
         ranks = scope.group if scope.sequences else Group(index=scope.group.index)
     else:
@@ -96,10 +98,10 @@ def attention(
     )  # fmt: skip
     given = AttentionArguments(q, k, v, attention_mask, cu_seqlens, cu_seqlens_k, sinks, alibi_slopes, joint, options)
     if given.needs_lengths:
-        out = _sharded(given, ranks, *_lengths(given, ranks, scope))
+        out = attend_shards(given, ranks, settings, *_lengths(given, ranks, scope))
     else:
         given.check(ranks.size)
-        out = _sharded(given, _alone(ranks), [given.sizes], (q.shape[1],), (k.shape[1],))
+        out = attend_shards(given, _alone(ranks), settings, [given.sizes], (q.shape[1],), (k.shape[1],))
     return _agree_on_joint_rows(out, given, ranks) if dropout and given.joint_tokens[0] else out
 
 
@@ -129,14 +131,17 @@ def _alone(group: Group) -> Group:
     return group if group.size == 1 else Group(index=dist.get_rank())
 
 
-def _sharded(
+def attend_shards(
     given: AttentionArguments,
     group: Group,
+    settings: Settings,
     sizes: list[ShardSizes],
     q_lengths: tuple[int, ...],
     k_lengths: tuple[int, ...],
+    kept: SavedAttention | None = None,
 ) -> Tensor:
-    q, mask, options, settings = given.q, given.attention_mask, given.options, current_settings()
+    """`attention`, for checked arguments and known lengths: what each rank holds, and how much of that is real."""
+    q, mask, options = given.q, given.attention_mask, given.options
     batch, front = len(q), options.joint_position == "front"
     q_held, k_held, mask_rows = zip(*sizes, strict=True)
     queries = ContiguousShards(batch, q_lengths, q_held, given.joint_tokens[0], front)
@@ -170,7 +175,7 @@ def _sharded(
     scores = Scores(scale, options.softcap, dropout=options.dropout, deterministic=options.deterministic)
     bias = (lambda *tile: reduce(torch.add, (term(*tile) for term in terms))) if terms else None
     group = group if options.kv_sharded else _alone(group)
-    out = attend(q, k, v, held.plan, group, scores, sinks=given.sinks, bias=bias, kernel=settings.kernel)
+    out = attend(q, k, v, held.plan, group, scores, sinks=given.sinks, bias=bias, kernel=settings.kernel, kept=kept)
     shape = tensors[0].shape[:2]
     return q_rows.spread(out, shape.numel()).view(*shape, *out.shape[1:])
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -14,7 +15,8 @@ from torch import Tensor, nn
 from sp_train.arguments import ArgumentError, require
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.groups import Group, resolve_group
-from sp_train.errors import BatchMismatchError, SequenceParallelError, suggest
+from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError, suggest
+from sp_train.operator.other_attention import REMEDY, RefuseOtherAttention
 from sp_train.operator.scope import Scope, SplitSequence, current_scope, enter, leave, set_scope
 from sp_train.ops import gather_sequence, slice_sequence
 
@@ -101,17 +103,18 @@ def _check_borders(name: str, module: nn.Module, borders: list[_Border]) -> None
             raise ArgumentError(f"plan has at={border.at!r} for {name!r}, whose forward has no such argument.{hint}")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Root:
     group: Group | None
     check_inputs: bool
+    has_run: bool = False
 
 
 class _Forward:
     """Stands in for a module's `forward`. An object and not a closure, so that a deep copy is a model of its own."""
 
     def __init__(self, module: nn.Module, name: str, borders: tuple[_Border, ...], root: _Root | None) -> None:
-        self.name, self.borders, self.root = name, borders, root
+        self.name, self.kind, self.borders, self.root = name, type(module).__name__, borders, root
         self.__wrapped__: Callable[..., Any] = module.forward
         self.positional = list(inspect.signature(module.forward).parameters)
 
@@ -120,7 +123,14 @@ class _Forward:
         outermost, outer = enter(self), current_scope()
         try:
             args, kwargs = self._before(outer, list(args), kwargs)
-            return self._after(self.__wrapped__(*args, **kwargs))
+            root = self.root if outer is None else None
+            # Watching slows every operation down, so only the first call is watched.
+            with RefuseOtherAttention() if root and not root.has_run else nullcontext():
+                output = self._after(self.__wrapped__(*args, **kwargs))
+            if root:
+                _require_attention(self.kind)
+                root.has_run = True
+            return output
         finally:
             if self.root is not None:
                 set_scope(outer)
@@ -181,6 +191,7 @@ def _split(border: _Border, where: str, x: Tensor) -> Tensor:
             local += 1
         sequence = SplitSequence(border.sequence, length, local, scope.depth)
         scope = replace(scope, sequences=(*scope.sequences, sequence))
+        scope.usage.split = sequence.name
         set_scope(scope)
     elif length != sequence.whole:
         raise ArgumentError(
@@ -203,6 +214,16 @@ def _gather(border: _Border, where: str, x: Tensor) -> Tensor:
     lengths = replace(scope, sequences=(sequence,)).lengths(f"The {where}", length)
     real = x.narrow(border.dim, 0, lengths[scope.group.rank])
     return gather_sequence(real, border.dim, lengths=lengths, group=scope.group).contiguous()
+
+
+@torch.compiler.disable
+def _require_attention(model: str) -> None:
+    scope = _scope()
+    if scope.usage.split is not None and not scope.usage.attended and scope.group.size > 1:
+        raise UnsupportedModelError(
+            f"The plan splits {scope.usage.split!r}, but {model} never calls sp_train.attention inside a region. "
+            f"Whatever mixes its tokens would see one rank's alone. {REMEDY}"
+        )
 
 
 def _scope() -> Scope:

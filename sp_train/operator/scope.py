@@ -26,9 +26,18 @@ class SplitSequence:
     depth: int  # of the planned model that split it
 
 
+@dataclass
+class Usage:
+    """What one call of the outermost planned model has done so far."""
+
+    split: str | None = None  # the name of a sequence that it has split
+    attended: bool = False  # whether it has called `attention` inside a region
+
+
 @dataclass(frozen=True)
 class Scope:
     group: Group
+    usage: Usage = field(default_factory=Usage)
     depth: int = 0  # how many planned models are running, one inside the other
     sequences: tuple[SplitSequence, ...] = ()
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sp_train
 from recipes import diffusion_transformer as recipe
-from sp_train import BatchMismatchError, Gather, SequenceParallelError, Split, apply_plan
+from sp_train import BatchMismatchError, Gather, SequenceParallelError, Split, UnsupportedModelError, apply_plan
 from tests.support.traffic import count_traffic
 
 WIDTH = 12
@@ -193,6 +193,41 @@ def check_errors():
 
 def test_a_wrong_plan_says_what_is_wrong(ranks):
     ranks(2, check_errors)
+
+
+class OtherAttention(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.stock = kind, nn.MultiheadAttention(WIDTH, 3, batch_first=True)
+
+    def forward(self, x):
+        if self.kind == "multi_head_attention_forward":
+            return self.stock(x, x, x)[0]
+        if self.kind == "scaled_dot_product_attention":
+            return nn.functional.scaled_dot_product_attention(x, key=x, value=x)
+        return (x @ x.mT).softmax(-1) @ x if self.kind == "softmax" else x @ (x.mT @ x)
+
+
+def check_other_attention():
+    sp_train.enable()
+    x, plan = inputs(7, 1)[0], {"0": Split("x", at="x"), "1": Gather("x")}
+    for kind in "scaled_dot_product_attention", "multi_head_attention_forward", "softmax":
+        model = apply_plan(nn.Sequential(Block(), OtherAttention(kind)).double(), plan)
+        for _ in range(2):
+            with pytest.raises(UnsupportedModelError, match=f"calls {kind} inside the region of 'x'"):
+                model(x)
+        outside = nn.Sequential(Block(), Block(), OtherAttention(kind)).double()
+        planned = apply_plan(copy.deepcopy(outside), plan)
+        with patch.object(sp_train, "attention", plain_attention):
+            expected = outside(x)
+        torch.testing.assert_close(planned(x), expected)
+    linear = nn.Sequential(OtherAttention("linear"), OtherAttention("linear"), Block()).double()
+    with pytest.raises(UnsupportedModelError, match=r"Sequential never calls sp_train\.attention inside a region"):
+        apply_plan(linear, plan)(x)
+
+
+def test_other_attention_is_refused_inside_a_region_and_exact_outside(ranks):
+    ranks(2, check_other_attention)
 
 
 def check_compiled():
