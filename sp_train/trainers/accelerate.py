@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import operations, recursively_apply
+from accelerate.utils import DynamoBackend, operations, recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
@@ -25,16 +25,17 @@ _counted: ContextVar[Group | None] = ContextVar("sp_train_counted_group", defaul
 
 
 def install() -> None:
-    # Under `accelerate.utils.gather` and `gather_object`, which TRL and users import by name.
+    # Under `accelerate.utils.gather`, `gather_object` and `reduce`, which TRL and users import by name.
     patch(operations, "_gpu_gather", _gather_tensors)
     patch(operations, "_gpu_gather_object", _gather_objects)
-    for name in ("gather", "gather_for_metrics", "pad_across_processes"):
+    patch(operations, "recursively_apply", _apply)
+    for name in ("gather", "gather_for_metrics", "pad_across_processes", "reduce"):
         patch(Accelerator, name, _by_own_count)
 
 
 @contextmanager
 def counting_groups(group: Group | None) -> Iterator[None]:
-    """Inside, Accelerate's gathers take one value from each group. With None, they take one from each rank."""
+    """Inside, Accelerate's gathers and sums take one value from each group. With None, they take one from each rank."""
     token = _counted.set(group)
     try:
         yield
@@ -70,6 +71,15 @@ def _gather_objects(original: Callable[[Any], list[Any]], objects: Any) -> list[
     return [item for items in gathered for item in items]
 
 
+def _apply(original: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`reduce` calls nothing else that can be patched. A sum over the ranks has each group's value `size` times."""
+    result = original(function, *args, **kwargs)
+    group, is_leaf = _counted.get(), isinstance(result, Tensor)
+    if group is None or not is_leaf or kwargs.get("reduction") != "sum":
+        return result
+    return result / group.size if result.is_floating_point() else result // group.size
+
+
 class GroupAccelerator(Accelerator):
     """A process, here, is a group: data is sharded over groups, and gathering takes one copy from each."""
 
@@ -86,21 +96,22 @@ class GroupAccelerator(Accelerator):
     def process_index(self) -> int:
         return self.sp_broadcast.group.index
 
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        reduced = super().reduce(tensor, reduction, scale)
-        size = self.sp_broadcast.group.size
-        if reduction != "sum":
-            return reduced
-        return recursively_apply(lambda total: total / size if total.is_floating_point() else total // size, reduced)
-
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> AbstractContextManager[Any]:
         state = SimpleNamespace(num_processes=self.num_processes, process_index=self.process_index, device=self.device)
         return PartialState.split_between_processes(state, inputs, apply_padding)
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         autocasts = "_original_forward" in vars(model)  # already, since an evaluation
-        with shadowed(self, "native_amp", self.native_amp and not autocasts):
+        with shadowed(self, "native_amp", self.native_amp and not autocasts), self.sp_without_dynamo():
             return super().prepare_model(model, *args, **kwargs)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        with self.sp_without_dynamo():
+            return super().prepare(*args, **kwargs)
+
+    def sp_without_dynamo(self) -> AbstractContextManager[None]:
+        """A whole parallelized model makes no graph. The setting `compile` fuses its parts."""
+        return shadowed(self.state.dynamo_plugin, "backend", DynamoBackend.NO)
 
     def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None, **_: Any) -> Any:
         if getattr(data_loader, "_is_accelerate_prepared", False):

@@ -18,6 +18,7 @@ from sp_train.compat.imports import when_imported
 from sp_train.compat.patching import patch
 from sp_train.errors import SequenceParallelError
 from sp_train.settings import SECTION, Config, read_config
+from sp_train.trainers.zero_config import with_fp32_gradients
 
 TOTAL, MICRO, ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 # The engine's arguments that are refused, and what `deepspeed.initialize` calls them.
@@ -119,7 +120,7 @@ def _build_engine(original: Callable[..., None], engine: Any, *args: Any, **kwar
         return original(engine, *args, **kwargs)
 
     group = _prepare_model(model) if _is_from_transformers(model) else current_group()
-    config = for_engine(config, group)
+    config = with_fp32_gradients(for_engine(config, group))
     if refused:
         raise SequenceParallelError(
             f"Leave {refused[0]} out of deepspeed.initialize: the engine must treat all ranks alike, and data must be "

@@ -1,6 +1,8 @@
 """Makes one Trainer see each group as one device. Trainers of other models are left alone."""
 
 import copy
+import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,17 +13,19 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+from transformers.trainer_pt_utils import LabelSmoother
 
 from sp_train.api import parallelize
 from sp_train.batch.unpadded import unpad
 from sp_train.comm.broadcast import HostBroadcast
 from sp_train.comm.groups import Group, current_group
-from sp_train.compat.patching import patch
+from sp_train.compat.patching import patch, shadowed
 from sp_train.errors import SequenceParallelError
+from sp_train.kernels.fused import set_compile
 from sp_train.models.parts import find_sharded
-from sp_train.models.sharding import Sharding, keeping_logits, sharding_of
+from sp_train.models.sharding import Sharding, keeping_logits, predicts_tokens, sharding_of
 from sp_train.settings import SECTION, read_config
-from sp_train.trainers import accelerate, training_args
+from sp_train.trainers import accelerate, precision, training_args
 from sp_train.trainers.accelerate import GroupAccelerator, counting_groups
 from sp_train.trainers.deepspeed import (
     ACCUMULATION,
@@ -38,8 +42,10 @@ from sp_train.trainers.training_args import group_size, set_group_size, with_gro
 
 def install() -> None:
     accelerate.install()
+    precision.install()
     training_args.install()
     patch(Trainer, "__init__", _trainer_init)
+    patch(Trainer, "compute_loss", _compute_loss)
     patch(HfTrainerDeepSpeedConfig, "trainer_config_process", _trainer_config_process)
 
 
@@ -50,6 +56,20 @@ def _trainer_init(original: Callable[..., None], trainer: Any, *args: Any, **kwa
     elif group_size(trainer.args) > 1:  # they are also another Trainer's, which counts groups
         trainer.args = copy.copy(trainer.args)
         set_group_size(trainer.args, 1)
+
+
+def _compute_loss(
+    original: Callable[..., Any], trainer: Any, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The Trainer would smooth the labels on whole logits. The model's own loss does it by tiles."""
+    smooths = type(trainer.label_smoother) is LabelSmoother and not trainer.compute_loss_func and "labels" in inputs
+    if not (smooths and isinstance(trainer, GroupTrainer) and predicts_tokens(trainer.sp_sharding.parts.model)):
+        return original(trainer, model, inputs, *args, **kwargs)
+    inputs = {**inputs, "label_smoothing": trainer.label_smoother.epsilon}
+    if getattr(trainer.sp_sharding.parts.decoder.config, "output_router_logits", False):
+        inputs["output_router_logits"] = False  # the Trainer's smoothed loss has no term for the router
+    with shadowed(trainer, "label_smoother", None):
+        return original(trainer, model, inputs, *args, **kwargs)
 
 
 def _trainer_config_process(
@@ -83,6 +103,11 @@ def make_group_aware(trainer: Any) -> None:
             # would be saved as "language_model.model.model...". With none noted, they get transformers' usual names.
             sharding.parts.model._weight_conversions = None
 
+    if trainer.is_fsdp_enabled:
+        _reduce_in_fp32(trainer.accelerator.state.fsdp_plugin, trainer.args)
+    if trainer.args.torch_compile:  # `GroupAccelerator` leaves the model as a whole uncompiled
+        set_compile(True, timed=not sharding.settings.deterministic)
+
     set_group_size(trainer.args, sharding.group.size)
     mix_in(trainer, GroupTrainer)
     mix_in(trainer.accelerator, GroupAccelerator)
@@ -92,6 +117,12 @@ def make_group_aware(trainer: Any) -> None:
         trainer, trainer.sp_sharding, trainer.accelerator.sp_broadcast
     )
     trainer.accelerator.sp_before_loading = lambda: trainer.sp_shard_models()
+
+
+def _reduce_in_fp32(plugin: Any, args: Any) -> None:
+    """Accelerate would sum the gradients in bf16, unless the user has given a policy."""
+    if plugin.mixed_precision_policy is not None and "mixed_precision_policy" not in args.fsdp_config:
+        plugin.mixed_precision_policy = dataclasses.replace(plugin.mixed_precision_policy, reduce_dtype=torch.float32)
 
 
 def take_over_batch_size(hf_config: Any, total: Any, args: Any, group: Group) -> None:
@@ -126,8 +157,17 @@ def _check_arguments(trainer: Any, group: Group) -> None:
 
 
 def mix_in(instance: Any, mixin: type) -> None:
-    """Puts the mixin before the instance's class, and so also before a subclass's own overrides."""
+    """Puts the mixin before the instance's class, and so also before a subclass's own overrides.
+
+    The mixin's own methods begin with `sp_`. Any other overrides one of the library's, which must still exist.
+    """
     own = type(instance)
+    overrides = [name for name, value in vars(mixin).items() if inspect.isfunction(value) and name[:3] != "sp_"]
+    if gone := [name for name in overrides if not hasattr(own, name)]:
+        raise SequenceParallelError(
+            f"sp_train overrides {own.__name__}.{gone[0]}, which this release of the library does not have. Install "
+            "the release that `sp-train doctor` names as tested, or upgrade sp_train."
+        )
     instance.__class__ = type(own.__name__, (mixin, own), {"__module__": own.__module__})
 
 
@@ -209,10 +249,16 @@ class GroupTrainer(Trainer):
             return super()._prepare_inputs(inputs)
         return {**super()._prepare_inputs({key: inputs[key] for key in inputs if key not in pixels}), **pixels}
 
+    def _prepare_input(self, data: Any) -> Any:
+        prepared = super()._prepare_input(data)
+        if isinstance(data, Mapping):
+            kept = precision.placing_inputs(self.model, data)
+            prepared.update({name: value.to(self.args.device) for name, value in kept.items()})
+        return prepared
+
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """Does not count the labels that the model will ignore."""
-        model, custom_loss = self.sp_sharding.parts.model, self.compute_loss_func or self.label_smoother
-        if model.can_generate() and not custom_loss:
+        if self.sp_sharding.parts.model.can_generate() and not self.compute_loss_func:
             batch_samples = [
                 {**batch, "shift_labels": unpad(batch).targets(batch)} if "labels" in batch else batch
                 for batch in batch_samples

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.utils import gather, gather_object
+from accelerate.utils import gather, gather_object, reduce
 from torch.utils.data import IterableDataset
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -156,6 +156,28 @@ def test_losses_computed_outside_the_model(ranks, tmp_path, options):
     compare(ranks, tmp_path, 4, 2, gradient_accumulation_steps=2, **options)
 
 
+def smoothed_logits(folder):
+    trainer, logits = make_trainer(folder, "sp_auto", 2, label_smoothing_factor=0.2, max_steps=1), []
+    trainer.model.register_forward_hook(lambda module, args, outputs: logits.append(outputs.logits))
+    trainer.train()
+    return logits
+
+
+def test_label_smoothing_makes_no_whole_logits(ranks, tmp_path):
+    assert ranks(2, smoothed_logits, tmp_path) == [[None], [None]]
+
+
+def without_a_method(folder):
+    with pytest.MonkeyPatch.context() as patches:
+        patches.delattr(Trainer, "_get_num_items_in_batch")
+        with pytest.raises(sp_train.SequenceParallelError, match=r"Trainer\._get_num_items_in_batch"):
+            make_trainer(folder, "sp_auto", 2)
+
+
+def test_an_overridden_method_that_the_library_has_dropped_is_an_error(ranks, tmp_path):
+    ranks(2, without_a_method, tmp_path)
+
+
 class Contrastive(Trainer):
     """Scores each row against the rows of all devices, counting them in every way that a subclass might."""
 
@@ -168,6 +190,8 @@ class Contrastive(Trainer):
         own = torch.arange(len(rows)) + len(rows) * self.args.process_index
         with self.accelerator.split_between_processes([1, 2, 3, 4]) as share:
             scale = sum(share) * len(gather_object([None])) * self.args.world_size
+        one = torch.ones(())
+        scale *= (reduce({"n": [one]}, "sum")["n"][0] + reduce(one, "mean") + self.accelerator.reduce(one.long())) / 3
         return torch.nn.functional.cross_entropy(rows @ everyones.T / 9, own) * scale / 20
 
 
