@@ -40,6 +40,12 @@ def synchronize(device: torch.device | None = None) -> None:
         torch.accelerator.synchronize(device)
 
 
+def total_memory() -> int:
+    """The bytes that this rank's accelerator has."""
+    device = current_device()
+    return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
 def peak_memory(device: torch.device | None = None) -> int:
     """The most bytes held so far: by tensors on an accelerator, or by the whole process on a CPU."""
     device = device or current_device()

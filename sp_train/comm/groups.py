@@ -6,6 +6,8 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from sp_train.comm.device import device_type, total_memory
+from sp_train.comm.failures import on_every_rank
 from sp_train.comm.launch import node_of_each_rank
 from sp_train.errors import SequenceParallelError
 
@@ -20,6 +22,7 @@ class Group:
     index: int = 0  # which of the job's groups this is: the rank that the one big device would have
     count: int = 1  # how many groups the job has
     across: dist.ProcessGroup | None = None  # the ranks that have this `rank` in their groups, in the groups' order
+    device_memory: int = 0  # bytes of the job's smallest device, alike on all ranks. 0 on a CPU, or where not known
 
     @property
     def size(self) -> int:
@@ -53,7 +56,8 @@ def build_group(size: int, timeout: float) -> Group:
         across, _ = dist.new_subgroups_by_enumeration(columns, timeout=timedelta(seconds=timeout))
         assert isinstance(across, dist.ProcessGroup)
         nodes = _nodes[handle] = tuple(node_of_each_rank()[index * size : (index + 1) * size])
-        built[size, timeout] = Group(handle, rank, nodes, index, dist.get_world_size() // size, across)
+        memory = 0 if device_type() == "cpu" else min(on_every_rank(total_memory))
+        built[size, timeout] = Group(handle, rank, nodes, index, dist.get_world_size() // size, across, memory)
     return built[size, timeout]
 
 

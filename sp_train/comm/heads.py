@@ -71,14 +71,20 @@ def start_to_heads(parts: Parts, group: Group, peers: range) -> Pending[list[Ten
     )
 
 
-def start_to_tokens(parts: Parts, totals: Sequence[Tensor], group: Group, peers: range) -> Pending[None]:
-    """Starts `heads_to_tokens`, which adds each part to its total. They travel in the first total's dtype."""
+def start_to_tokens(
+    parts: Parts, totals: Sequence[Tensor], group: Group, peers: range, sums: Sequence[bool] | None = None
+) -> Pending[None]:
+    """Starts `heads_to_tokens`, which adds each part to its total. They travel in the first total's dtype.
+
+    Where `sums` is false, each place of the total gets one term, which is written over what is there.
+    """
     me, ranks = peers.index(group.rank), range(len(peers))
     all_splits = [splits for _, splits in parts]
+    writes = [Tensor.add_ if summed else Tensor.copy_ for summed in sums or [True] * len(parts)]
 
     def add(peer: int, pieces: list[Tensor]) -> None:
-        for total, splits, piece in zip(totals, all_splits, pieces, strict=True):
-            _of_heads(total[: len(piece)], splits.heads[peer]).add_(piece)
+        for write, total, splits, piece in zip(writes, totals, all_splits, pieces, strict=True):
+            write(_of_heads(total[: len(piece)], splits.heads[peer]), piece)
 
     def add_received(received: list[list[Tensor]]) -> None:
         for peer in ranks:

@@ -1,5 +1,6 @@
 """How ranks find each other, under `deepspeed`, `torchrun`, bare `srun`, or as one plain process."""
 
+import logging
 import math
 import os
 import re
@@ -15,8 +16,17 @@ from sp_train.comm.device import backend_name, device_type
 from sp_train.comm.failures import on_every_rank
 from sp_train.errors import SequenceParallelError
 
+logger = logging.getLogger("sp_train")
+
 # HCCL keeps time by itself, whatever torch is told. These are the seconds that every Ascend chip accepts.
 HCCL_TIMEOUTS = {"HCCL_EXEC_TIMEOUT": (68, 17340), "HCCL_CONNECT_TIMEOUT": (120, 7200)}
+
+# ZeRO-3 and FSDP prefetch on one communicator while attention sends on another. Unless NCCL keeps such kernels in the
+# order of their launch, two devices can each wait for the one that the other has not begun. NCCL reads the switch at
+# its first launch, which may come before `enable`, so it is set on import.
+LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
+_started_without_launch_order = dist.is_initialized() and LAUNCH_ORDER not in os.environ
+os.environ.setdefault(LAUNCH_ORDER, "1")
 
 
 def join(timeout: float, *, cpu: bool = False) -> None:
@@ -57,11 +67,13 @@ def node_of_each_rank(ranks: dist.ProcessGroup | None = None) -> list[int]:
 
 
 def _configure_backend(timeout: float) -> None:
-    """Sets what NCCL and HCCL read only from the environment, when they first connect. The user's own values stay."""
-    if device_type() == "cuda":
-        # ZeRO-3 and FSDP prefetch on one communicator while attention sends on another. Unless NCCL keeps such
-        # kernels in the order of their launch, two devices can each wait for the one that the other has not begun.
-        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    """Sets what HCCL reads only from the environment, when it first connects. The user's own values stay."""
+    if device_type() == "cuda" and _started_without_launch_order:
+        logger.warning(
+            "The process group was started before sp_train was imported. If it has run a collective, NCCL does not "
+            "keep its kernels in order, and ZeRO-3 or FSDP may hang. Import sp_train first, or set %s=1.",
+            LAUNCH_ORDER,
+        )
     elif device_type() == "npu":
         for name, (least, most) in HCCL_TIMEOUTS.items():
             os.environ.setdefault(name, str(min(max(math.ceil(timeout), least), most)))

@@ -1,5 +1,6 @@
 """Predicts the time of one attention layer, forward and backward, under each layout, and picks the fastest."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,8 +20,11 @@ from sp_train.profiling import stage
 STRATEGIES = ("auto", "ulysses", "allgather", "ring")
 SAMPLED_TOKENS = 256  # per rank: a long mask is judged by a sample of its rows
 MOST_CHUNKS = 8
-TIE = 1.01  # times this close are within the model's error, and smaller buffers then decide
+TIE = 1.01  # times this close are within the model's error, and fewer bytes on the wire then decide
+ROOMY = 8  # times the spare memory, where memory is not short
 FP32 = 4
+# Lost to calls that do not fill the device. A ring cuts a shard into pieces, and each piece has ragged edges.
+IDLE_WAVES, IDLE_WAVES_OF_A_RING = 0.25, 2.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Hardware:
     memory_bandwidth: float
     latency: float  # seconds for a collective and the kernel launches around it
     overlaps: bool  # on a CPU, transfers take the cores that would compute
+    wave: float = 0  # rows, over all heads, that the device works on at once. A call's last wave leaves it partly idle
+    tile_passes: float = 0  # over fp32 sums, for a shard of fetched keys that the kernel takes in several tiles
+    spare_memory: float = 0  # bytes of buffers that are not worth saving, even where memory is short
 
     def seconds(self, load: Load, row_bytes: float) -> float:
         """The time of a transfer, which is that of its slowest link."""
@@ -44,7 +51,9 @@ class Hardware:
         )
 
 
-ACCELERATOR = Hardware(3e14, 2e11, 2.5e10, 1e11, 2e12, 1e-4, overlaps=True)
+ACCELERATOR = Hardware(
+    5.5e14, 2e11, 2.5e10, 1e11, 2.6e12, 1e-4, overlaps=True, wave=132 * 128, tile_passes=24, spare_memory=2**31
+)
 CPU = Hardware(1e11, 2e9, 1e9, 1e9, 1e10, 5e-4, overlaps=False)
 
 
@@ -59,12 +68,16 @@ class Workload:
     hardware: Hardware
     fixed: tuple[Placement, Placement] | None = None  # queries and keys, when the caller has placed them already
     checkpointed: bool = False  # with kept outputs: Ulysses then sends q, k, v and the output once more, in backward
-    lean: bool = False  # memory comes first: the finest chunks of heads, one at a time
+    minimize_memory: bool = False  # chunks of heads travel one at a time, and are as fine as the spare memory asks
     latent: int = 0  # of latent attention: the width from which all heads' keys and values are expanded
 
     @property
     def tokens(self) -> int:
         return len(self.masks[0][0])
+
+    def excess(self, estimate: "Estimate") -> float:
+        """The bytes of its buffers that are worth saving."""
+        return max(estimate.memory - self.hardware.spare_memory * (1 if self.minimize_memory else ROOMY), 0)
 
     @cached_property
     def scores(self) -> float:
@@ -101,14 +114,15 @@ def rank_layouts(
         for degree in degrees:
             shards = _Shards.of(workload, Layout(degree, size // degree))
             for fetch in _fetches(strategy, size // degree, shards.fetched / max(workload.tokens, 1)):
-                layout = Layout(degree, size // degree, fetch, overlap=not workload.lean)
+                layout = Layout(degree, size // degree, fetch, overlap=not workload.minimize_memory)
                 estimates.append(_with_best_chunks(workload, layout, shards, head_chunks))
     tie = TIE * min(estimate.seconds for estimate in estimates)
 
-    def order(estimate: Estimate) -> tuple[bool, int, float]:
+    def order(estimate: Estimate) -> tuple[bool, int, int, float]:
         if estimate.seconds > tie:
-            return True, 0, estimate.seconds
-        return False, round(estimate.memory if workload.lean else estimate.bytes), estimate.seconds
+            return True, 0, 0, estimate.seconds
+        excess = workload.excess(estimate) if workload.minimize_memory else 0
+        return False, round(excess), round(estimate.bytes), estimate.seconds
 
     return sorted(estimates, key=order)
 
@@ -171,17 +185,20 @@ def _rounded(ranges: Ranges, stride: int) -> Ranges:
 
 def _with_best_chunks(workload: Workload, layout: Layout, shards: _Shards, head_chunks: int | None) -> Estimate:
     routes = [(*choose_route(counts, shards.held, layout, workload.nodes), share) for counts, share in shards.wanted]
-    degree = layout.head_degree
-    if head_chunks:
-        counts = [head_chunks]
-    elif workload.lean:
-        # A chunk with part of a KV head sends that head again. Only Ulysses has so few, and such large chunks.
-        counts = [min(max((workload.heads if degree > 1 else workload.kv_heads) // degree, 1), MOST_CHUNKS)]
-    else:
-        counts = list(range(1, min(max(workload.kv_heads // degree, 1), MOST_CHUNKS) + 1))
+    counts = [head_chunks] if head_chunks else _chunk_counts(workload, layout.head_degree)
     estimates = [_estimate(workload, replace(layout, head_chunks=count), shards.busiest, routes) for count in counts]
-    tie = TIE * min(estimate.seconds for estimate in estimates)
-    return min((estimate for estimate in estimates if estimate.seconds <= tie), key=lambda estimate: estimate.memory)
+    if not workload.minimize_memory:
+        tie = TIE * min(estimate.seconds for estimate in estimates)
+        estimates = [estimate for estimate in estimates if estimate.seconds <= tie]
+    elif all(map(workload.excess, estimates)):
+        return estimates[-1]
+    return min(estimates, key=lambda estimate: (workload.excess(estimate), estimate.seconds))
+
+
+def _chunk_counts(workload: Workload, degree: int) -> range:
+    """A chunk with part of a KV head sends that head again. Only Ulysses has so few, and such large chunks."""
+    heads = workload.heads if workload.minimize_memory and degree > 1 else workload.kv_heads
+    return range(1, min(max(heads // degree, 1), MOST_CHUNKS) + 1)
 
 
 def _estimate(workload: Workload, layout: Layout, busiest: float, routes: list[tuple[Route, Load, float]]) -> Estimate:
@@ -193,6 +210,8 @@ def _estimate(workload: Workload, layout: Layout, busiest: float, routes: list[t
     kv = 2 * workload.dim * max(sum(len(chunk[rank].kv) for chunk in chunks) for rank in range(degree))
     tokens = workload.tokens / shards
     compute = busiest * q * 14 / hardware.flops  # 2 products forward, 5 backward
+    waves = tokens * q / workload.dim / len(chunks) / hardware.wave if hardware.wave else math.inf  # of one chunk
+    compute *= 1 + (IDLE_WAVES_OF_A_RING if shards > 1 else IDLE_WAVES) / max(waves, 1)
     sent_kv, expanding = kv, 0.0
     if workload.latent and latent_is_smaller(workload.latent, workload.heads, 2 * workload.dim, layout):
         # A reader expands each key in forward, and takes three such products in backward.
@@ -205,21 +224,22 @@ def _estimate(workload: Workload, layout: Layout, busiest: float, routes: list[t
         row = (2 + workload.checkpointed) * (2 * q + sent_kv) * size  # q, k, v and the output, or their gradients
         ulysses_bytes, ulysses = load.received * row, hardware.seconds(load, row)
 
-    fetch_bytes = fetching = steps = held = 0.0
+    fetch_bytes = fetching = steps = held = fetched = 0.0
     for route, load, share in routes:
         # K and V go out twice. Their gradients come back, in fp32 if they are summed on the way.
         row = sent_kv * (2 * size + (max(size, FP32) if route in (Route.ALL_GATHER, Route.NEIGHBOURS) else size))
         count = 0 if not load.received else shards - 1 if route in (Route.DIRECT, Route.NEIGHBOURS) else 1
         fetch_bytes += share * load.received * row
         fetching += share * hardware.seconds(load, row)
-        steps += share * count
+        steps, fetched = steps + share * count, fetched + share * load.received
         compute += share * load.received * expanding
         held = max(held, load.received if count <= 1 else min(load.received, tokens))
 
-    merging = steps * 6 * tokens * q * FP32 / hardware.memory_bandwidth  # passes over fp32 sums
+    merging = (6 * steps * tokens + hardware.tile_passes * fetched) * q * FP32 / hardware.memory_bandwidth
     joined = 3 * tokens * (2 * q + kv) * size * (degree == 1 and len(chunks) > 1)  # Ulysses joins its chunks anyway
     packing = (4 * ulysses_bytes + 2 * fetch_bytes + joined) / hardware.memory_bandwidth  # copies in and out of buffers
-    latency = len(chunks) * (4 * (degree > 1) + 3 * steps) * hardware.latency
+    # Each chunk has its all-to-alls, three transfers for a step, and a device's two calls for each block of keys.
+    latency = len(chunks) * (4 * (degree > 1) + 3 * steps + 2 * (steps + 1) * bool(hardware.wave)) * hardware.latency
     hidden = 0.0
     if hardware.overlaps:
         # Chunks hide all their all-to-alls but the first. A fetch hides behind the block before it.

@@ -5,9 +5,20 @@ from dataclasses import dataclass
 
 from sp_train.settings import Settings
 
-# Layers are tiled by default once a token attends to this many keys for each unit of the model's width. The repeated
-# projections are then under 3% of a layer's FLOPs, at Llama's proportions.
+# Layers may be tiled by default once a token attends to this many keys for each unit of the model's width. The
+# repeated projections are then under 3% of a layer's FLOPs, at Llama's proportions.
 KEYS_PER_WIDTH = 16
+# Tiles cost launches, and their small chunks of heads leave multiprocessors idle. So memory must be short too.
+ACTIVATIONS_SHARE = 1 / 3  # of a device. The model's states are taken to need the rest
+WHOLE_LAYER = 20  # hidden states that the backward of an untiled layer holds, at Llama's proportions
+
+
+def memory_is_short(states: float, layers: int, device_memory: float) -> bool:
+    """Whether untiled layers would crowd a device, where a rank's hidden states are so many bytes.
+
+    Each layer keeps its input and attention's output. A `device_memory` of 0, as on a CPU, is always short.
+    """
+    return states * (2 * layers + WHOLE_LAYER) > ACTIVATIONS_SHARE * device_memory
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,9 @@ def speed(job: Job, layout: Layout, savings: Savings, mix: Mix, needed: Memory, 
     return Speed(wire, zero_bytes, slowest.imbalance, own / seconds)
 
 
-def workload(job: Job, attention: AttentionShape, size: int, tokens: int, lean: bool) -> Workload:
+def workload(job: Job, attention: AttentionShape, size: int, tokens: int, minimize_memory: bool) -> Workload:
     """For the cost model that `sp_auto` uses: a shorter document, in which each token stands for `scale` tokens."""
-    scale = max(tokens // (SAMPLED_TOKENS * size), 1)
+    scale, hardware = max(tokens // (SAMPLED_TOKENS * size), 1), _hardware(job)
     document = torch.tensor([0, tokens // scale])
     left = math.ceil(attention.window / scale) - 1 if attention.window else None
     return Workload(
@@ -80,14 +80,14 @@ def workload(job: Job, attention: AttentionShape, size: int, tokens: int, lean: 
         dim=(attention.dim + attention.value_dim) * scale // 2,
         element_size=job.element_size,
         nodes=[rank // job.per_node for rank in range(size)],
-        hardware=replace(_hardware(job), flops=_hardware(job).flops / scale),
+        hardware=replace(hardware, flops=hardware.flops / scale, wave=hardware.wave / scale),
         checkpointed=True,
-        lean=lean,
+        minimize_memory=minimize_memory,
     )
 
 
 def _estimate(job: Job, attention: AttentionShape, layout: Layout, tokens: int) -> Estimate:
-    work = workload(job, attention, layout.size, tokens, lean=not layout.overlap)
+    work = workload(job, attention, layout.size, tokens, minimize_memory=not layout.overlap)
     (estimate,) = rank_layouts(work, layout.fetch, layout.head_degree, layout.head_chunks)
     return estimate
 

@@ -40,9 +40,11 @@ class Ulysses:
 
         def start_outputs(chunk: int, results: Sequence[Tensor]) -> Pending[None]:
             if not totals:  # no sooner than they are needed
-                totals.extend(self._zeros(shape, kind, like) for shape, kind in outputs)
+                totals.extend(self._total(shape, kind, like) for shape, kind in outputs)
             parts = [(x, self._splits(chunk, kind)) for x, (_, kind) in zip(results, outputs, strict=True)]
-            return start_to_tokens(parts, totals, self.group, self.peers)
+            return start_to_tokens(
+                parts, totals, self.group, self.peers, [self._is_summed(kind) for _, kind in outputs]
+            )
 
         totals: list[Tensor] = []
         arriving = returning = None
@@ -66,6 +68,12 @@ class Ulysses:
         tokens = placement.counts[self.peers.start : self.peers.stop]
         return Splits(tokens, heads, len(placement.shared), shared_travel=kind == "out")
 
-    def _zeros(self, shape: Sequence[int], kind: Kind, like: Tensor) -> Tensor:
+    def _is_summed(self, kind: Kind) -> bool:
+        """Whether a total of this kind has places with several terms, or with none."""
+        has_shared_rows = len((self.plan.keys if kind == "kv" else self.plan.queries).shared) > 0
+        return has_shared_rows or (kind == "kv" and self.kv_heads_repeat)
+
+    def _total(self, shape: Sequence[int], kind: Kind, like: Tensor) -> Tensor:
         """Only the gradient of a KV head that several ranks or chunks read has several terms, and needs fp32."""
-        return like.new_zeros(shape, dtype=precise(like.dtype) if kind == "kv" and self.kv_heads_repeat else like.dtype)
+        dtype = precise(like.dtype) if kind == "kv" and self.kv_heads_repeat else like.dtype
+        return (like.new_zeros if self._is_summed(kind) else like.new_empty)(shape, dtype=dtype)

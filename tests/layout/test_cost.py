@@ -1,5 +1,7 @@
 """The cost model picks what an engineer would, for the reason that one would give."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -38,7 +40,9 @@ def test_few_heads_are_not_split_over_many_ranks():
 def test_ulysses_stays_inside_a_node():
     layout = best(32, 8, ranks=32, tokens=4 * TOKENS).layout
     assert 1 < layout.head_degree <= 8
-    assert [best(32, 8, tokens=8192, per_node=ranks).layout.head_degree for ranks in (8, 4)] == [8, 4]
+    one_card = replace(ACCELERATOR, uplink_bandwidth=ACCELERATOR.network_bandwidth)
+    shorter = (replace(workload(32, 8, tokens=32768, per_node=ranks), hardware=one_card) for ranks in (8, 4))
+    assert [rank_layouts(each)[0].layout.head_degree for each in shorter] == [8, 4]
 
 
 def test_a_narrow_window_sends_only_its_edge():
@@ -76,12 +80,22 @@ def test_the_reason_names_the_choice_and_the_runner_up():
 
 
 def test_the_fastest_wins_and_fewer_bytes_break_a_near_tie():
-    estimates = rank_layouts(workload(32, 8))
+    estimates = rank_layouts(workload(32, 8, tokens=32 * TOKENS))
     fastest = min(estimate.seconds for estimate in estimates)
     tied = [estimate for estimate in estimates if estimate.seconds <= 1.01 * fastest]
     assert 1 < len(tied) < len(estimates)
     assert estimates[: len(tied)] == sorted(tied, key=lambda estimate: estimate.bytes)
     assert str(estimates[0].layout) == "ulysses 8"
+
+
+def test_memory_decides_only_where_it_is_short_and_buffers_are_large():
+    def choice(ranks, **options):
+        layout = rank_layouts(replace(workload(32, 8, ranks, tokens=998_500), checkpointed=True, **options))[0].layout
+        return str(layout), layout.head_chunks
+
+    assert choice(32) == ("ulysses 8 x ring 4", 1)
+    assert choice(32, minimize_memory=True) == ("ulysses 8 x ring 4", 2)
+    assert choice(8, minimize_memory=True) == ("ulysses 8", 4)
 
 
 def test_auto_all_gathers_no_more_than_a_shard_of_keys():

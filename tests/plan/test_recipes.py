@@ -39,7 +39,7 @@ def planned(path):
     counts = map(layers, (settings.keep_attention, settings.offload_activations, settings.keep_activations))
     mix = Mix(bool(settings.tiled_layers), *counts)
     widest_reach = max(job.shape.attentions, key=lambda attention: attention.window is None)
-    work = workload(job, widest_reach, recipe.size, args.tokens, lean=mix.tiled_layers)
+    work = workload(job, widest_reach, recipe.size, args.tokens, minimize_memory=mix.tiled_layers)
     layout = rank_layouts(work, recipe.attention.removeprefix("sp_"), settings.head_degree, settings.head_chunks)[
         0
     ].layout

@@ -73,7 +73,7 @@ def test_each_stage_has_a_profiler_range(ranks):
 def hidden_states_per_token(strategy, own=1024):
     """The peak of live tensors, with flash attention's scratch."""
     mask = banded([0, 2 * own], [0, 2 * own], None, 0)
-    layout = rank_layouts(Workload([(mask, 1.0)], 32, 8, 16, 2, [0, 0], CPU, lean=True), strategy)[0].layout
+    layout = rank_layouts(Workload([(mask, 1.0)], 32, 8, 16, 2, [0, 0], CPU, minimize_memory=True), strategy)[0].layout
     placement = place(mask.work, layout)
     plan, group = make_plan(mask, placement, placement, layout, rank=1), SimulatedGroup(1, [0, 0]).group
     with meta_accelerator("torch_cuda") as meter:

@@ -18,9 +18,8 @@ from sp_train.models.sharding import Sharding
 
 
 def place_tokens(
-    sharding: Sharding, unpadded: UnpaddedBatch, tree: PrefixTree | None = None, lean: bool = False
+    sharding: Sharding, unpadded: UnpaddedBatch, tree: PrefixTree | None = None, minimize_memory: bool = False
 ) -> Partition:
-    """With `lean`, attention puts memory before speed."""
     parts, group, settings = sharding.parts, sharding.group, sharding.settings
     config, strategy = parts.decoder.config, strategy_of(parts.model)
     assert strategy is not None
@@ -28,7 +27,7 @@ def place_tokens(
     masks = expected_masks(unpadded, config, tree)
     checkpointed = torch.is_grad_enabled() and is_checkpointed(parts.layers[0])
     workload = workload_of(config, masks, parts.decoder.dtype, sharding.device, group, checkpointed)
-    workload = replace(workload, lean=lean)
+    workload = replace(workload, minimize_memory=minimize_memory)
     # An indexer's queries stay where they are, so only a placement with no Ulysses axis balances its work.
     indexed = any(BUILD_MASK in names_used(module) for module in sharding.mixers)
     head_degree = 1 if indexed else settings.head_degree_for(group.size)
