@@ -3,16 +3,25 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from sp_train.kernels.fused import Fused
 
-def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+
+def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     """Each row's loss, in fp32, for `logits` `[rows, vocabulary]` and `targets` `[rows]`. No target is ignored.
 
     `smoothing` is the `label_smoothing` of torch's function: the share of each target that is spread over all ids.
     """
+    return nn.functional.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
+
+
+def _eager(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     return _CrossEntropy.apply(logits, targets[:, None], smoothing)
+
+
+cross_entropy = Fused(_cross_entropy, eager=_eager)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -77,9 +77,7 @@ def _in_turn(parameters: list[Tensor]) -> list[Tensor]:
 def split_into_tiles(x: Tensor, tokens: int) -> list[slice]:
     rows = len(x)
     count = -(-rows // tokens)
-    tiles = [slice(rows * tile // count, rows * (tile + 1) // count) for tile in range(count)]
-    # Meta tensors have no values to compute, and from the second tile on each holds what the one before did.
-    return tiles[-2:] if x.is_meta else tiles
+    return [slice(rows * tile // count, rows * (tile + 1) // count) for tile in range(count)]
 
 
 def _by_tiles(function: RowwiseMany, inputs: Sequence[Tensor], tiles: list[slice]) -> tuple[Tensor, ...]:

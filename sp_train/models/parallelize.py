@@ -9,6 +9,7 @@ from sp_train.errors import UnsupportedModelError
 from sp_train.models.adapters import Adapter
 from sp_train.models.forward import run_backbone, run_language_model
 from sp_train.models.generation.generate import hook_generate
+from sp_train.models.hooks.fusion import hook_fusion
 from sp_train.models.hooks.latent import hook_latent_attention
 from sp_train.models.hooks.layers import hook_layers
 from sp_train.models.hooks.rebinding import names_used
@@ -31,6 +32,7 @@ def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: G
     refuse_untried_tiling(sharding)
     _keep_towers_local(parts)
 
+    hook_fusion(model)
     for module in {id(module): module for module in (parts.backbone, parts.decoder)}.values():
         sharding.wrap_forward(module, run_backbone)
     if model is not parts.backbone and model.get_output_embeddings() is not None and predicts_tokens(model):

@@ -54,9 +54,12 @@ def shrink(
     for small in small_configs(kind, config, unit, for_real_data):
         try:
             model = build(kind, small, "eager", seed)
-            sampler = Sampler(model, unit, seed)
+            sampler = Sampler(copy.deepcopy(model), unit, seed)
             text, images = sampler.text_cases(), sampler.image_cases()
-            steps = [(case, take_step(model, case.plain, case.checkpointed)) for case in (*text, *images)]
+            # A fresh model for each case, since a dynamic rotary embedding remembers the longest row that it has seen.
+            steps = [
+                (case, take_step(copy.deepcopy(model), case.plain, case.checkpointed)) for case in (*text, *images)
+            ]
             if not all(math.isfinite(step.loss + _norm(step)) for _, step in steps):
                 raise ValueError("its loss or its gradient is not finite")
         except Exception as error:
@@ -135,14 +138,19 @@ def compare(got: StepResult, wanted: StepResult) -> Difference:
     return Difference(_share(abs(got.loss - wanted.loss), 1e-5 * abs(wanted.loss)), errors[worst], worst)
 
 
-def rounding(plain: PreTrainedModel, case: Case, wanted: StepResult) -> float:
-    """The difference that rounding alone can explain: twice what a change in the weights' last bit makes."""
+def nudged_copy(plain: nn.Module) -> nn.Module:
+    """A copy whose weights differ in their last bit."""
     nudged, generator = copy.deepcopy(plain), torch.Generator().manual_seed(0)
     with torch.no_grad():
         for weight in nudged.parameters():
             steps = torch.randint(-1, 2, weight.shape, generator=generator, dtype=torch.int8).to(weight.device)
             weight.mul_(1 + steps * torch.finfo(torch.float32).eps)
-    return 2 * compare(take_step(nudged, case.plain, case.checkpointed), wanted).worst
+    return nudged
+
+
+def rounding(plain: PreTrainedModel, case: Case, wanted: StepResult) -> float:
+    """The difference that rounding alone can explain: twice what a change in the weights' last bit makes."""
+    return 2 * compare(take_step(nudged_copy(plain), case.plain, case.checkpointed), wanted).worst
 
 
 def _share(error: float, allowed: float) -> float:

@@ -123,9 +123,9 @@ class _Trial:
         return None
 
     def explain(self, adapter: Adapter, case: Case) -> str:
-        models = self._pair()
-        with tracing(self.small.model) as plain, tracing(models[0]) as first, tracing(models[1]) as second:
-            take_step(self.small.model, case.plain)
+        models, reference = self._pair(), copy.deepcopy(self.small.model)
+        with tracing(reference) as plain, tracing(models[0]) as first, tracing(models[1]) as second:
+            take_step(reference, case.plain)
             simulate(2, partial(self._step, models, adapter, replace(case, checkpointed=False)))
         culprits = filter(None, (first_to_differ(trace, plain) for trace in (first, second)))
         where = min(culprits, key=list(plain).index, default="its loss")

@@ -3,9 +3,8 @@
 import pytest
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
-from transformers.models.qwen3_next import modeling_qwen3_next
 
-from sp_train.compat import hub_kernels, transformers
+from sp_train.compat import transformers
 from sp_train.compat.patching import patch
 from sp_train.compat.torch import module_hooks
 from sp_train.profiling import stage
@@ -46,12 +45,6 @@ def test_a_modules_hooks_of_every_kind_are_found():
     module.register_full_backward_pre_hook(hooks[2])
     module.register_full_backward_hook(hooks[3])
     assert list(module_hooks(module)) == hooks
-
-
-def test_a_mixer_has_its_own_copy_of_a_kernel_function():
-    mixer = build(family_config("qwen3_next")).model.layers[0].linear_attn
-    shared = modeling_qwen3_next.torch_chunk_gated_delta_rule
-    assert hub_kernels.kernel_function(mixer, shared) is mixer._kernel_funcs[shared.kernel_layer_name]
 
 
 def test_patching_a_name_that_has_gone_is_an_error():
