@@ -12,9 +12,10 @@ from functools import partial
 
 import numpy as np
 
+from sp_train.batch.unpadded import IGNORED
 from sp_train.data import DataOptions, add_data_arguments, data_options, load_processor, order
 from sp_train.data.check import judge
-from sp_train.data.encode import IGNORE, Sample, SampleEncoder
+from sp_train.data.encode import Sample, SampleEncoder
 from sp_train.data.prefixes import prefix_hashes, shared_tokens
 from sp_train.data.records import Row, Source
 from sp_train.data.report import Summary
@@ -84,7 +85,7 @@ class _Survey:
         if first_samples and not verdict.fault and (not self.shown or self.shown[0].place.row < self._args.show):
             self.shown = row, first_samples
         remaining = iter(hashes if verdict.prefix else ())
-        return order.bundles(verdict, lambda _: next(remaining, _NO_HASHES), self._encoder.options.pack)
+        return order.bundles(verdict, lambda _: next(remaining, _NO_HASHES), self._encoder.options)
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -149,7 +150,7 @@ def _histogram(lengths: Counter[int]) -> Iterator[str]:
 
 def _highlight(sample: Sample, encoder: SampleEncoder, colour: bool) -> str:
     opening, closing = ("\033[1;32m", "\033[0m") if colour else ("[[", "]]")
-    pairs = zip(sample.input_ids.tolist(), (sample.labels != IGNORE).tolist(), strict=True)
+    pairs = zip(sample.input_ids.tolist(), (sample.labels != IGNORED).tolist(), strict=True)
     spans = []
     for labelled, group in itertools.groupby(pairs, key=lambda pair: pair[1]):
         text = _decode([id_ for id_, _ in group], encoder)

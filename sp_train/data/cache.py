@@ -6,7 +6,7 @@ import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -19,10 +19,18 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
 
 
-def stamp(path: Path) -> tuple[str, int, int, int]:
+class Stamp(NamedTuple):
     """What changes with a file's contents, and is known without reading them."""
+
+    path: str
+    size: int
+    modified: int
+    changed: int
+
+
+def stamp(path: Path) -> Stamp:
     status = path.stat()
-    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Stamp(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def entry(kind: str, key: Any) -> Path:

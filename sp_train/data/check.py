@@ -2,27 +2,27 @@
 
 import itertools
 import logging
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from sp_train.batch.unpadded import IGNORED
 from sp_train.comm.failures import on_every_rank
-from sp_train.data.encode import IGNORE, Effort, Sample, SampleEncoder
-from sp_train.data.errors import BadRow, DataError, WrongTask
+from sp_train.data.encode import Effort, Sample, SampleEncoder
+from sp_train.data.errors import AmbiguousRow, BadRow, DataError
+from sp_train.data.fingerprint import media_digest
 from sp_train.data.prefixes import prefix_key
 from sp_train.data.records import Part, Row
 from sp_train.data.report import Counts, Note, Summary, is_first_rank
-from sp_train.data.rows.conversation import Content, Conversation, Pair
+from sp_train.data.rows.conversation import Conversation, paths_of, sides_of
 from sp_train.data.rows.references import KINDS
 
 logger = logging.getLogger(__name__)
 
 ROWS_PER_EXCHANGE = 32  # for each rank: few enough that none waits long in a collective
 BAD_ROWS_SHOWN = 20
-_NOT_A_PATH = re.compile(r"data:|\s*https?://", re.IGNORECASE)
 
 
 class Verdict(NamedTuple):
@@ -32,11 +32,14 @@ class Verdict(NamedTuple):
     fault: str | None = None
     notes: tuple[Note, ...] = ()
     media: tuple[str, ...] = ()  # the paths that it names, as written
+    media_digest: int = 0  # of the contents of those files
+    is_chat: bool = False
     prefix: int = 0  # the same for rows about one video or document; 0 for a row with neither
     branched: bool = False  # its samples are branches of one conversation, which belong in one micro-batch
 
     def add_to(self, summary: Summary) -> None:
         summary.bad += bool(self.fault)
+        summary.conversations += self.is_chat
         for counts in self.samples:
             summary.add(counts)
         for kind, name in self.notes:
@@ -51,17 +54,19 @@ def judge(
     samples: list[Counts] = []
     media: tuple[str, ...] = ()
     try:
-        content = encoder.read(row, notes)
-        media = _paths(content)
+        content = encoder.rows.read(row.load(), notes)
+        media = tuple(paths_of(content))
         for part, sides in encoder.samples(row, content, effort, notes):
             samples.append(_count(part, sides))
             for sample in sides:
                 watch(sample)
-    except WrongTask as error:
+        digest = 0 if effort == "skim" else media_digest(media, encoder.finder(row.source))
+    except AmbiguousRow as error:
         raise DataError(f"{row}: {error}.") from None
     except BadRow as error:
         return Verdict(fault=f"{row}: {error}", media=media)
-    verdict = Verdict(tuple(samples), None, tuple(sorted(notes)), media)
+    is_chat = isinstance(sides_of(content)[0], Conversation)
+    verdict = Verdict(tuple(samples), None, tuple(sorted(notes)), media, digest, is_chat)
     if isinstance(content, Conversation):
         return verdict._replace(prefix=prefix_key(content, row), branched=len(samples) > 1)
     return verdict
@@ -105,15 +110,8 @@ def require_same_data(seen_by_each_rank: Iterable[object]) -> None:
 
 def _count(part: Part, sides: list[Sample]) -> Counts:
     lengths = [len(sample.input_ids) for sample in sides]
-    labelled = sum(int((sample.labels != IGNORE).sum()) for sample in sides)
+    labelled = sum(int((sample.labels != IGNORED).sum()) for sample in sides)
     kinds = [item.kind for sample in sides for item in sample.media]
     cut = any(sample.cut for sample in sides)
     images, videos, audios = map(kinds.count, KINDS)
     return Counts(part, sum(lengths), labelled, images, videos, audios, cut, max(lengths, default=0))
-
-
-def _paths(content: Content) -> tuple[str, ...]:
-    sides = content if isinstance(content, Pair) else [content]
-    references = [medium.reference for side in sides if isinstance(side, Conversation) for medium in side.media]
-    files = [file for reference in references for file in (reference if isinstance(reference, tuple) else [reference])]
-    return tuple(file for file in files if isinstance(file, str) and not _NOT_A_PATH.match(file))

@@ -4,7 +4,7 @@ import itertools
 import logging
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from sp_train.comm.failures import on_every_rank, on_first_rank
 from sp_train.data import cache, order
-from sp_train.data.check import check_rows, require_same_data
+from sp_train.data.check import Verdict, check_rows, require_same_data
 from sp_train.data.collate import Collator
 from sp_train.data.encode import SampleEncoder
 from sp_train.data.errors import DataError
@@ -21,6 +21,7 @@ from sp_train.data.fingerprint import data_digest
 from sp_train.data.formats.text_file import TextFile
 from sp_train.data.index import Index, find_or_build
 from sp_train.data.options import DataOptions
+from sp_train.data.processor import template_source
 from sp_train.data.records import Part, Place, Row, Source
 from sp_train.data.report import Counts, Summary, is_first_rank, some_of
 from sp_train.data.sources import Names, all_rows, open_sources
@@ -42,7 +43,8 @@ class IndexedRows(Dataset[list[Row]]):
         rows = []
         for sample in self._samples_of(index):
             source, place = self._sources[sample["source"]], Place(*sample["place"].tolist())
-            rows.append(Row(source, place, partial(source.read, place), Part(*sample["part"].tolist())))
+            part, digest = Part(*sample["part"].tolist()), int(sample["media_digest"])
+            rows.append(Row(source, place, partial(source.read, place), part, media_digest=digest))
         return rows
 
     @cached_property
@@ -89,7 +91,7 @@ class StreamedRows(IterableDataset[list[Row]]):
         if options.shuffle_buffer:
             sources = draw.sample(sources, len(sources))
         checked = check_rows(all_rows(sources), self._encoder, summary, shared=False)
-        by_row = (order.bundles(verdict, partial(_part_of, row), options.pack) for row, verdict in checked)
+        by_row = (order.bundles(verdict, partial(_part_of, row, verdict), options) for row, verdict in checked)
         return order.group(itertools.chain.from_iterable(by_row), options, STREAMED_PREFIXES_OPEN)
 
 
@@ -98,11 +100,18 @@ class PreparedData:
     dataset: IndexedRows | StreamedRows
     collator: Collator
     summary: Summary  # when streaming, of the first rows only
-    fingerprint: str  # of the contents of the data and, unless streaming, of its media; not of paths or options
+    fingerprints: dict[str, str]  # of what a resumed run must find unchanged; not of paths or options
     new_token_ids: list[int]  # of the tokens that the options bring, whose embeddings have yet to be learnt
+    end_token_ids: list[int]  # that end an answer, and so should end generation; none if the data is plain text
+
+    @property
+    def fingerprint(self) -> str:
+        return self.fingerprints["data contents"]
 
 
-def prepare_data(source: Names, processor: Any, options: DataOptions | None = None, *, seed: int = 0) -> PreparedData:
+def prepare_data(
+    source: Names, processor: Any, options: DataOptions | None = None, *, seed: int = 0, shares_prefixes: bool = True
+) -> PreparedData:
     """Checks the rows and indexes them. When `torch.distributed` is up, every rank has to call this.
 
     Args:
@@ -111,8 +120,13 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
             it saves them.
         options: How rows become samples.
         seed: For the shuffle of a stream.
+        shares_prefixes: Whether the model will compute a shared prefix once. If not, no rows are grouped by prefix.
     """
     options = options or DataOptions()
+    if options.group_by_prefix and not shares_prefixes:
+        options = replace(options, group_by_prefix=None)
+        if is_first_rank():
+            logger.warning("--group-by-prefix is left out, since this run cannot compute a shared prefix once.")
     opened: list[Any] = []
 
     def open_all() -> list[int]:
@@ -123,6 +137,7 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
     named, encoder = opened
     sources = list(itertools.chain(*named))
     name, contents = _name(sources), [on_first_rank(lambda: data_digest(sources))]
+    fingerprints = {"chat template": cache.digest(template_source(processor))}
     dataset: IndexedRows | StreamedRows
 
     if options.streaming:
@@ -138,18 +153,21 @@ def prepare_data(source: Names, processor: Any, options: DataOptions | None = No
         index = find_or_build(named, encoder, contents[0])
         on_first_rank(lambda: [file.unpacked() for file in sources if isinstance(file, TextFile)])
         dataset, summary = IndexedRows(sources, index), index.summary
-        contents.append(index.media_digest)
+        contents.append(index.media_ends_digest)
+        fingerprints["media contents"] = index.media_digest
         summary.require_samples(name)
         if not len(dataset):
             raise DataError(f"--repeats leaves none of the {summary.samples:,} sample(s) of {name}. Raise it.")
         if options.source_weights or options.repeats:
             name += f" (mixed into epochs of {len(index.samples):,} samples)"
     _report(name, summary)
-    return PreparedData(dataset, Collator(encoder), summary, cache.digest(contents), encoder.new_token_ids)
+    fingerprints["data contents"] = cache.digest(contents)
+    end_token_ids = encoder.end_token_ids() if summary.conversations else []
+    return PreparedData(dataset, Collator(encoder), summary, fingerprints, encoder.new_token_ids, end_token_ids)
 
 
-def _part_of(row: Row, counts: Counts) -> Row:
-    return row._replace(part=counts.part)
+def _part_of(row: Row, verdict: Verdict, counts: Counts) -> Row:
+    return row._replace(part=counts.part, media_digest=verdict.media_digest)
 
 
 def _report(name: str, summary: Summary) -> None:

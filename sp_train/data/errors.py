@@ -11,5 +11,5 @@ class BadRow(Exception):
     """One row cannot be used. The message is the cause alone: whoever reads the rows adds the file and the row."""
 
 
-class WrongTask(BadRow):
-    """The row is sound, but meant for another kind of training. Skipping it is no fix, so it stops a run."""
+class AmbiguousRow(BadRow):
+    """The row is sound, but needs another option. The rows like it do too, so --skip-bad-rows does not pass over it."""

@@ -18,7 +18,7 @@ from sp_train.data.records import Source
 T = TypeVar("T")
 MediaName = tuple[int, str]  # a source's number, and a path as one of its rows writes it
 
-_REMEMBERED_FROM_BYTES = 2**26  # smaller files are hashed again each time
+_REMEMBERED_FROM_BYTES = 2**26  # smaller files are hashed again by each process
 _MEDIA_END_BYTES = 2**16
 _HUB_STREAM_ROWS = 64
 _THREADS = 16  # a network file system is slow to answer, and answers many at once
@@ -36,8 +36,17 @@ def media_stamps(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
     return _of_media(cache.stamp, media, finders)
 
 
-def media_digest(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
-    """Of each file's size and both its ends. It is the same for a copy, and does not read hours of video."""
+def media_digest(paths: Sequence[str], finder: Finder) -> int:
+    """63 bits of the whole contents of one row's media files; 0 if it has none. Raises `BadRow` if one is missing."""
+    try:
+        contents = [_file_digest(file) for path in paths for file in _files_at(path, finder)]
+    except OSError as error:
+        raise BadRow(f"{error.filename} cannot be read: {error.strerror}") from None
+    return int(cache.digest(contents)[:16], 16) >> 1 if contents else 0
+
+
+def media_ends_digest(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
+    """Of each file's size and both its ends. The run.json of older runs has no other record of their media."""
     return _of_media(_ends_digest, media, finders)
 
 
@@ -57,10 +66,15 @@ def _code_digest() -> str:
 
 
 def _file_digest(path: Path) -> str:
-    remembered = cache.entry("digests", cache.stamp(path)) if path.stat().st_size >= _REMEMBERED_FROM_BYTES else None
+    return _digest_of_version(cache.stamp(path))
+
+
+@functools.lru_cache(maxsize=2**14)
+def _digest_of_version(stamp: cache.Stamp) -> str:
+    remembered = cache.entry("digests", stamp) if stamp.size >= _REMEMBERED_FROM_BYTES else None
     if remembered and remembered.exists():
         return remembered.read_text()
-    with open(path, "rb") as file:
+    with open(stamp.path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if remembered:
         cache.keep(remembered, digest.encode())
@@ -78,14 +92,18 @@ def _of_media(describe: Callable[[Path], object], media: Sequence[MediaName], fi
     def of_one(name: MediaName) -> object:
         number, reference = name
         try:
-            path = finders[number].find(reference, "file").content
-            assert isinstance(path, Path)
-            frames = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
-            return [describe(file) for file in frames]
+            return [describe(file) for file in _files_at(reference, finders[number])]
         except (BadRow, OSError):
             return None
 
     return cache.digest(_in_threads(of_one, media))
+
+
+def _files_at(reference: str, finder: Finder) -> list[Path]:
+    """The file, or the frames in a folder."""
+    path = finder.find(reference, "file").content
+    assert isinstance(path, Path)
+    return sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
 
 
 def _in_threads(work: Callable[[T], object], items: Sequence[T]) -> list[object]:

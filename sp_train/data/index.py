@@ -25,9 +25,15 @@ from sp_train.data.sources import all_rows
 logger = logging.getLogger(__name__)
 
 SAMPLE = np.dtype(
-    [("source", "i8"), ("place", "i8", len(Place._fields)), ("part", "i8", len(Part._fields)), ("tokens", "i8")]
+    [
+        ("source", "i8"),
+        ("place", "i8", len(Place._fields)),
+        ("part", "i8", len(Part._fields)),
+        ("tokens", "i8"),
+        ("media_digest", "i8"),
+    ]
 )
-Record = tuple[int, Place, Part, int]  # one SAMPLE
+Record = tuple[int, Place, Part, int, int]  # one SAMPLE
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,8 @@ class Index:
     samples: np.ndarray  # [samples] of SAMPLE, item after item
     bounds: np.ndarray  # [items + 1]: where each item starts in `samples`
     summary: Summary
-    media_digest: str
+    media_digest: str  # of the whole contents of all media files
+    media_ends_digest: str
 
 
 def find_or_build(named: list[list[Source]], encoder: SampleEncoder, data_digest: str) -> Index:
@@ -56,43 +63,47 @@ def find_or_build(named: list[list[Source]], encoder: SampleEncoder, data_digest
                 if about["stamps"] != fingerprint.media_stamps(about["media"], finders):
                     return path, None
                 logger.info("The data, its media, the processor and the options are those of an earlier check.")
-                return path, Index(saved["samples"], saved["bounds"], Summary(**about["summary"]), about["digest"])
+                return path, Index(saved["samples"], saved["bounds"], Summary(**about["summary"]), *about["digests"])
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # there is none, or it is damaged
             return path, None
 
-    def keep() -> str:
-        digest, stamps = fingerprint.media_digest(media, finders), fingerprint.media_stamps(media, finders)
+    def keep() -> list[str]:
+        digests = [cache.digest(contents), fingerprint.media_ends_digest(media, finders)]
+        stamps = fingerprint.media_stamps(media, finders)
         if not (summary.bad and encoder.options.allow_remote):  # a server may answer next time
-            about = json.dumps({"media": media, "stamps": stamps, "digest": digest, "summary": vars(summary)})
+            about = json.dumps({"media": media, "stamps": stamps, "digests": digests, "summary": vars(summary)})
             content = io.BytesIO()
             np.savez(content, samples=samples, bounds=bounds, about=np.frombuffer(about.encode(), np.uint8))
             cache.keep(path, content.getvalue())
-        return digest
+        return digests
 
     path, index = on_first_rank(find)
     if index is None:
-        samples, bounds, summary, media = _build(named, encoder)
-        index = Index(samples, bounds, summary, on_first_rank(keep))
+        samples, bounds, summary, media, contents = _build(named, encoder)
+        index = Index(samples, bounds, summary, *on_first_rank(keep))
     return replace(index, samples=_on_disk(index.samples), bounds=_on_disk(index.bounds))
 
 
 def _build(
     named: list[list[Source]], encoder: SampleEncoder
-) -> tuple[np.ndarray, np.ndarray, Summary, list[fingerprint.MediaName]]:
+) -> tuple[np.ndarray, np.ndarray, Summary, list[fingerprint.MediaName], list[int]]:
+    """The samples, their bounds and summary, the media that the rows name, and the digest of each row's media."""
     options, summary = encoder.options, Summary()
     sources = list(itertools.chain(*named))
     numbers = {id(source): number for number, source in enumerate(sources)}
     media: dict[fingerprint.MediaName, None] = {}
-    sizes = [0]
+    sizes, contents = [0], []
 
-    def record(row: Row, counts: Counts) -> Record:
-        return numbers[id(row.source)], row.place, counts.part, counts.tokens
+    def record(row: Row, media_digest: int, counts: Counts) -> Record:
+        return numbers[id(row.source)], row.place, counts.part, counts.tokens, media_digest
 
     def bundles(sources: list[Source]) -> Iterator[order.Bundle[Record]]:
         rows = tqdm(all_rows(sources), "checking", unit=" rows", delay=5, mininterval=5, disable=not is_first_rank())
         for row, verdict in check_rows(rows, encoder, summary, shared=True):
             media.update(dict.fromkeys((numbers[id(row.source)], path) for path in verdict.media))
-            yield from order.bundles(verdict, partial(record, row), options.pack)
+            if verdict.media_digest:
+                contents.append(verdict.media_digest)
+            yield from order.bundles(verdict, partial(record, row, verdict.media_digest), options)
 
     def records(epoch: Iterator[order.Bundle[Record]]) -> Iterator[Record]:
         for item in order.to_items(epoch, options.pack):
@@ -108,7 +119,7 @@ def _build(
         epoch = order.group(bundles(sources), options)
     samples = np.fromiter(records(epoch), SAMPLE)
     summary.packed_rows = len(sizes) - 1 if options.joins_samples else 0
-    return samples, np.cumsum(sizes), summary, list(media)
+    return samples, np.cumsum(sizes), summary, list(media), contents
 
 
 def _on_disk(array: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@
 import argparse
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
@@ -18,13 +19,18 @@ PositiveNumber = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Token = Annotated[str, Field(pattern=r"\S")]
 TooLong = Literal["drop", "cut", "split"]
 
+# In --prompt-template: {column}, {column?} for one that may be empty, or {{text}} for text in braces.
+PLACEHOLDER = re.compile(r"\{\{[^{}]*\}\}|\{(?P<key>\w[\w .-]*)(?P<optional>\?)?\}")
+
 # How argparse reads each kind of value.
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 _COUNT = {"type": int, "metavar": "N"}
 _LENGTH = {"type": int, "metavar": "TOKENS"}
 _JSON = {"type": json.loads, "metavar": "JSON"}
-_NUMBERS = {"type": float, "nargs": "+", "metavar": "X"}
-_TOKENS = {"nargs": "+", "metavar": "TOKEN"}
+_NUMBERS = {"type": float, "nargs": "+", "action": "extend", "metavar": "X"}
+_TOKENS = {"nargs": "+", "action": "extend", "metavar": "TOKEN"}
+_KEYS = {"nargs": "+", "action": "extend", "metavar": "KEY"}
+_LINES = {"type": lambda text: text.replace("\\n", "\n"), "metavar": "TEXT"}  # a shell leaves \n as it is typed
 
 
 def _option(default: Any, summary: str, **flag: Any) -> Any:
@@ -63,12 +69,16 @@ class DataOptions:
     group_by_prefix: PositiveInt | None = _option(
         None, "put up to this many samples with the same video or document into one row", **_COUNT
     )
+    prompt_template: str | None = _option(None, r"a prompt made of columns, as '{context}\n\n{question}'", **_LINES)
+    ignore_keys: list[Token] | None = _option(None, "keys of rows and turns to treat as absent", **_KEYS)
     preference: bool = False  # rows are chosen and rejected answers; each command sets it from its own --dpo
 
     def __post_init__(self) -> None:
         check_fields(self, error=DataError)
         if self.source_weights and self.repeats:
             raise DataError("--source-weights and --repeats both say how much of a source to take. Keep one.")
+        if self.prompt_template and not self.prompt_columns:
+            raise DataError("--prompt-template names no column. Write each in single braces, as in '{question}'.")
         if self.too_long == "split" and (self.length_limit or 0) < 2:
             raise DataError("--too-long split needs the length of a window. Set --max-length or --pack.")
         if self.preference and (self.joins_samples or self.too_long == "split"):
@@ -81,6 +91,15 @@ class DataOptions:
     def length_limit(self) -> int | None:
         """The most tokens in one sample: it also has to fit a packed row."""
         return min(filter(None, (self.max_length, self.pack)), default=None)
+
+    @property
+    def row_limit(self) -> int | None:
+        """The most tokens in a row of a batch, where several samples share one."""
+        return self.pack or self.max_length
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        return [match["key"].lower() for match in PLACEHOLDER.finditer(self.prompt_template or "") if match["key"]]
 
     @property
     def joins_samples(self) -> bool:

@@ -25,8 +25,8 @@ class Bundle(Generic[T]):
     rows: int = 1  # of the data set, that they come from
 
 
-def bundles(verdict: Verdict, name: Callable[[Counts], T], budget: int | None) -> Iterator[Bundle[T]]:
-    """One row's samples, each as `name` gives it. Branches stay together as far as the `budget` of tokens allows."""
+def bundles(verdict: Verdict, name: Callable[[Counts], T], options: DataOptions) -> Iterator[Bundle[T]]:
+    """One row's samples, each as `name` gives it. Branches stay together as far as a row's limit allows."""
     alone = (Bundle([name(counts)], counts.tokens, verdict.prefix) for counts in verdict.samples if counts.tokens)
     if not verdict.branched:
         yield from alone
@@ -34,7 +34,7 @@ def bundles(verdict: Verdict, name: Callable[[Counts], T], budget: int | None) -
     current = next(alone, None)
     for branch in alone:
         assert current is not None
-        if current.tokens + branch.tokens > (budget or math.inf):
+        if current.tokens + branch.tokens > (options.row_limit or math.inf):
             yield current
             current = branch
         else:
@@ -44,14 +44,14 @@ def bundles(verdict: Verdict, name: Callable[[Counts], T], budget: int | None) -
 
 
 def group(bundles: Iterable[Bundle[T]], options: DataOptions, most_open: float = math.inf) -> Iterator[Bundle[T]]:
-    """Joins bundles of one prefix, up to --group-by-prefix rows and the budget of --pack."""
+    """Joins bundles of one prefix, up to --group-by-prefix rows and the limit on a row's tokens."""
     waiting: dict[int, Bundle[T]] = {}
     for bundle in bundles:
         if not options.group_by_prefix or not bundle.prefix:
             yield bundle
             continue
         if earlier := waiting.pop(bundle.prefix, None):
-            if (tokens := earlier.tokens + bundle.tokens) > (options.pack or math.inf):
+            if (tokens := earlier.tokens + bundle.tokens) > (options.row_limit or math.inf):
                 yield earlier
             else:
                 bundle = Bundle(earlier.samples + bundle.samples, tokens, bundle.prefix, earlier.rows + bundle.rows)

@@ -14,21 +14,27 @@ BLOCK_TOKENS = 16
 
 
 def prefix_key(conversation: Conversation, row: Row) -> int:
-    """A 63-bit hash of the media or the document that a conversation opens with; 0 if it opens with neither."""
-    system = ""
-    subject: object = None
+    """A 63-bit hash of a conversation up to its first media or document; 0 if it opens with neither.
+
+    All that the template writes before them is part of it, since samples share nothing after their first difference.
+    """
+    opening: list[object] = [conversation.tools, conversation.template_arguments]
+    has_document = False
     for turn in conversation.turns:
-        if media := [part for part in turn.parts if isinstance(part, Medium)]:
-            subject = (media, row.source.folders)
-        elif turn.role == "system":
-            system += turn.text
-            continue
-        elif len(turn.text) > DOCUMENT_CHARACTERS:
-            subject = (system, turn.text[:DOCUMENT_CHARACTERS])
-        elif len(system) > DOCUMENT_CHARACTERS:
-            subject = system
-        break
-    return int.from_bytes(hashlib.sha256(repr(subject).encode()).digest()[:8]) >> 1 if subject else 0
+        if media := [at for at, part in enumerate(turn.parts) if isinstance(part, Medium)]:
+            return _hash([*opening, turn.role, turn.parts[: media[-1] + 1], row.source.folders])
+        is_long = len(turn.text) > DOCUMENT_CHARACTERS
+        if turn.role != "system":
+            if is_long and not has_document:
+                return _hash([*opening, turn.role, turn.text[:DOCUMENT_CHARACTERS]])
+            break
+        opening.append(turn.text)
+        has_document = has_document or is_long
+    return _hash(opening) if has_document else 0
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:8]) >> 1
 
 
 def prefix_hashes(ids: np.ndarray) -> np.ndarray:

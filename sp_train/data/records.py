@@ -41,6 +41,7 @@ class Row(NamedTuple):
     load: Callable[[], Any]
     part: Part = Part()
     rejected: bool = False  # of a preference pair, the side that is meant
+    media_digest: int = 0  # of its media files when it was checked; 0 if it has none, or was not checked
 
     def __str__(self) -> str:
         line = f" (line {self.place.line})" if self.place.line not in (0, self.place.row) else ""

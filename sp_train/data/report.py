@@ -21,8 +21,6 @@ _NOTES = {
     "dropped": "The chat template leaves out {}. "
     "--branch-turns learns what it drops only from earlier turns, and --chat-template takes another template.",
     "unused": "The chat template has no use for {}.",
-    "long audio": "Audio is trained whole, but the processor cuts it by default: {}. "
-    "To serve it as it is trained, pass a `max_length` of enough samples in `audio_kwargs`.",
     "chosen": "These are preference rows, and only the chosen side is learnt, from {}. To learn from both, pass --dpo.",
 }
 
@@ -52,6 +50,7 @@ class Summary:
     dropped: int = 0
     bad: int = 0
     packed_rows: int = 0
+    conversations: int = 0  # rows that are not plain text
     longest: int = 0  # tokens of one sample
     notes: dict[str, Counter[str]] = field(default_factory=dict)  # for each kind and name, the number of rows
 

@@ -77,6 +77,25 @@ def test_the_fingerprint_is_of_the_contents_alone(folder, monkeypatch, streaming
     assert (of(copy) == first) == streaming
 
 
+def test_fingerprints_notice_the_template_and_the_middle_of_a_media_file(folder):
+    def changed():
+        now = prepare(path, tiny_processor("qwen2_5_vl"), chat_template=str(template)).fingerprints
+        names = {name for name in now if now[name] != seen.get(name)}
+        seen.update(now)
+        return names
+
+    path, template, seen = write(folder / "x.jsonl", [chat("?", "!", image="c.bmp")]), folder / "t.jinja", {}
+    template.write_text(tiny_processor("qwen2_5_vl").chat_template)
+    picture(256, 256).save(folder / "c.bmp")
+    assert changed() and not changed()
+    with open(folder / "c.bmp", "r+b") as file:
+        file.seek(100_000)
+        file.write(bytes(8))
+    assert changed() == {"media contents"}
+    template.write_text("Be brief." + template.read_text())
+    assert changed() == {"chat template"}
+
+
 def _checks_on_rank(path):
     with mock.patch.object(datasets.config, "HF_DATASETS_CACHE", path.parent / f"cache-{dist.get_rank()}"):
         starts = [checks(path) for _ in range(2)]

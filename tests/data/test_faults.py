@@ -91,6 +91,7 @@ def test_every_bad_row_is_named_or_skipped_and_counted(folder):
 
 KEYS = ["role", "content", "type", "text", "image", "images", "video", "index", "path", "fps", "frames", "base64"]
 KEYS += ["system", "tools", "tool_calls", "function", "name", "history", "instruction", "prompt", "messages", "bytes"]
+KEYS += ["start", "options", "context", "answer", "a", "b"]
 KEYS += ["reasoning", "loss", "function_call", "chat_template_kwargs", "segments", "chosen", "question", "arguments"]
 WORDS = [
     "tool",
@@ -130,7 +131,10 @@ def test_any_value_anywhere_gives_a_sample_or_a_message(folder, changes):
     for where, key, value in changes:
         objects[where][key] = value
     source = SimpleNamespace(name="x", folders=(folder,))
-    verdict = judge(Row(source, Place(1), lambda: row), encoder("smolvlm"))
+    try:
+        verdict = judge(Row(source, Place(1), lambda: row), encoder("smolvlm"))
+    except DataError as error:
+        verdict = SimpleNamespace(fault=str(error))
     assert verdict.fault.startswith("x, row 1: ") if verdict.fault else verdict.samples[0].labelled > 0
 
 
@@ -202,6 +206,11 @@ def test_limits_on_size(folder, monkeypatch):
 def test_what_changes_after_the_check(folder):
     path = write(folder / "x.jsonl", [GOOD, chat("?", "!", image="a.png")])
     strict, lenient = prepare(path, "llava"), prepare(path, "llava", skip_bad_rows=True)
+    (folder / "a.png").write_bytes((folder / "a.png").read_bytes())  # only other contents count as a change
+    strict.collator([strict.dataset[1]])
+    picture(seed=9).save(folder / "a.png")
+    with pytest.raises(DataError, match=r"row 2: 'a\.png' changed while in use"):
+        lenient.collator([lenient.dataset[1]])
     (folder / "a.png").unlink()
     with pytest.raises(DataError, match=r"row 2: image 'a\.png' is missing"):
         strict.collator([strict.dataset[1]])

@@ -45,6 +45,7 @@ def test_every_layout_gives_the_same_batch(folder, expected):
         llava("<image>\n<image>\nWhich?"),
         llava("<image>\r\n<image>\r\nWhich?"),
         llava("Which?"),
+        {**llava("<img>a.png</img>\n<img> b.png </img>\nWhich?"), "image": None},
         {**llava("Which?"), "image": None, "image_paths": ["a.png", "b.png"]},
         {"messages": [SYSTEM, {"role": "user", "content": "Which?", "images": ["a.png", "b.png"]}, *typed()[2:]]},
         {**chat("Which?", *REST), "system": SYSTEM["content"], "images": ["a.png", "b.png"], "videos": []},
@@ -85,6 +86,11 @@ def test_a_text_model_reads_a_marker_as_text(folder):
     assert "a <video> tag" in tokenizer("qwen2").decode(
         encode(folder, chat("a <video> tag", "ok"), "qwen2")["input_ids"][0]
     )
+
+
+def test_html_stays_text(folder):
+    html = 'Is <img>this</img> or <img src="a.png"> right?'
+    assert html in tokenizer(NAME).decode(encode(folder, chat(html, "No."), NAME)["input_ids"][0])
 
 
 LINE = json.dumps(SHAREGPT, ensure_ascii=False)

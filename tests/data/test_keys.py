@@ -37,6 +37,7 @@ def assert_twins(folder, rows, twin, processor=QWEN3):
 def test_every_way_to_mask_a_turn(folder):
     masks = [{key: False} for key in ("loss", "train", "training", "trainable")]
     masks += [{"weight": 0.0}, {"loss_scale": 0}, {"loss": "False"}, {"step_loss_mask": 0}, {"weight": 1, "loss": 0}]
+    masks += [{"loss_weight": 0.0}]
     *rows, twin = [
         {"messages": [QUESTION, answer(content="At one.", **mask), QUESTION | {"weight": 1}, answer(loss=True)]}
         for mask in [*masks, {"weight": 0}]
@@ -64,9 +65,11 @@ def test_every_way_to_write_tools(folder):
         [{"role": "function_call", "content": tagged}, results[0], result({"at": 15})],
         [*({"role": "tool_call", "content": json.dumps(one)} for one in calls), *results],
         [answer(content=None, tool_calls=[{"function": one} for one in as_text]), *results],
+        [answer(content=[{"type": "tool_call", "value": json.dumps(one)} for one in calls]), *results],
         [answer(content="", tool_calls=json.dumps(calls)), *({**r, "role": "tool_response"} for r in results)],
     ]
     lists = [json.dumps([FUNCTION]), [json.dumps(FUNCTION)], [{"type": "function", **FUNCTION}], FUNCTION, [FUNCTION]]
+    lists.append([FUNCTION])
     rows = [
         {"messages": [QUESTION, *turns, answer()], "tools": tools}
         for turns, tools in zip(exchanges, lists, strict=True)
@@ -126,11 +129,14 @@ def test_arrows_nulls_reach_no_prompt_or_label(folder, streaming):
 
 def test_what_cannot_be_honoured_is_refused_by_name(folder):
     turn_keys = {"weight": 0.5, "loss_scale": 2, "train_detail": [{"begin_offset": 0}], "channel": "analysis"}
+    turn_keys |= {"loss_weight": 0.5, "learn": False, "reward": 0.2, "keep": "false", "meta": {"masks": [0, 1]}}
     row_keys = {"label": False, "kto_tag": "false", "weight": 2, "objects": {"bbox": [[0, 0, 1, 1]]}}
     cases = [({"messages": [QUESTION, answer(**{key: value})]}, key) for key, value in turn_keys.items()]
     cases += [(chat("a", "b", **{key: value}), key) for key, value in row_keys.items()]
     cases += [
         ({"messages": [QUESTION | {"train": True}, answer()]}, "train"),
+        ({"messages": [QUESTION | {"loss_weight": 1.0}, answer()]}, "loss_weight"),
+        ({"messages": [QUESTION, answer(content=[{"type": "text", "text": "a", "learn": 0}])]}, "learn"),
         ({"messages": [QUESTION, answer(content=[{"type": "text", "text": "a", "train": False}])]}, "train"),
         ({"messages": [QUESTION, answer(thinking="a", reasoning="b")]}, "reasoning_content"),
         (chat("a", "b", chat_template_kwargs={"persona": "a pirate"}), "persona"),
@@ -140,6 +146,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(folder):
     for row, key in cases:
         with pytest.raises(DataError, match=f"row 1: .*`{key}`"):
             prepare(write(folder / "x.jsonl", [row]), "qwen2")
+
+
+def test_ignored_keys_count_as_absent_in_rows_and_turns(folder):
+    row = {"messages": [QUESTION | {"toxic": False}, answer(weight=0.5)], "label": 0}
+    found = encode(folder, row, "qwen2", ignore_keys=["toxic", "weight", "label"])
+    assert_same(found, encode(folder, {"messages": [QUESTION, answer()]}, "qwen2"))
 
 
 def test_segments_are_learnt_as_they_are_labelled(folder):

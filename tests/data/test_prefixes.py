@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from sp_train.cli import main
-from tests.data.helpers import batches, chat, prepare, published, write, write_video
+from sp_train.data import DataOptions, prepare_data
+from tests.data.helpers import batches, chat, prepare, processor, published, write, write_video
 from tests.support.processors import tiny_processor
 
 QWEN3 = published("qwen3")
@@ -67,6 +68,19 @@ def test_rows_about_one_video_or_document_are_grouped(questions, streaming):
 
     assert groups(group_by_prefix=8) == [[1, 3, 5], [2, 4], [6, 8], [7], [9], [10]]
     assert groups(group_by_prefix=2) == [[1, 3], [2, 4], [5], [6, 8], [7], [9], [10]]
+
+
+def test_only_what_will_be_shared_is_grouped_and_within_the_limit(questions):
+    def sizes(source, **options):
+        return sorted(map(len, prepare(source, "qwen2_5_vl", group_by_prefix=8, **options).dataset))
+
+    asked = [chat(f"{number}? <video>", "Yes.", video="v.mp4") for number in range(2)]
+    told = [chat("<video>?", "Yes.", video="v.mp4", system=system) for system in ("Be brief.", "Be kind.")]
+    assert sizes(write(questions.parent / "y.jsonl", asked + told)) == [1] * 4
+    limit = 2 * prepare(questions, "qwen2_5_vl").dataset.lengths[0]
+    assert sizes(questions, max_length=int(limit)) == [1, 1, 1, 2, 2]
+    unshared = prepare_data(questions, processor("qwen2_5_vl"), DataOptions(group_by_prefix=8), shares_prefixes=False)
+    assert len(unshared.dataset) == 10
 
 
 def test_an_item_knows_its_tokens(questions):

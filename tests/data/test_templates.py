@@ -180,3 +180,17 @@ def test_a_template_that_needs_ids_gets_them():
         (number, f"call0000{int(number) - 1}") for number in "1221"
     ]
     assert words("Argument|Result|Answer", spans) == ["Argument1", "Argument2", "Answer1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("qwen2_5_base", {"<|im_end|>"}),
+        ("gptoss", {"<|return|>", "<|call|>"}),  # and not <|end|>, which also ends its reasoning
+        ("glm4moe", {"<|user|>", "<|observation|>", "</s>"}),
+        ("llava_next", {"</s>"}),
+    ],
+)
+def test_the_tokens_that_end_an_answer(name, tokens):
+    encoder = Template(name).encoder
+    assert set(encoder.tokenizer.convert_ids_to_tokens(encoder.end_token_ids())) == tokens

@@ -7,8 +7,12 @@ token that follows its own mark or its last tool call. Headers and end tokens ar
 
 import json
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 from sp_train.data.chat.format import TemplateFormat
@@ -18,13 +22,12 @@ from sp_train.data.errors import BadRow, DataError
 from sp_train.data.processor import takes_argument, template_source
 from sp_train.data.records import Part
 from sp_train.data.report import Note
-from sp_train.data.rows.conversation import Conversation, Turn, join_text, split_reasoning
+from sp_train.data.rows.conversation import Conversation, ToolCall, Turn, join_text, split_reasoning
 
 Span = tuple[int, int]
 
 DROPPED_REASONING = ("dropped", "reasoning")
 DROPPED_TEXT = ("dropped", "text beside tool calls")
-_REMEMBERED_FORMATS = 16
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,6 @@ class ChatTemplate:
         self._processor, self._literal = processor, literal
         self._tokenizer = getattr(processor, "tokenizer", processor)
         self._source = template_source(processor)
-        self._formats: dict[str, tuple[Renderer, TemplateFormat]] = {}
 
     def adapt(self, conversation: Conversation, notes: set[Note]) -> Conversation:
         """The same conversation, in the turns and arguments that this template can write."""
@@ -64,18 +66,18 @@ class ChatTemplate:
             turns = list(_one_call_a_turn(turns))
         if any(_inline_reasoning(turn) for turn in turns) and format_.needs_reasoning_apart:
             turns = [_with_reasoning_apart(turn) for turn in turns]
-        return Conversation(turns, conversation.tools, arguments)
+        return replace(conversation, turns=turns, template_arguments=arguments)
 
-    def render(self, conversation: Conversation) -> Rendering:
-        """Takes what `adapt` gave."""
+    def render(self, conversation: Conversation, as_prompt: bool = False) -> Rendering:
+        """Takes what `adapt` gave. With `as_prompt`, the text ends with the opening of the next answer."""
         renderer, format_ = self._format(conversation.template_arguments)
         for number, turn in enumerate(conversation.turns):
             if turn.calls:
                 if format_.call_renderer is None:
                     raise _calls_not_written(number)
                 renderer = format_.call_renderer
-        text, marks = renderer.marked(conversation)
-        if text != renderer.text(conversation):
+        text, marks = renderer.marked(conversation, as_prompt)
+        if text != renderer.text(conversation, as_prompt):
             raise BadRow("the chat template rewrites the end of a turn, so the answers cannot be located")
         rendering = _Search(text, marks, format_, self._literal).run(conversation.turns)
         if conversation.tools and "tools" not in self._source:
@@ -103,14 +105,28 @@ class ChatTemplate:
                 later = own.text
         return parts[::-1]
 
+    def end_tokens(self) -> set[str]:
+        """The added tokens on which a trained model has to stop: those that end its answers and its tool calls."""
+        question, answer = Turn("user", ["U"]), Turn("assistant", ["A"], labelled=True)
+        thought, call = replace(answer, reasoning="T"), replace(answer, parts=[], calls=[ToolCall("probe", {})])
+        ends, inside = set(), set()
+        for turns in ([question, answer] * 2, [question, thought], [question, call]) if self._source else ():
+            with suppress(BadRow):  # not every template writes calls
+                rendering = self.render(self.adapt(Conversation(turns), set()))
+                for start, stop in (spans[-1] for spans in rendering.spans.values()):
+                    text = rendering.text[start:stop].rstrip()
+                    for token in self._literal.added.finditer(text):
+                        (ends if token.end() == len(text) else inside).add(token[0])
+        return ends - inside  # gpt-oss ends an earlier answer with the token that also ends its reasoning
+
     def _format(self, arguments: dict[str, Any]) -> tuple[Renderer, TemplateFormat]:
-        key = json.dumps(arguments, default=str)
-        if key not in self._formats:
-            if len(self._formats) == _REMEMBERED_FORMATS:
-                del self._formats[next(iter(self._formats))]
-            renderer = Renderer(self._processor, self._literal, arguments)
-            self._formats[key] = renderer, TemplateFormat(renderer, self._tokenizer.eos_token)
-        return self._formats[key]
+        return _learn_format(self._processor, self._literal, json.dumps(arguments, default=str))
+
+
+@lru_cache(maxsize=16)
+def _learn_format(processor: Any, literal: LiteralTokenizer, arguments: str) -> tuple[Renderer, TemplateFormat]:
+    renderer = Renderer(processor, literal, json.loads(arguments))
+    return renderer, TemplateFormat(renderer, getattr(processor, "tokenizer", processor).eos_token)
 
 
 def branch(conversation: Conversation, part: Part) -> Conversation:
@@ -148,11 +164,19 @@ class _Search:
                 reasoning = self._literal.escape(turn.reasoning or _inline_reasoning(turn)).strip()
                 if self._text.find(reasoning, spans[0][0], self._cursor) < 0:
                     notes.add(DROPPED_REASONING)
-        text = self._text
-        for position, token in reversed(self._missing_ends.items()):
-            text = text[:position] + token + text[position:]
-        moved = {number: [(self._moved(a), self._moved(b)) for a, b in spans] for number, spans in found.items()}
-        return Rendering(text, moved, notes)
+        return self._with_missing_ends(found, notes)
+
+    def _with_missing_ends(self, spans: dict[int, list[Span]], notes: set[Note]) -> Rendering:
+        positions = sorted(self._missing_ends)
+        tokens = [self._missing_ends[position] for position in positions]
+        pieces = [self._text[start:stop] for start, stop in pairwise([0, *positions, len(self._text)])]
+        text = "".join(piece + token for piece, token in zip(pieces, [*tokens, ""], strict=True))
+        inserted = [0, *accumulate(map(len, tokens))]
+
+        def moved(position: int) -> int:
+            return position + inserted[bisect_right(positions, position)]
+
+        return Rendering(text, {turn: [(moved(a), moved(b)) for a, b in own] for turn, own in spans.items()}, notes)
 
     def _answer(self, turns: list[Turn], number: int, low: int) -> list[Span]:
         turn, mark = turns[number], self._marks.get(number)
@@ -208,10 +232,6 @@ class _Search:
     def _stop_after(self, position: int) -> int:
         return self._stops[min(bisect_right(self._stops, position), len(self._stops) - 1)]
 
-    def _moved(self, position: int) -> int:
-        """Where a position is once the missing end tokens are in."""
-        return position + sum(len(token) for at, token in self._missing_ends.items() if at <= position)
-
 
 def _calls_not_written(number: int) -> BadRow:
     return BadRow(f"the model's chat template does not write the tool calls of turn {number + 1}")
@@ -239,15 +259,15 @@ def _fold_system_turn(turns: list[Turn]) -> list[Turn]:
 
 def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
     """For a model that makes one call at a time: each call is followed by its own result."""
-    remaining = list(turns)
+    remaining = deque(turns)
     while remaining:
-        turn = remaining.pop(0)
+        turn = remaining.popleft()
         if len(turn.calls) < 2:
             yield turn
             continue
         results = []
         while remaining and remaining[0].role == "tool":
-            results.append(remaining.pop(0))
+            results.append(remaining.popleft())
         if results and len(results) != len(turn.calls):
             counts = f"{len(turn.calls)} calls have {len(results)} result(s)"
             raise BadRow(f"the model's chat template takes one tool call at a time, and {counts}")

@@ -50,8 +50,8 @@ class Renderer:
             {"type": "text", "text": self.literal.escape(part)} if isinstance(part, str) else {"type": part.kind}
             for part in turn.parts or [""]
         ]
-        if mark and has_own_text(turn):
-            last = next(part for part in reversed(parts) if part.get("text", "").strip())
+        last = next((part for part in reversed(parts) if part.get("text", "").strip()), None)
+        if mark and last and has_own_text(turn):
             # The mark must not shield blanks from a template that trims them, nor hide the tag that Qwen3's looks for.
             body = last["text"].rstrip().removesuffix("</tool_response>" if turn.role == "user" else "")
             last["text"] = body + mark + last["text"][len(body) :]

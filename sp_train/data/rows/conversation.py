@@ -1,9 +1,12 @@
 """The one form that rows of every layout are read into, so that they give the same tokens however they are written."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sp_train.data.rows.references import Medium
+
+_NOT_A_PATH = re.compile(r"data:|\s*https?://", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,18 @@ class Conversation:
     turns: list[Turn]
     tools: list[Any] | None = None
     template_arguments: dict[str, Any] = field(default_factory=dict)
+    choices: dict[str, str] = field(default_factory=dict)  # of a multiple-choice question: the options, by letter
 
     @property
     def media(self) -> list[Medium]:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, Medium)]
+
+    @property
+    def paths(self) -> list[str]:
+        """Of the media on disk, as the row writes them."""
+        references = [medium.reference for medium in self.media]
+        files = [file for each in references for file in (each if isinstance(each, tuple) else [each])]
+        return [file for file in files if isinstance(file, str) and not _NOT_A_PATH.match(file)]
 
 
 @dataclass
@@ -57,6 +68,14 @@ class Pair(NamedTuple):
 
 
 Content = Conversation | Document | Pair
+
+
+def sides_of(content: Content) -> list[Conversation | Document]:
+    return list(content) if isinstance(content, Pair) else [content]
+
+
+def paths_of(content: Content) -> list[str]:
+    return [path for side in sides_of(content) if isinstance(side, Conversation) for path in side.paths]
 
 
 def join_text(parts: list[Any]) -> list[Any]:

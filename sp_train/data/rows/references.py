@@ -36,13 +36,24 @@ class PartOptions:
     resized_height: Count | None = None
     resized_width: Count | None = None
 
+    def __or__(self, other: "PartOptions") -> "PartOptions":
+        return replace(self, **{name: value for name, value in vars(other).items() if value is not None})
+
 
 KINDS = ("image", "video", "audio")
 # The keys that are read here: of a row or a turn, and of a typed part. `sp-train data` lists the others as ignored.
 LIST_KEYS = {kind + ending for kind in KINDS for ending in ("", "s", "_path", "_paths")}
 PART_KEYS = {*KINDS, "input_audio", "path", "url", "frames", "value", "base64", "index"}
-PART_KEYS |= {f"{kind}_url" for kind in KINDS} | {option.name for option in fields(PartOptions)}
+PART_KEYS |= {f"{kind}_url" for kind in KINDS}
+
+_OPTION_TYPES = {option.name: option.type for option in fields(PartOptions)}
+_CLIP_TIME = re.compile(r"(?:(video|audio)_|clip_|segment_)?(?:(start|begin)|end|stop)(?:_?time|_s|_secs?|_seconds)?")
 _STILL = re.compile(r"^data:image/|\.(png|jpe?g|webp|bmp|tiff?|avif)$", re.IGNORECASE)
+_ENDINGS = {
+    "image": "png|jpe?g|webp|bmp|tiff?|avif|gif|heic",
+    "video": "mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|3gp",
+    "audio": "wav|flac|mp3|m4a|aac|ogg|opus",
+}
 
 Reference = str | bytes  # a path, a URL, or the file's content
 
@@ -63,8 +74,17 @@ class Marker:
     options: PartOptions = field(default=PartOptions(), compare=False)
 
     def filled(self, medium: Medium) -> Medium:
-        given = {key: value for key, value in vars(self.options).items() if value is not None}
-        return replace(medium, options=replace(medium.options, **given))
+        return replace(medium, options=medium.options | self.options)
+
+
+def kind_of_file(value: Any) -> str | None:
+    """Whether a value is the path or URL of an image, a video or audio, going by its ending."""
+    if isinstance(value, dict) and value.keys() <= {"bytes", "path"}:  # as `datasets` stores a file
+        return kind_of_file(value.get("path")) or ("image" if value.get("bytes") else None)
+    for kind, endings in _ENDINGS.items() if isinstance(value, str) else ():
+        if re.fullmatch(rf"data:{kind}/.*|[^\n]{{1,1000}}\.({endings})(\?\S*)?", value.strip(), re.I | re.S):
+            return kind
+    return None
 
 
 def media_part(part: dict[str, Any], kind: str, where: str) -> Medium | Marker:
@@ -77,7 +97,7 @@ def media_part(part: dict[str, Any], kind: str, where: str) -> Medium | Marker:
     index = part.get("index")
     if index is not None and not re.fullmatch(r"\d{1,9}(\.0)?", str(index)):  # pandas turns a nullable 0 into 0.0
         raise BadRow(f"{where} has the index {reprlib.repr(index)}, where a whole number from 0 is needed")
-    return Marker(kind, None if index is None else int(float(index)), _options(part))
+    return Marker(kind, None if index is None else int(float(index)), read_options(part, kind))
 
 
 def _medium(kind: str, value: Any, part: dict[str, Any]) -> Medium:
@@ -86,21 +106,40 @@ def _medium(kind: str, value: Any, part: dict[str, Any]) -> Medium:
         if kind == "video" and value.get("frames"):
             value = value["frames"]
     if kind == "video" and isinstance(value, list) and value:
-        return Medium(kind, tuple(_reference(frame, "frame") for frame in value), _options(part))
-    return Medium(kind, _reference(value, kind), _options(part))
+        return Medium(kind, tuple(_reference(frame, "frame") for frame in value), read_options(part, kind))
+    return Medium(kind, _reference(value, kind), read_options(part, kind))
 
 
-def _options(part: dict[str, Any]) -> PartOptions:
-    given = [option for option in fields(PartOptions) if part.get(option.name) is not None]
-    try:
-        options = PartOptions(
-            **{key.name: validated(part[key.name], key.type, key.name, strict=False) for key in given}
-        )
-    except SequenceParallelError as error:
-        raise BadRow(f"a part's {str(error).rstrip('.')}") from None
-    if (options.resized_height is None) != (options.resized_width is None):
-        raise BadRow("a part has only one of `resized_height` and `resized_width`. Give both")
-    return options
+def option_name(key: str, kind: str) -> str | None:
+    """The field of `PartOptions` that a key sets for a medium of this kind, if any."""
+    if time := _CLIP_TIME.fullmatch(key):
+        applies = kind != "image" and time[1] in (None, kind)
+        return f"{kind}_{'start' if time[2] else 'end'}" if applies else None
+    is_size = key.endswith(("_pixels", "_height", "_width"))
+    return key if key in _OPTION_TYPES and (kind == "video" or (kind == "image" and is_size)) else None
+
+
+def read_options(values: dict[str, Any], kind: str, where: str = "a part") -> PartOptions:
+    given: dict[str, Any] = {}
+    for key, written in values.items():
+        if (name := option_name(key, kind)) is None or written in (None, ""):
+            continue
+        try:
+            value = validated(_as_seconds(written), _OPTION_TYPES[name], key, strict=False)
+        except SequenceParallelError as error:
+            raise BadRow(f"{where}'s {str(error).rstrip('.')}") from None
+        if given.setdefault(name, value) != value:
+            raise BadRow(f"{where} gives {name} twice, once as `{key}`. Keep one")
+    if ("resized_height" in given) != ("resized_width" in given):
+        raise BadRow(f"{where} has only one of `resized_height` and `resized_width`. Give both")
+    return PartOptions(**given)
+
+
+def _as_seconds(value: Any) -> Any:
+    """Converts a time that is written as 1:02:03.5."""
+    if not isinstance(value, str) or not re.fullmatch(r"(\d+:){1,2}\d+(\.\d+)?", value.strip()):
+        return value
+    return sum(float(number) * 60**place for place, number in enumerate(reversed(value.split(":"))))
 
 
 def _reference(value: Any, kind: str) -> Reference:

@@ -3,24 +3,26 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from sp_train.data.errors import BadRow
-from sp_train.data.report import Note
 from sp_train.data.rows.conversation import Turn, join_text, split_reasoning
+from sp_train.data.rows.fields import Fields
 from sp_train.data.rows.references import (
     KINDS,
     LIST_KEYS,
     PART_KEYS,
     Marker,
     Medium,
+    kind_of_file,
     listed_media,
     media_part,
     one_for_each_marker,
+    option_name,
 )
 from sp_train.data.rows.tools import read_calls
-from sp_train.data.rows.values import as_flag, as_text, fields_of, first_of
+from sp_train.data.rows.values import as_flag, as_text, first_of
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -30,20 +32,13 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MASK_KEYS = ("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable")
-_TEXT_KEYS = ("content", "value", "text")
+TEXT_KEYS = ("content", "value", "text")
+_LEARN_KEYS = ("train", "training", "loss_weight")  # other trainers learn even a user's turn that has one of these
+_MASK_KEYS = ("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "trainable", *_LEARN_KEYS)
 _CALL_KEYS = ("tool_calls", "function_call")
-_TURN_KEYS = {
-    "role",
-    "from",
-    "name",
-    "tool_call_id",
-    *_TEXT_KEYS,
-    *_CALL_KEYS,
-    *REASONING_KEYS,
-    *_MASK_KEYS,
-    *LIST_KEYS,
-}
+_CALL_PARTS = ("tool_call", "function_call", "tool_use")
+_TURN_KEYS = {"role", "from", "name", "tool_call_id", *TEXT_KEYS, *_CALL_KEYS, *REASONING_KEYS, *_MASK_KEYS, *LIST_KEYS}
+_TAGGED_FILE = re.compile(r"<(img|image|video|audio)>([^<>]+)</\1>")  # as Qwen-VL and ms-swift write a path
 _REFUSED = {
     **dict.fromkeys(("train_detail", "training_detail", "train_details"), "A turn is learnt whole, or has `weight` 0"),
     **dict.fromkeys(("function_calls", "recipient"), "Write calls as `tool_calls`"),
@@ -54,18 +49,18 @@ _REFUSED = {
 }
 
 
-def marked_kinds(sees: bool, listed: dict[str, list[Medium]]) -> set[str]:
+def marked_kinds(takes_media: bool, listed: dict[str, list[Medium]]) -> set[str]:
     """The kinds whose markers, such as "<image>", stand for media. "<audio>" is also HTML, so it needs audio listed."""
-    pictures = {"image", "video"} if sees or any(listed.values()) else set()
+    pictures = {"image", "video"} if takes_media or any(listed.values()) else set()
     return pictures | ({"audio"} if listed["audio"] else set())
 
 
-def read_turns(messages: list[Any], markers: set[str], notes: set[Note]) -> list[Turn]:
+def read_turns(messages: list[Any], markers: set[str], row: Fields) -> list[Turn]:
     """A marker of another kind than `markers` is text, in a turn that lists no media of its own."""
     turns: list[Turn] = []
     for number, value in enumerate(messages, 1):
-        message = fields_of(value, f"turn {number}")
-        turn = _turn(message, f"turn {number}", markers, notes)
+        message = row.of(value, f"turn {number}")
+        turn = _turn(message, f"turn {number}", markers, row)
         if turn.role != "call":
             turns.append(turn)
         elif turns and turns[-1].role == "assistant" and not turn.reasoning:  # what it says and calls is one turn
@@ -85,11 +80,7 @@ def role_of(message: dict[str, Any]) -> str | None:
     return ROLES.get(str(first_of(message, "role", "from")).strip().lower())
 
 
-def ignored(keys: Iterable[str], where: str = "") -> set[Note]:
-    return {("ignored", f"`{key[:50]}`{where}") for key in keys}
-
-
-def _turn(message: dict[str, Any], where: str, markers: set[str], notes: set[Note]) -> Turn:
+def _turn(message: dict[str, Any], where: str, markers: set[str], row: Fields) -> Turn:
     if (role := role_of(message)) is None:
         name = first_of(message, "role", "from")
         found = "no `role` or `from`" if name is None else f"the unknown role {reprlib.repr(name)}"
@@ -98,12 +89,13 @@ def _turn(message: dict[str, Any], where: str, markers: set[str], notes: set[Not
     for key, fix in _REFUSED.items():
         if message.get(key) and (key, message[key]) not in (("channel", "final"), ("recipient", "user")):
             raise BadRow(f"{where} has `{key}`, which is not supported. {fix}")
-    notes |= ignored(message.keys() - _TURN_KEYS, " of a turn")
+    row.refuse_unknown_numbers(message, _TURN_KEYS, where)
+    row.note_ignored(message.keys() - _TURN_KEYS, " of a turn")
 
     turn = Turn(role, [], _is_labelled(message, role, where), _reasoning(message, where))
     turn.name, turn.call_id = (as_text(message.get(key, ""), f"`{key}`") or None for key in ("name", "tool_call_id"))
     turn.calls = [call for key in _CALL_KEYS if message.get(key) for call in read_calls(message[key])]
-    content = first_of(message, *_TEXT_KEYS)
+    content = first_of(message, *TEXT_KEYS)
     if content is None and role == "user":
         raise BadRow(f"{where} has no `content` or `value`")
     if role == "call":
@@ -117,7 +109,7 @@ def _turn(message: dict[str, Any], where: str, markers: set[str], notes: set[Not
     listed = listed_media(message)  # as Ollama writes them
     for item in content if isinstance(content, list) else [content]:
         if item is not None:
-            turn.parts += _parts(item, turn, where, markers | marked_kinds(False, listed), notes)
+            turn.parts += _parts(item, turn, where, markers | marked_kinds(False, listed), row)
     if any(listed.values()):
         place_media([turn], listed)
     if role != "assistant" and (turn.calls or turn.reasoning):
@@ -128,8 +120,7 @@ def _turn(message: dict[str, Any], where: str, markers: set[str], notes: set[Not
 def _is_labelled(message: dict[str, Any], role: str, where: str) -> bool:
     if role in ("assistant", "call"):
         return all(as_flag(message[key], key) for key in _MASK_KEYS if key in message)
-    # Other formats leave a `weight` or a `loss` on these turns unread. axolotl would learn them.
-    for key in ("train", "training"):
+    for key in _LEARN_KEYS:
         if key in message and as_flag(message[key], key):
             raise BadRow(f"{where} has `{key}` set, but only the assistant's turns are learnt. Remove it")
     return False
@@ -160,27 +151,49 @@ def _kind_of(part: dict[str, Any]) -> str:
     return re.sub(r"^(input|output)_|_url$", "", str(name).strip().lower())
 
 
-def _parts(item: Any, turn: Turn, where: str, markers: set[str], notes: set[Note]) -> Iterator[Any]:
-    if isinstance(item, dict):
-        part = fields_of(item, where)
-        kind = _kind_of(part)
-        for key in _MASK_KEYS:
-            if key in part and as_flag(part[key], key) != turn.labelled:
-                raise BadRow(f"a part of {where} has a `{key}` of its own, but a turn is learnt whole or not at all")
-        read = PART_KEYS if kind in KINDS else {*_TEXT_KEYS, kind}
-        notes |= ignored(part.keys() - {"type", *read, *_MASK_KEYS}, " of a part")
-        if kind in KINDS:
-            yield media_part(part, kind, where)
-            return
-        if kind in REASONING_KEYS:
-            turn.reasoning += as_text(first_of(part, kind, *_TEXT_KEYS), f"the reasoning of {where}")
-            return
-        if kind != "text":
-            types = "text, image, video, audio and thinking"
-            raise BadRow(f"{where} has a part of type {reprlib.repr(part.get('type'))}. The types are {types}")
-        if (item := first_of(part, "text", "value", "content")) is None:
-            raise BadRow(f"{where} has a text part with no `text`")
-    text = as_text(item, where)
+def _parts(item: Any, turn: Turn, where: str, markers: set[str], row: Fields) -> Iterator[Any]:
+    """The texts, media and markers in one item of a turn's content. Reasoning and calls are added to the `turn`."""
+    if not isinstance(item, dict):
+        yield from _split_text(as_text(item, where), markers)
+        return
+    part = row.of(item, where)
+    kind = _kind_of(part)
+    for key in _MASK_KEYS:
+        if key in part and as_flag(part[key], key) != turn.labelled:
+            raise BadRow(f"a part of {where} has a `{key}` of its own, but a turn is learnt whole or not at all")
+    if kind in _CALL_PARTS:
+        turn.calls += read_calls(first_of(part, kind, *TEXT_KEYS) or part)
+        return
+    known = {*PART_KEYS, *(key for key in part if option_name(key, kind))} if kind in KINDS else {*TEXT_KEYS, kind}
+    known |= {"type", *_MASK_KEYS}
+    row.refuse_unknown_numbers(part, known, f"a part of {where}")
+    row.note_ignored(part.keys() - known, " of a part")
+    if kind in KINDS:
+        yield media_part(part, kind, where)
+    elif kind in REASONING_KEYS:
+        turn.reasoning += as_text(first_of(part, kind, *TEXT_KEYS), f"the reasoning of {where}")
+    elif kind != "text":
+        types = "text, image, video, audio, thinking and tool_call"
+        raise BadRow(f"{where} has a part of type {reprlib.repr(part.get('type'))}. The types are {types}")
+    elif (text := first_of(part, "text", "value", "content")) is None:
+        raise BadRow(f"{where} has a text part with no `text`")
+    else:
+        yield from _split_text(as_text(text, where), markers)
+
+
+def _split_text(text: str, markers: set[str]) -> Iterator[Any]:
+    """Takes out the markers, and the files between tags such as <img>cat.jpg</img>. Other HTML stays text."""
+    position = 0
+    for match in _TAGGED_FILE.finditer(text) if markers else ():
+        tag, path = match[1], match[2].strip()
+        if kind_of_file(path) or re.fullmatch(r"https?://\S+", path):
+            yield from _split_markers(text[position : match.start()], markers)
+            yield Medium("image" if tag == "img" else tag, path)
+            position = match.end()
+    yield from _split_markers(text[position:], markers)
+
+
+def _split_markers(text: str, markers: set[str]) -> Iterator[Any]:
     for index, piece in enumerate(re.split(f"<({'|'.join(markers)})>", text) if markers else [text]):
         yield Marker(piece) if index % 2 else piece
 
