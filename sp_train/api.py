@@ -8,19 +8,35 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
 from sp_train.comm.groups import current_group
+from sp_train.compat.diffusers import is_diffusers_model
 from sp_train.errors import SequenceParallelError
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model) -> Model:
-    """Shards a model that was loaded with an `sp_` attention name. In place, and harmless when called twice.
+def parallelize(model: Model, *, strategy: str | None = None) -> Model:
+    """Shards a transformers model that was loaded with an `sp_` attention name, or a diffusers transformer.
 
-    Call it on every rank, before wrapping the model in DeepSpeed, DDP or FSDP. Parameter names do not change.
+    Call it on every rank, before wrapping the model in DeepSpeed, DDP or FSDP. It works in place, is harmless when
+    called twice, and changes no parameter's name.
+
+    Args:
+        model: The model, or a wrapper such as peft's.
+        strategy: For a diffusers model, which has no attention name: "auto", "ulysses", "allgather" or "ring".
     """
+    from sp_train.models.parts import find_sharded
     from sp_train.verify.admission import find_and_shard
+    from sp_train.verify.diffusion.admission import admit
 
-    find_and_shard(model)
+    if any(map(is_diffusers_model, model.modules())) and find_sharded(model) is None:
+        admit(model, strategy or "auto")
+    elif strategy is None:
+        find_and_shard(model)
+    else:
+        raise SequenceParallelError(
+            f"strategy= is for diffusers models. Load {type(model).__name__} with the strategy in its attention name, "
+            'as in attn_implementation="sp_ring".'
+        )
     return model
 
 

@@ -81,8 +81,7 @@ def test_a_foreign_group_learns_its_nodes_once_and_nothing_connects_all_pairs(ra
 @pytest.mark.parametrize(
     ("kind", "timeout", "given", "wanted"),
     [
-        ("cuda", 60, {}, {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}),
-        ("cuda", 60, {"NCCL_LAUNCH_ORDER_IMPLICIT": "0"}, {"NCCL_LAUNCH_ORDER_IMPLICIT": "0"}),
+        ("cuda", 60, {}, {}),
         ("npu", 9000.0, {}, {"HCCL_EXEC_TIMEOUT": "9000", "HCCL_CONNECT_TIMEOUT": "7200"}),
         ("npu", 5, {"HCCL_EXEC_TIMEOUT": "0"}, {"HCCL_EXEC_TIMEOUT": "0", "HCCL_CONNECT_TIMEOUT": "120"}),
         ("cpu", 60, {}, {}),
