@@ -1,5 +1,8 @@
 """Compares `generate` on a parallelized model with the unpatched one in one process: tokens, and every logit."""
 
+from itertools import cycle
+from unittest import mock
+
 import torch
 
 from tests.support.parity import model_pair, text_batch
@@ -31,10 +34,11 @@ def assert_same(got, wanted, what=""):
 
 
 def check_greedy(model, plain, batch, chunks=(None,), what="", **options):
-    """The plain model never takes chunks: the result must not depend on them."""
+    """The plain model never takes chunks: the result must not depend on them. Every second cache does not fit."""
     wanted = plain.generate(**batch, **GREEDY | options)
-    for chunk in chunks:
-        got = model.generate(**batch, **GREEDY | options, prefill_chunk_size=chunk)
+    for chunk, room in zip(chunks, cycle((2**30, 0))):
+        with mock.patch("sp_train.models.generation.rows.HOST_BYTES", room):
+            got = model.generate(**batch, **GREEDY | options, prefill_chunk_size=chunk)
         assert_same(got, wanted, f"{what}, in chunks of {chunk}")
     return got, wanted
 

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from sp_train.models.generation.index import ROW
+from sp_train.models.generation.key_map import ROW
 from tests.generation.checks import eval_pair, prompt
 from tests.generation.test_greedy import LATENT, WINDOWED
 from tests.support.parity import assert_exact, gradients, model_pair, text_batch, text_config
@@ -21,7 +21,8 @@ def plain_bytes(cache):
 
 
 def shares(attention):
-    model, plain = eval_pair(text_config("qwen2", **WINDOWED | {"sliding_window": 41}), attention, prefill_chunk=64)
+    config = text_config("qwen2", **WINDOWED | {"sliding_window": 41})
+    model, plain = eval_pair(config, attention, prefill_chunk=64, decode_by_rows=False)
     cache, whole = (generated(m, prompt([256]), 9).cache for m in (model, plain))
     full, sliding = (cache.layers[index].index.kept[dist.get_rank()] % ROW for index in range(2))
     assert [len(full), len(sliding)] == [layer.keys.shape[2] for layer in cache.layers] == [264 // 4, 40 // 4]
@@ -38,7 +39,7 @@ def test_each_rank_keeps_its_share_and_new_tokens_go_round(ranks):
 
 
 def latents():
-    model, plain = eval_pair(text_config("deepseek_v3", **LATENT), "sp_ulysses")
+    model, plain = eval_pair(text_config("deepseek_v3", **LATENT), "sp_ulysses", decode_by_rows=False)
     cache, whole = (generated(m, prompt([64]), 3).cache for m in (model, plain))
     assert cache.nbytes <= 0.55 * plain_bytes(whole)
 
@@ -47,22 +48,31 @@ def test_latent_attention_caches_its_latents(ranks):
     ranks(2, latents)
 
 
-def traffic_of_a_step():
-    config = text_config()
-    model, _ = eval_pair(config, "sp_allgather", head_degree=2)
+def traffic_of_a_step(model):
+    """The calls with data in a third decoding step, and the number of those without."""
     counts = []
-    for new in (1, 2):
+    for new in (2, 3):
         with count_traffic() as traffic:
             generated(model, prompt([9, 30]), new)
         counts.append(traffic)
     step = counts[1].data[len(counts[0].data) :]
-    each = 3 * 2 * config.num_attention_heads * (config.head_dim + 1) * 4  # ranks, rows, heads, out and lse, fp32
-    assert [(call.dtype, call.received) for call in step] == [(torch.float32, each)] * config.num_hidden_layers
-    assert len(counts[1].metadata) - len(counts[0].metadata) == 1  # the first rank's tokens
+    return [(call.dtype, call.received) for call in step], len(counts[1].metadata) - len(counts[0].metadata)
 
 
-def test_a_step_makes_one_collective_in_each_layer(ranks):
-    ranks(4, traffic_of_a_step)
+def collectives():
+    config = text_config(num_hidden_layers=3)
+    model, _ = eval_pair(config, "sp_allgather", head_degree=2)
+    logits = 3 * config.vocab_size * 4  # from the other ranks, each padded to one row, in fp32
+    assert traffic_of_a_step(model) == ([(torch.float32, logits)], 1)  # and the first rank's tokens
+
+    # Only one rank is short of memory.
+    with mock.patch("sp_train.models.generation.rows.HOST_BYTES", 2**30 if dist.get_rank() else 1000):
+        each = 3 * 2 * config.num_attention_heads * (config.head_dim + 1) * 4  # ranks, rows, heads, out and lse, fp32
+        assert traffic_of_a_step(model) == ([(torch.float32, each)] * config.num_hidden_layers, 1)
+
+
+def test_a_step_makes_two_collectives_where_the_cache_fits_and_else_one_in_each_layer(ranks):
+    ranks(4, collectives)
 
 
 def bounded(model_type):

@@ -80,7 +80,7 @@ def test_delta_net_hybrids(ranks, world, model_type, attention, overrides, names
 
 
 def on_the_emulator():
-    model, plain = eval_pair(text_config("qwen2", **WINDOWED), "sp_ring", kernel="ascend")
+    model, plain = eval_pair(text_config("qwen2", **WINDOWED), "sp_ring", kernel="ascend", decode_by_rows=False)
     with emulated_npu() as npu:
         check_greedy(model, plain, prompt([1, 19]), (8,))
         npu.calls.clear()

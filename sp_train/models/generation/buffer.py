@@ -15,6 +15,10 @@ class GrowingBuffer:
     def rows(self) -> Tensor:
         return self.buffer[: self.count]
 
+    @property
+    def row_bytes(self) -> int:
+        return self.buffer.shape[1:].numel() * self.buffer.element_size()
+
     def append(self, rows: Tensor) -> Tensor:
         count = self.count + rows.shape[0]
         if count > self.buffer.shape[0]:

@@ -4,7 +4,7 @@ A layer's `update` takes this forward's keys and returns this rank's, as one row
 stored: latent attention keeps its latents, and layers that share keys store them once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,20 +21,23 @@ from transformers.cache_utils import (
 
 from sp_train.batch.partition import with_dummy_token
 from sp_train.comm.groups import Group
-from sp_train.comm.routing import route
+from sp_train.comm.routing import Routing, plan_route, route
 from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
 from sp_train.models.generation.buffer import GrowingBuffer
 from sp_train.models.generation.index import CacheIndex, Move
+from sp_train.models.generation.key_map import KeyMap
 
 
 class CacheState:
     """What the layers of one cache share."""
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    def __init__(self, group: Group, key_map: KeyMap) -> None:
+        self.group = group  # the ranks that share a row's keys: this one alone, once the rows are divided
+        self.key_map = key_map
+        self.rows = torch.arange(key_map.spans.shape[2])  # of the batch, which this rank runs; an unbroken range
+        self.row_counts: list[int] | None = None  # once the rows are divided, how many each rank decodes
         self.length = 0  # as the model is told. Each prefill chunk is a part of the whole prompt, so 0 until the last.
-        self.prompt_length = 0
         self.prompt_rows = torch.empty(0, dtype=torch.int64)  # for each row, the first that has the same prompt
         self.arriving = Rows(torch.empty(0, dtype=torch.int64))  # those of this forward's tokens that this rank keeps
         self.latest: CacheIndex | None = None  # of the layer that was updated last
@@ -71,6 +74,11 @@ class ShardedLayer(CacheLayerMixin):
         self.keys, self.values = visible if unchanged else (_as_states(buffer.rows) for buffer in self.buffers)
         return visible[0], visible[1]
 
+    def move(self, routing: Routing) -> None:
+        for buffer in self.buffers:
+            buffer.replace(routing(buffer.rows))
+        self.keys, self.values = (_as_states(buffer.rows) for buffer in self.buffers)
+
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         length, window = self.state.length, self.index.window
         offset = 0 if window is None else max(length - window + 1, 0)
@@ -86,8 +94,8 @@ class ShardedLayer(CacheLayerMixin):
 class ShardedCache(Cache):
     """Recurrent layers keep transformers' own states, whole on every rank: they do not grow with the length."""
 
-    def __init__(self, config: Any, group: Group) -> None:
-        self.state = CacheState(group)
+    def __init__(self, config: Any, group: Group, key_map: KeyMap) -> None:
+        self.state = CacheState(group, key_map)
         self.indices: dict[int | None, CacheIndex] = {}
         super().__init__(layers=[self._shard(layer) for layer in DynamicCache(config=config).layers])
 
@@ -106,7 +114,43 @@ class ShardedCache(Cache):
         """Before a forward: the keys that each rank will add, and which of this rank's tokens make its `own`."""
         self.state.arriving, self.state.latest = own, None
         for index in self.indices.values():
-            index.advance(arriving, next_columns, spread)
+            index.advance(arriving, self.state.key_map, self.state.rows, next_columns, spread)
+
+    @property
+    def can_drop_rows(self) -> bool:
+        """Not if a layer has passed the cache by: a step refuses that, and must do so on every rank."""
+        keyless = (LinearAttentionLayer, DummyLayer)
+        return all(type(x) in keyless or (type(x) is ShardedLayer and x.is_initialized) for x in self.layers)
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """From now on this rank runs only these rows of the batch."""
+        self.state.rows = rows
+        for layer in self.layers:
+            if isinstance(layer, LinearAttentionLayer):
+                layer.reorder_cache(rows)
+
+    def divide_by_rows(self, shares: Sequence[Tensor], wanted: Mapping[CacheIndex, Sequence[Tensor]]) -> None:
+        """Each rank gets its share of the rows, and for each kind of layer the `wanted` keys, which those rows read."""
+        group = self.state.group
+        for index, keys in wanted.items():
+            move = Move.between(index.kept, keys)
+            routing = plan_route(move.held, move.wanted, group)
+            for layer in self._layers_of(index):
+                layer.move(routing)
+            index.reset([keys[group.rank]], rank=0)
+        self.state.group, self.state.row_counts = Group(), [len(rows) for rows in shares]
+        # A rank with no rows runs the first as a dummy, since ZeRO-3 and FSDP wait for every rank.
+        self.keep_rows(shares[group.rank] if len(shares[group.rank]) else shares[0][:1])
+
+    def bytes_for(self, keys: Mapping[CacheIndex, int]) -> int:
+        """The memory that so many keys and values would take, in each kind of layer."""
+        buffers = [
+            (kv, count) for index, count in keys.items() for layer in self._layers_of(index) for kv in layer.buffers
+        ]
+        return sum(kv.row_bytes * count for kv, count in buffers)
+
+    def _layers_of(self, index: CacheIndex) -> list[ShardedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, ShardedLayer) and layer.index is index]
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.state.length

@@ -3,24 +3,26 @@
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import signature
-from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.distributed.fsdp import is_fsdp_managed_module
 
 from sp_train.comm.agreement import disagreement
-from sp_train.compat.patching import shadowed, surrounded
+from sp_train.compat.patching import intercept, shadowed, surrounded
 from sp_train.compat.transformers import steering_generation
 from sp_train.compat.zero import is_partitioned
 from sp_train.errors import BatchMismatchError, SequenceParallelError
 from sp_train.models.generation.cache import ShardedCache
 from sp_train.models.generation.lockstep import AgreedStop, first_ranks_randomness
 from sp_train.models.generation.mixers import run_mixer
-from sp_train.models.generation.prefill import prefill
+from sp_train.models.generation.prefill import Chunking, prefill
+from sp_train.models.generation.rows import choose_rows
+from sp_train.models.generation.scoring import SCORING, Scoring
 from sp_train.models.generation.step import step
 from sp_train.models.sharding import Sharding, sharding_of
 
@@ -38,20 +40,20 @@ MODES = {
 
 
 def hook_generate(model: PreTrainedModel) -> None:
-    """A bound method, so that a deep copy is a model of its own. peft and the Trainer call it by name."""
-    vars(model).update(_sp_train_generate=model.generate, generate=MethodType(generate, model))
+    intercept(model, generate, "generate")
 
 
-def generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+def generate(model: PreTrainedModel, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """transformers' `generate`, with a sharded cache. Call it with the same arguments on all ranks of a group."""
     sharding = sharding_of(model)
     assert sharding is not None
+    scoring = kwargs.pop(SCORING, None)
     arguments = dict(zip(POSITIONAL, args, strict=False), **kwargs)
     _check_agreement(sharding, arguments)
     _check_arguments(arguments)
-    if in_step := sharding.group.count > 1 and _gathers_weights(model):
+    if lockstep := sharding.group.count > 1 and _gathers_weights(model):
         kwargs["synced_gpus"] = True
-    generation = Generation(sharding, arguments.get("assistant_model"), in_step)
+    generation = Generation(sharding, arguments.get("assistant_model"), lockstep, scoring)
 
     with ExitStack() as stack:
         stack.enter_context(surrounded(model, "forward", generation.forward))
@@ -62,7 +64,7 @@ def generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
             if getattr(module, "gradient_checkpointing", False):  # in training mode, such a layer drops its cache
                 stack.enter_context(shadowed(module, "gradient_checkpointing", False))
         stack.enter_context(first_ranks_randomness(sharding.group, sharding.device))
-        return vars(model)["_sp_train_generate"](*args, **kwargs)
+        return own(*args, **kwargs)
 
 
 @dataclass
@@ -71,9 +73,10 @@ class Generation:
 
     sharding: Sharding
     assistant: nn.Module | None
-    in_step: bool  # whether all groups must run equally many forwards
-    chunk: int | None = None
-    copies: int = 1  # of each prompt, for num_return_sequences
+    lockstep: bool  # whether all groups must run equally many forwards
+    scoring: Scoring | None
+    config: GenerationConfig = field(init=False)  # transformers fills in its max_length later
+    chunking: Chunking = field(init=False)
 
     def configure(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         config, model_kwargs = own(*args, **kwargs)
@@ -84,15 +87,15 @@ class Generation:
                 f"{MODES.get(mode, 'its arguments')}, in the call and in model.generation_config."
             )
         _check_arguments({name: getattr(config, name) for name in ("cache_implementation", "token_healing")})
-        if self.in_step and self.sharding.adapter.media and config.num_return_sequences > 1:
+        if self.lockstep and self.sharding.adapter.media and config.num_return_sequences > 1:
             raise SequenceParallelError(
                 "With num_return_sequences above 1, transformers runs the vision tower in some groups only, and under "
                 "ZeRO-3 or FSDP the others would wait. Repeat the prompt in the batch instead."
             )
-        self.copies = config.num_return_sequences
-        self.chunk = config.prefill_chunk_size or self.sharding.settings.prefill_chunk
-        if self.chunk is not None and (type(self.chunk) is not int or self.chunk < 1):
-            raise SequenceParallelError(f"prefill_chunk_size={self.chunk!r} must be a whole number above 0.")
+        chunk = config.prefill_chunk_size or self.sharding.settings.prefill_chunk
+        if chunk is not None and (type(chunk) is not int or chunk < 1):
+            raise SequenceParallelError(f"prefill_chunk_size={chunk!r} must be a whole number above 0.")
+        self.config, self.chunking = config, Chunking(chunk, self.lockstep)
         config.prefill_chunk_size = None  # or transformers would cut the prompt too
         return config, model_kwargs
 
@@ -115,9 +118,23 @@ class Generation:
         inputs = dict(zip(signature(own).parameters, args, strict=False), **inputs) if args else inputs
         if isinstance(cache := inputs.get("cache"), ShardedCache):
             return step(self.sharding, own, inputs, cache)
-        if inputs.get("use_cache"):  # transformers' own cache is still empty, and is dropped
-            return prefill(self.sharding, own, inputs, self.chunk, self.copies, self.in_step)
-        return own(**inputs)
+        # Only the first forward scores. Some models make their cache anew later, and some have none.
+        scoring = self.scoring if self.scoring and self.scoring.logprobs is None else None
+        if not inputs.get("use_cache"):
+            if scoring:
+                scoring.add(own, inputs, torch.tensor(True))
+            return own(**inputs)
+        # transformers' own cache is still empty, and is dropped.
+        outputs = prefill(self.sharding, own, inputs, self.chunking, self.config.num_return_sequences, scoring)
+        cache = outputs["cache"]
+        if (steps := self._most_steps(cache.get_seq_length())) > 0:
+            generating = self.scoring.prompts if self.scoring else len(outputs.logits)
+            choose_rows(self.sharding, cache, inputs, generating, steps)
+        return outputs
+
+    def _most_steps(self, prompt_length: int) -> int:
+        """How many forwards may follow the prefill."""
+        return (self.config.max_new_tokens or self.config.max_length - prompt_length) - 1
 
 
 def _check_agreement(sharding: Sharding, arguments: dict[str, Any]) -> None:

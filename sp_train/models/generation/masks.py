@@ -15,7 +15,7 @@ from sp_train.models.generation.index import CacheIndex
 P = TypeVar("P")
 
 
-class CacheMask(CachedMask, Generic[P]):
+class KeyNumberMask(CachedMask, Generic[P]):
     """`mask` is in key numbers. It serves one kind of layer, and the first that uses it shows which."""
 
     def __init__(self, context: ForwardContext, cache: ShardedCache, mask: Mask | Ranges) -> None:
