@@ -9,7 +9,7 @@ from sp_train.data.encode import Sample, SampleEncoder
 from sp_train.data.errors import BadRow
 from sp_train.data.prefixes import prefix_key
 from sp_train.data.records import Row
-from sp_train.data.rows.choices import letter_of
+from sp_train.data.rows.choices import choices_in, letter_of
 from sp_train.data.rows.conversation import Conversation, Document, Pair, Turn, split_reasoning
 from sp_train.data.rows.values import fields_of, first_of
 
@@ -36,10 +36,25 @@ class Question:
     def is_document(self) -> bool:
         return isinstance(self._content, Document)
 
-    @property
+    @cached_property
     def choices(self) -> dict[str, str]:
-        """The options of a multiple-choice row, by letter."""
-        return self._content.choices if isinstance(self._content, Conversation) else {}
+        """The options of a multiple-choice row by letter, from a column or else from the question's own lines."""
+        if isinstance(self._content, Document):
+            return {}
+        asked = [turn.text for turn in self._content.turns if turn.role == "user"]
+        listed = choices_in(asked[-1]) if asked else {}
+        return self._content.choices or (listed if self._answer is None or letter_of(self._answer, listed) else {})
+
+    def option_as_answer(self, letter: str) -> str:
+        """An option, written as the row writes its answer: as its letter, as its text, or as both."""
+        answer, own = (self._answer or "").strip(), self.reference
+        if own not in self.choices or answer == own:
+            return letter
+        if answer == self.choices[own]:
+            return self.choices[letter]
+        before, _, after = answer.upper().partition(own)
+        label = f"{before}{letter}{after[:1]}"  # as in "(B)" or "B."
+        return f"{label} {self.choices[letter]}" if after[1:].strip() else label
 
     @property
     def prefix(self) -> int:
@@ -49,11 +64,7 @@ class Question:
     @property
     def reference(self) -> str | None:
         """The last answer without its reasoning. For multiple choice, it is the letter."""
-        if isinstance(self._content, Document) or (last := self._content.turns[-1]).role != "assistant":
-            return None
-        text = split_reasoning(last.text)[1]
-        calls = [json.dumps({"name": call.name, "arguments": call.arguments}, default=str) for call in last.calls]
-        return letter_of(text, self.choices) or "\n".join(filter(None, (text, *calls)))
+        return self._answer and (letter_of(self._answer, self.choices) or self._answer)
 
     def prompt(self) -> Sample:
         """All that comes before the last answer, ending with the template's generation prompt. It has no labels."""
@@ -67,6 +78,13 @@ class Question:
             return self._encoder.whole_sample(self._content)
         has_answer = self.reference is not None and any(turn.labelled for turn in self._content.turns)
         return self._encoder.whole_sample(self._measured) if has_answer else None
+
+    @cached_property
+    def _answer(self) -> str | None:
+        if isinstance(self._content, Document) or (last := self._content.turns[-1]).role != "assistant":
+            return None
+        calls = [json.dumps({"name": call.name, "arguments": call.arguments}, default=str) for call in last.calls]
+        return "\n".join(filter(None, (split_reasoning(last.text)[1], *calls)))
 
     @cached_property
     def _measured(self) -> Conversation:

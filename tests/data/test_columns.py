@@ -130,3 +130,12 @@ def test_questions_have_the_prompts_that_transformers_would_serve(folder, name):
     assert questions[2].answered().labels.tolist() == encode(folder, rows[2], ours)["labels"][0].tolist()
     twin = encode(folder, {"prompt": rows[3]["messages"], "completion": "Bo"}, ours)
     assert questions[3].answered("Bo").labels.tolist() == twin["labels"][0].tolist()
+
+
+def test_options_in_a_questions_text_and_how_its_answer_writes_them(folder):
+    forms = {"B": "A", "cod": "owl", "B. cod": "A. owl", "(B)": "(A)"}
+    rows = [chat(f"{FISH}\nAnswer briefly.", answer) for answer in (*forms, "Neither.")]
+    (sources,) = open_sources(write(folder / "x.jsonl", rows), DataOptions())
+    *questions, free = (Question(row, SampleEncoder(processor("qwen2"), DataOptions())) for row in all_rows(sources))
+    assert [(each.reference, each.option_as_answer("A")) for each in questions] == [("B", a) for a in forms.values()]
+    assert (questions[0].choices, free.choices, free.reference) == ({"A": "owl", "B": "cod"}, {}, "Neither.")

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import logging
 
 import numpy as np
 import pytest
@@ -13,8 +12,9 @@ from transformers.video_utils import load_video
 
 from sp_train.batch.media import DividedPixels
 from sp_train.data import DataError, DataOptions
-from sp_train.data.media import hearing, waveforms
+from sp_train.data.media import audio, waveforms
 from sp_train.data.media.files import MediaFile
+from sp_train.data.media.frames import decode
 from sp_train.data.media.served import served_processor
 from sp_train.data.media.waveforms import decode_sound, index_sound
 from sp_train.trainers.pixels import with_pixels
@@ -23,9 +23,10 @@ from tests.finetune.jobs import succeed
 from tests.finetune.lesson import SGD, assert_same_updates, batches_of, parameters, plain_sgd
 from tests.finetune.test_refusals import complaint
 from tests.media.test_loading import divided, same_as_one_process
+from tests.media.test_videos import opened
 from tests.media.tiers import daily
 from tests.support.processors import HEARING_FAMILIES, save_tiny_model, tiny_model, tiny_processor
-from tests.support.videos import decoded_whole, write_audio, write_video
+from tests.support.videos import decoded_whole, write_audio, write_flash_and_beep, write_video
 
 STEREO = {"rate": 44100, "layout": "stereo"}
 SMALL = {"max_pixels": 24 * 16}
@@ -63,16 +64,34 @@ def test_any_stretch_is_that_of_a_straight_decode(tmp_path, monkeypatch, name, c
     whole, waveform = decoded_whole(path), index_sound(MediaFile(name, path))
     assert waveform.length_at(16000) - len(whole) in (0, 1)
     starts, numbered = [], waveforms._numbered
-    monkeypatch.setattr(waveforms, "_numbered", lambda packets, at: starts.append(at) or numbered(packets, at))
+    monkeypatch.setattr(waveforms, "_numbered", lambda *args: starts.append(args[1]) or numbered(*args))
     for start, stop in [(0, 5000), (100_003, 131_000), (170_000, len(whole))]:
         np.testing.assert_allclose(decode_sound(waveform, 16000, start, stop), whole[start:stop], atol=1e-5)
     assert starts[-1] > 8 * waveform.rate
 
 
+@pytest.mark.parametrize(("name", "codec"), [("v.mp4", "aac"), ("v.mkv", "flac")])
+@pytest.mark.parametrize(
+    "tracks",
+    [{"heard": [(2, 8)]}, {"heard": [(-2, 8)]}, {"heard": [(0, 1), (4, 8)]}, {"seen_from": 2}],
+    ids=["late", "early", "gap", "late picture"],
+)
+def test_sound_and_picture_go_by_the_containers_clock(tmp_path, name, codec, tracks):
+    path = write_flash_and_beep(tmp_path / name, codec=codec, **tracks)
+    waveform = index_sound(MediaFile(name, path))
+    for start in (0, 4.5):  # the whole, and a clip that is reached by a seek
+        video = opened(path, with_sound=True, video_start=start)
+        frames = decode(map(video.frame, video.numbers))
+        flash = next(number for number, frame in zip(video.numbers, frames, strict=True) if frame.mean() > 128)
+        samples = decode_sound(waveform, 16000, int(start * 16000), 7 * 16000)
+        assert flash / video.fps == pytest.approx(5)
+        assert start + np.argmax(abs(samples) > 0.2) / 16000 == pytest.approx(5, abs=0.07)  # AAC's delay is 64 ms
+
+
 def served(name, row, options, **inputs):
     saved = served_processor(processor(name), DataOptions(**options))
-    uncut = {"max_length": 100 * 16000} if name == "qwen2_5_omni" else {"truncation": False}
-    return saved(text=[saved.apply_chat_template(row["messages"])], audio_kwargs=uncut, return_tensors="pt", **inputs)
+    saved.tokenizer.init_kwargs["truncation"] = False
+    return saved(text=[saved.apply_chat_template(row["messages"])], return_tensors="pt", **inputs)
 
 
 def assert_heard_as_served(trained, wanted):
@@ -87,14 +106,11 @@ def assert_heard_as_served(trained, wanted):
 
 @pytest.mark.parametrize("name", HEARING_FAMILIES)
 @pytest.mark.parametrize(("file", "end"), [("short.wav", None), ("long.wav", None), ("long.wav", 60.02)])
-def test_a_clip_of_any_length_is_what_the_processor_makes_of_it_uncut(media, tmp_path, caplog, name, file, end):
+def test_a_clip_of_any_length_is_what_the_processor_makes_of_it_uncut(media, tmp_path, name, file, end):
     row = chat([{"type": "audio", "audio": str(media / file), "audio_end": end}, text("What?")], [text("That.")])
-    with caplog.at_level(logging.WARNING):
-        trained = encode(tmp_path, row, name)
+    trained = encode(tmp_path, row, name)
     samples = decoded_whole(media / file)[: end and round(end * 16000)]
     assert_heard_as_served(trained, served(name, row, {}, audio=[samples]))
-    cuts = file == "long.wav" and name in ("gemma4", "qwen2_5_omni")
-    assert ("the processor cuts it by default: more than 30 s in 1 row" in caplog.text) == cuts
 
 
 @pytest.mark.parametrize("name", HEARING_FAMILIES)
@@ -179,14 +195,14 @@ def seconds_decoded(path, folder):
     trainer, _, _ = divided("qwen3_omni_moe", path, folder, threads=1)  # the check decodes the file
     decoded, numbered = [], waveforms._numbered
 
-    def counted(packets, position):
-        for start, frame in numbered(packets, position):
+    def counted(*args):
+        for start, frame in numbered(*args):
             decoded.append(frame.samples / frame.sample_rate)
             yield start, frame
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(waveforms, "_numbered", counted)
-        patch.delattr(hearing, "index_sound")
+        patch.delattr(audio, "index_sound")
         (batch,) = map(with_pixels, trainer.get_train_dataloader())
     assert isinstance(batch["input_features"], DividedPixels)
     return sum(decoded)

@@ -8,16 +8,18 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
+from transformers.video_utils import load_video
 
 from sp_train.data import DataError, DataOptions
 from sp_train.data.media.files import Finder, MediaFile
 from sp_train.data.media.frames import decode
 from sp_train.data.media.images import image_size, load_image
 from sp_train.data.media.reader import MediaReader
+from sp_train.data.media.served import served_processor
 from sp_train.data.media.videos import open_videos
 from sp_train.data.rows.references import media_part
 from tests.data.helpers import assert_same, chat, encode, picture, prepare, processor, text, tokenizer, write
-from tests.support.videos import count_decoded, number_of, numbered_picture, write_video
+from tests.support.videos import count_decoded, number_of, numbered_picture, pack_b_frames, write_video
 
 CONTAINERS = [
     ("v.mp4", "libx264", {}),
@@ -31,10 +33,11 @@ CONTAINERS = [
     ("v.ts", "libx264", {}),
     ("v.wmv", "wmv2", {"bf": "0"}),
 ]
+UNEVEN = [*range(50), *range(50, 190, 10), *range(195, 200)]  # time stamps, in tenths of a second
 
 
-def opened(path, **part):
-    (video,) = open_videos(media_part({"video": path.name, **part}, "video", ""), Finder((path.parent,)), 1)
+def opened(path, with_sound=False, **part):
+    (video,) = open_videos(media_part({"video": path.name, **part}, "video", ""), Finder((path.parent,)), 1, with_sound)
     return video
 
 
@@ -54,12 +57,51 @@ def test_any_frame_is_found_in_any_order(tmp_path, name, codec, options):
 
 
 @pytest.mark.parametrize(("name", "codec", "options"), CONTAINERS)
-def test_a_varying_rate_is_read_by_time(tmp_path, name, codec, options):
-    stamps = [*range(50), *range(50, 190, 10), *range(195, 200)]
-    video = opened(write_video(tmp_path / name, stamps, codec=codec, **options))
-    assert len(video.numbers) / video.fps == pytest.approx(20, abs=0.3)
+def test_a_varying_rate_keeps_every_frame_and_follows_the_clock_beside_sound(tmp_path, name, codec, options):
+    path = write_video(tmp_path / name, UNEVEN, codec=codec, **options)
+    video, clip = opened(path), opened(path, video_start=6.5, video_end=9)
+    assert [number_of(frame) for frame in decode(map(video.frame, video.numbers))] == UNEVEN
+    assert [number_of(frame) for frame in decode(map(clip.frame, clip.numbers))] == [60, 70, 80, 90]
+    video = opened(path, with_sound=True)
+    assert len(video.numbers) / video.fps == pytest.approx(20, abs=0.4)
     for number, frame in zip(video.numbers, decode(map(video.frame, video.numbers)), strict=True):
-        assert number_of(frame) == max(stamp for stamp in stamps if stamp <= number / video.fps * 10 + 0.5)
+        assert number_of(frame) == max(stamp for stamp in UNEVEN if stamp <= number / video.fps * 10 + 0.5)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("oddity", ["wide pixels", "varying rate"])
+def test_an_odd_video_is_trained_as_transformers_serves_it(tmp_path, name, oddity):
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    settings = {"setup": widen} if oddity == "wide pixels" else {"stamps": UNEVEN}
+    path = str(write_video(tmp_path / "v.mp4", **settings))
+    row = chat([{"type": "video", "video": path}, text("?")], [text("!")])
+    saved = served_processor(processor(name), DataOptions())
+    frames, metadata = load_video(path, backend="pyav", sample_indices_fn=saved.video_processor.sample_frames)
+    prompt = [saved.apply_chat_template(row["messages"])]
+    wanted = saved(text=prompt, videos=[frames], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt")
+    trained = encode(tmp_path, row, name)
+    for key in ("input_ids", "video_grid_thw", "pixel_values_videos"):
+        torch.testing.assert_close(trained[key], wanted[key])
+
+
+@pytest.mark.parametrize("between", ["1", "2"])
+def test_packed_b_frames_come_once_each(tmp_path, between):
+    video = opened(pack_b_frames(write_video(tmp_path / "a.avi", codec="mpeg4", bf=between), tmp_path / "v.avi"))
+    for numbers in (list(range(40)), [38, 17, 5]):
+        assert [number_of(frame) for frame in decode(map(video.frame, numbers))] == numbers
+
+
+def test_a_rows_own_times_and_rate_are_those_of_its_video(tmp_path):
+    write_video(tmp_path / "v.mp4", range(80))
+    part = {"type": "video", "video": "v.mp4", "video_start": 4, "video_end": 6, "fps": 2}
+    twin = encode(tmp_path, chat([part, text("?")], "!"), "qwen3_vl")
+    for keys in ({"start": 4, "end": 6}, {"video_start": 4, "video_end": "6"}, {"start_time": "0:04", "end_time": 6.0}):
+        assert_same(encode(tmp_path, chat("<video>?", "!", video="v.mp4", fps=2, **keys), "qwen3_vl"), twin)
+    assert_same(encode(tmp_path, chat([part, text("?")], "!", fps=9, start=1), "qwen3_vl"), twin)
+    with pytest.raises(DataError, match=r"`start_frame` may say which part.*--ignore-keys start_frame"):
+        encode(tmp_path, chat("?", "!", video="v.mp4", start_frame=40), "qwen3_vl")
 
 
 def test_joined_and_late_recordings(tmp_path):
@@ -90,13 +132,6 @@ def test_a_video_is_turned_and_mirrored_as_it_says(tmp_path, degrees, mirrored):
     turned = np.rot90(corner, degrees // 90)
     assert np.array_equal(frame > 128, (np.fliplr(turned) if mirrored else turned) > 128)
     assert video.size == frame.shape[1::-1]
-
-
-def test_wide_pixels_are_stretched(tmp_path):
-    setup = lambda stream: setattr(stream.codec_context, "sample_aspect_ratio", Fraction(2))  # noqa: E731
-    write_video(tmp_path / "v.mp4", size=(24, 24), setup=setup)
-    batch = encode(tmp_path, chat("?", "!", video="v.mp4"), "qwen2_5_vl", max_pixels=48 * 24)
-    assert batch["video_grid_thw"].tolist() == [[2, 24 // 4, 48 // 4]]
 
 
 @pytest.mark.parametrize("suffix", ["gif", "png", "webp", "avif"])

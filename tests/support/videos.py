@@ -45,6 +45,56 @@ def write_video(
     return path
 
 
+def pack_b_frames(source, path):
+    """As DivX and Xvid write MPEG-4: a B-frame shares the packet before it, and a blank frame keeps the count."""
+    not_coded = bytes.fromhex("000001b6504f")
+    with av.open(str(source)) as old, av.open(str(path), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        groups = []
+        for packet in filter(lambda packet: packet.size, old.demux(video=0)):
+            data = bytes(packet)
+            at = data.index(not_coded[:4])
+            if data[at + 4] >> 6 == 2:  # a B-frame
+                groups[-1][1].append(data)
+            else:
+                marked = data[:at] + b"\0\0\1\xb2DivX503b1393p" * packet.is_keyframe + data[at:]
+                groups.append((packet.is_keyframe, [marked]))
+        number = 0
+        for is_keyframe, (anchor, *following) in groups:
+            for at, data in enumerate([anchor + following[0], *following[1:], not_coded] if following else [anchor]):
+                packet = av.Packet(data)
+                packet.stream, packet.time_base, packet.is_keyframe = (
+                    stream,
+                    old.streams.video[0].time_base,
+                    is_keyframe and not at,
+                )
+                packet.pts = packet.dts = number
+                new.mux(packet)
+                number += 1
+    return path
+
+
+def write_flash_and_beep(path, heard=((0, 8),), seen_from=0, codec="aac", rate=16000):
+    """8 seconds, with both from 5 s to 5.2 s. The sound track has only the stretches in `heard`."""
+    with av.open(str(path), "w", options={"avoid_negative_ts": "disabled"}) as container:
+        video = container.add_stream("libx264", rate=10, width=48, height=32, options={"bf": "0"})
+        sound = container.add_stream(codec, rate=rate, layout="mono")
+        packets = []
+        for stamp in range(10 * seen_from, 80):
+            frame = av.VideoFrame.from_ndarray(np.full((48, 48), 235 if stamp in (50, 51) else 16, np.uint8), "yuv420p")
+            frame.pts = stamp
+            packets += video.encode(frame)
+        for first in (at for start, stop in heard for at in range(start * rate, stop * rate, 1024)):
+            times = np.arange(first, first + 1024) / rate
+            samples = 0.5 * np.sin(6000 * times) * ((times >= 5) & (times < 5.2))
+            frame = av.AudioFrame.from_ndarray(samples.astype(np.float32)[None], "fltp", "mono")
+            frame.sample_rate, frame.pts = rate, first
+            packets += sound.encode(frame)
+        packets += video.encode() + sound.encode()
+        container.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return path
+
+
 def write_audio(path, seconds, codec="pcm_s16le", **settings):
     with av.open(str(path), "w") as container:
         _add_sound(container, seconds, codec, **settings)

@@ -3,13 +3,17 @@
 import contextlib
 import io
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from sp_train.data import cache
 from sp_train.data.errors import BadRow
 from sp_train.data.media.files import MediaFile
 from sp_train.data.media.images import Size, check_pixels
@@ -21,8 +25,11 @@ if TYPE_CHECKING:
 _TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw the characters of any file with such a name
 _STATES_ITS_DURATION = ("matroska", "flv", "asf")
 _TS_PACKET_BYTES = (188, 192, 204)
+_PACKED_B_FRAMES = re.compile(rb"DivX\d+(b|Build)\d+p")  # how an MPEG-4 stream says so
 _NO_STAMP = -(2**63)
+_INDEXES_KEPT = 8  # rows about one video tend to come together
 DURATION_SLACK = 0.5  # seconds
+CLOCK_SLACK = 0.1  # seconds. A smaller offset between tracks comes from a codec's delay, or from rounding.
 
 
 @dataclass(frozen=True)
@@ -48,11 +55,11 @@ class Keyframe(NamedTuple):
 @dataclass(frozen=True)
 class VideoIndex:
     track: Track
-    size: Size  # as it is shown
+    size: Size  # upright, in stored pixels: processors do not stretch those that are not square
     stamps: np.ndarray  # of each frame, in the order shown; or its number, if the track is not stamped
-    seconds: np.ndarray  # when each is shown
+    seconds: np.ndarray  # when each is shown, by the container's clock
     keyframes: list[Keyframe]
-    stated_fps: float
+    fps: float  # on average
 
 
 class _Packet(NamedTuple):
@@ -61,6 +68,7 @@ class _Packet(NamedTuple):
     duration: int
     is_keyframe: bool
     is_shown: bool  # an edit list hides the frames that only lead up to a cut
+    is_packed: bool  # it says that packets may hold two frames, whose stamps are then mixed up
 
 
 @contextlib.contextmanager
@@ -80,11 +88,8 @@ def open_file(file: MediaFile) -> Iterator["InputContainer"]:
 @contextlib.contextmanager
 def open_container(file: MediaFile) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     """The file and its video track."""
-    import av
-
     with open_file(file) as container:
-        cover_art = av.stream.Disposition.attached_pic
-        videos = [stream for stream in container.streams.video if not stream.disposition & cover_art]
+        videos = video_tracks(container)
         if not videos or videos[0].codec_context is None or container.format.name in _TEXT_FORMATS:
             raise BadRow(f"{file.name} is broken: it has no video track that FFmpeg decodes")
         # Ranks and workers are the parallelism. FFmpeg's own threads would not survive a fork, and hang the child.
@@ -92,8 +97,25 @@ def open_container(file: MediaFile) -> Iterator[tuple["InputContainer", "VideoSt
         yield container, videos[0]
 
 
+def video_tracks(container: "InputContainer") -> list["VideoStream"]:
+    import av
+
+    cover_art = av.stream.Disposition.attached_pic
+    return [stream for stream in container.streams.video if not stream.disposition & cover_art]
+
+
+def clock_start(container: "InputContainer") -> float:
+    """The time stamp, in seconds, that a player shows as 0:00."""
+    return max(0, container.start_time or 0) / 1e6
+
+
 def index_video(file: MediaFile) -> VideoIndex:
     """Reads the whole file, and decodes its first frame."""
+    return _index(file, cache.stamp(file.content) if isinstance(file.content, Path) else None)
+
+
+@lru_cache(maxsize=_INDEXES_KEPT)
+def _index(file: MediaFile, version: cache.Stamp | None) -> VideoIndex:
     with open_container(file) as (container, stream):
         check_pixels((stream.width, stream.height), file.name)
         first, packets = _scan(container, stream, file)
@@ -120,11 +142,19 @@ def index_video(file: MediaFile) -> VideoIndex:
             ticks = stamps
         else:
             ticks = np.cumsum([packet.duration or 1 / (fps * tick) for packet in shown])
+        seconds = (ticks - ticks[0]) * tick
+        # An MP4 file states its true average. Other containers state a nominal rate, which is exact if it is kept to.
+        keeps_to_it = abs(seconds[-1] * fps - (len(seconds) - 1)) < 0.5
+        if not container.format.name.startswith("mov") and not keeps_to_it and seconds[-1]:
+            fps = round(len(seconds) / float(seconds[-1] + np.median(np.diff(seconds))), 9)
+        delay = (first.pts or 0) * tick - clock_start(container)
+        if delay > CLOCK_SLACK and container.format.name != "avi":
+            seconds += delay
+
         track = Track(file, *_orientation(first), stamped)
-        width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
-        check_pixels((width, first.height), file.name)
-        size = track.upright(Image.new("1", (width, first.height))).size
-        return VideoIndex(track, size, stamps, (ticks - ticks[0]) * tick, keyframes, fps)
+        check_pixels((first.width, first.height), file.name)
+        size = track.upright(Image.new("1", (first.width, first.height))).size
+        return VideoIndex(track, size, stamps, seconds, keyframes, fps)
 
 
 def _scan(
@@ -133,6 +163,7 @@ def _scan(
     """The first frame, and the video's packets in the order of the file. Refuses a file that is cut short."""
     first, packets, end = None, [], 0.0
     started = torn = False
+    is_mpeg4, headers = stream.codec_context.name == "mpeg4", stream.codec_context.extradata or b""
     for packet in container.demux():
         if packet.pts is not None:  # the stated duration is that of the longest track, which may be the sound
             end = max(end, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
@@ -145,7 +176,8 @@ def _scan(
             torn = packet.is_corrupt
             pts = _NO_STAMP if packet.pts is None else packet.pts
             dts = pts if packet.dts is None else packet.dts
-            packets.append(_Packet(pts, dts, packet.duration or 0, packet.is_keyframe, not packet.is_discard))
+            packed = is_mpeg4 and packet.is_keyframe and bool(_PACKED_B_FRAMES.search(headers + bytes(packet)[:256]))
+            packets.append(_Packet(pts, dts, packet.duration or 0, packet.is_keyframe, not packet.is_discard, packed))
 
     name, stated = container.format.name, (container.duration or 0) / 1e6
     if name.startswith("mov") and len(packets) < len(stream.index_entries):
@@ -164,7 +196,7 @@ def _scan(
 
 def _is_stamped(container: "InputContainer", stream: "VideoStream", packets: list[_Packet]) -> bool:
     codec = stream.codec_context
-    if any(packet.pts == _NO_STAMP for packet in packets):  # a raw stream
+    if any(packet.pts == _NO_STAMP or packet.is_packed for packet in packets):  # a raw stream has no stamps
         return False
     if container.format.name == "avi":  # it has no stamps, and FFmpeg cannot work out these codecs' reordering
         return not (codec.has_b_frames and codec.name in ("h264", "hevc"))

@@ -1,4 +1,8 @@
-"""Sees any video as frames at an even rate: a file, an animated image, or a list or folder of images."""
+"""Opens any video as numbered frames with a rate: a file, an animated image, or a list or folder of images.
+
+A file's frames are numbered as a processor numbers them when the model is served: one after another, at their average
+rate. Only beside sound do they follow the container's clock instead, so that the two stay in step.
+"""
 
 import math
 import re
@@ -17,28 +21,28 @@ from sp_train.data.media.frames import AnimationFrame, Frame, Still, VideoFileFr
 from sp_train.data.media.images import Size, animation_delays, image_size
 from sp_train.data.rows.references import Medium, PartOptions
 
+_ROUNDING = 5e-4  # seconds: many containers keep times in milliseconds
+
 
 @dataclass(frozen=True)
 class Video:
     name: str  # for messages
-    size: Size  # as it is shown
+    size: Size  # upright
     fps: float
-    numbers: range  # of its frames; number n is shown at n / fps seconds
+    numbers: range  # of its frames; the model is told that number n is at n / fps seconds
     frame: Callable[[int], Frame]
     listed: bool = False  # whether it is a list or folder of images
 
 
-def open_videos(medium: Medium, finder: Finder, default_fps: float) -> list[Video]:
+def open_videos(medium: Medium, finder: Finder, default_fps: float, with_sound: bool = False) -> list[Video]:
     """One video, unless `medium` lists several animations. Listed frames are at `default_fps` if they give no rate."""
     part, found = medium.options, _find(medium, finder)
-    if isinstance(found, MediaFile):
-        videos = [_from_animation(found) or _from_file(found)]
-    elif first := _from_animation(found[0]):
-        videos = [first, *(_from_animation(file) or _from_file(file) for file in found[1:])]
-    else:
+    if isinstance(found, list) and animation_delays(found[0]) is None:
         fps, numbers = part.sample_fps or part.fps or default_fps, range(len(found))
-        videos = [Video("a list of frames", image_size(found[0]), fps, numbers, lambda n: Still(found[n]), True)]
-    return [_clip(video, part) for video in videos]
+        video = Video("a list of frames", image_size(found[0]), fps, numbers, lambda n: Still(found[n]), listed=True)
+        return [_clip(video, part)]
+    files = found if isinstance(found, list) else [found]
+    return [_from_animation(file, part) or _from_file(file, part, with_sound) for file in files]
 
 
 def _find(medium: Medium, finder: Finder) -> MediaFile | list[MediaFile]:
@@ -55,52 +59,47 @@ def _find(medium: Medium, finder: Finder) -> MediaFile | list[MediaFile]:
     return [MediaFile(f"frame {str(path)!r}", path) for path in sorted(paths, key=_by_number)]
 
 
-def _from_file(file: MediaFile) -> Video:
+def _from_file(file: MediaFile, part: PartOptions, with_sound: bool) -> Video:
     index = index_video(file)
-    fps, shown = _at_even_rate(index.seconds, index.stated_fps)
+    shown = np.arange(len(index.stamps))
+    if with_sound:
+        shown = _on_screen(index.seconds, index.fps, round(index.seconds[-1] * index.fps) + 1)
 
     def frame(number: int) -> Frame:
         stamp = int(index.stamps[shown[number]])
         passed = bisect_right(index.keyframes, stamp, key=lambda keyframe: keyframe.stamp)
         return VideoFileFrame(index.track, stamp, index.keyframes[passed - 1] if passed else None)
 
-    return Video(file.name, index.size, fps, range(len(shown)), frame)
+    video = Video(file.name, index.size, index.fps, range(len(shown)), frame)
+    return _clip(video, part, None if with_sound else index.seconds)
 
 
-def _from_animation(file: MediaFile) -> Video | None:
+def _from_animation(file: MediaFile, part: PartOptions) -> Video | None:
     if (delays := animation_delays(file)) is None:
         return None
-    # Unlike a video file, it states how long its last frame stays.
-    seconds, fps = np.cumsum([0, *delays[:-1]]), round(len(delays) / math.fsum(delays), 9)
-    shown = _shown_at(np.arange(len(delays)) / fps, seconds)
-    return Video(file.name, image_size(file), fps, range(len(shown)), lambda n: AnimationFrame(file, int(shown[n])))
+    fps = round(len(delays) / math.fsum(delays), 9)
+    shown = _on_screen(np.cumsum([0, *delays[:-1]]), fps, len(delays))
+    video = Video(file.name, image_size(file), fps, range(len(shown)), lambda n: AnimationFrame(file, int(shown[n])))
+    return _clip(video, part)
 
 
-def _at_even_rate(seconds: np.ndarray, stated_fps: float) -> tuple[float, np.ndarray]:
-    """The mean rate, and the frame on the screen at each of its ticks. At a constant rate, that is each in turn."""
-    steps, span = len(seconds) - 1, float(seconds[-1])
-    if span == 0:
-        return stated_fps, np.arange(len(seconds))
-    # Stamps are rounded, so where the stated rate agrees with them it is the more exact.
-    fps = stated_fps if abs(span * stated_fps - steps) < 0.5 else steps / span
-    return fps, _shown_at(np.arange(len(seconds)) / fps, seconds)
+def _on_screen(seconds: np.ndarray, fps: float, ticks: int) -> np.ndarray:
+    """The frame on the screen at each tick of an even rate, allowing half a frame for rounding and jitter."""
+    slack = min(np.median(np.diff(seconds)), 1 / fps) / 2 if len(seconds) > 1 else 0
+    return (np.searchsorted(seconds, np.arange(ticks) / fps + slack, side="right") - 1).clip(0)
 
 
-def _shown_at(times: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """The frame on the screen at each of the times, allowing half a frame for rounding and jitter."""
-    slack = min(np.median(np.diff(seconds)), times[1]) / 2
-    return np.searchsorted(seconds, times + slack, side="right") - 1
-
-
-def _clip(video: Video, part: PartOptions) -> Video:
-    """The frames from `video_start` to `video_end`, both included. They keep their numbers, and so their times."""
-    start, end = part.video_start or 0, part.video_end
-    first = math.ceil(round(start * video.fps, 6))
-    stop = None if end is None else math.floor(round(end * video.fps, 6)) + 1
+def _clip(video: Video, part: PartOptions, seconds: np.ndarray | None = None) -> Video:
+    """The frames from `video_start` to `video_end`, both included. `seconds` are their times, if those are uneven."""
+    seconds = np.arange(len(video.numbers)) / video.fps if seconds is None else seconds
+    start, end = part.video_start or 0, math.inf if part.video_end is None else part.video_end
+    first = int(np.searchsorted(seconds, start - _ROUNDING))
+    stop = int(np.searchsorted(seconds, end + _ROUNDING, side="right"))
+    if 0 < first < len(seconds) and start <= end and seconds[first] - start > 1 / video.fps + _ROUNDING:
+        first -= 1  # an earlier frame is still on the screen
     if not (numbers := video.numbers[first:stop]):
-        length = len(video.numbers) / video.fps
-        wanted = f"video_start={start:g}" + ("" if end is None else f" to video_end={end:g}")
-        raise BadRow(f"{video.name} is {length:.1f} s long, and has no frame from {wanted}")
+        wanted = f"video_start={start:g}" + ("" if part.video_end is None else f" to video_end={end:g}")
+        raise BadRow(f"{video.name} is {seconds[-1] + 1 / video.fps:.1f} s long, and has no frame from {wanted}")
     return replace(video, numbers=numbers)
 
 

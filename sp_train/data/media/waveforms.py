@@ -1,4 +1,8 @@
-"""Decodes any stretch of an audio file, or of a video's sound track, with FFmpeg."""
+"""Decodes any stretch of an audio file, or of a video's sound track, with FFmpeg.
+
+A video's samples are numbered by the container's clock, as a player would play them. A track that starts late or has a
+gap is silent there, so it stays in step with the picture.
+"""
 
 import contextlib
 import math
@@ -11,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from sp_train.data.errors import BadRow
-from sp_train.data.media.containers import DURATION_SLACK, open_file
+from sp_train.data.media.containers import CLOCK_SLACK, DURATION_SLACK, clock_start, open_file, video_tracks
 from sp_train.data.media.files import MediaFile
 
 if TYPE_CHECKING:
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 _STATES_ITS_DURATION = ("flac", "mov")
+_CLOCK_RESTART = 1.0  # seconds. Stamps that go further back are those of another recording, joined to the first.
 
 
 class Mark(NamedTuple):
@@ -46,25 +51,32 @@ def has_sound(file: MediaFile) -> bool:
 
 def index_sound(file: MediaFile) -> Waveform:
     """Decodes the whole track, since stamps are rounded and only the decoder knows what it will trim."""
-    with _open_track(file) as (container, stream):
-        marks: list[Mark] = []
-        samples, rate, last, stamped = 0, 0, -math.inf, True
-        for packet in container.demux(stream):
+    marks: list[Mark] = []
+    samples, rate, stamped = 0, 0, True
+
+    def marked(packets: Iterator["Packet"]) -> Iterator["Packet"]:
+        nonlocal stamped
+        last = -math.inf
+        for packet in packets:
             if packet.size:
                 stamped = stamped and packet.pts is not None and packet.pts > last
                 last = packet.pts or 0
                 if not marks or samples - marks[-1].sample >= max(rate, 1):
                     marks.append(Mark(last, samples))
-            for frame in packet.decode():
-                if frame.sample_rate != (rate := rate or frame.sample_rate):
-                    raise BadRow(f"{file.name} changes its sampling rate on the way. Convert it to one rate")
-                samples += frame.samples
-        if not samples:
+            yield packet
+
+    with _open_track(file) as (container, stream):
+        for position, frame in _numbered(marked(container.demux(stream)), 0, container):
+            if frame.sample_rate != (rate := rate or frame.sample_rate):
+                raise BadRow(f"{file.name} changes its sampling rate on the way. Convert it to one rate")
+            samples = position + frame.samples
+        if samples <= 0:
             raise BadRow(f"{file.name} is broken: it has no sound")
-        stated = (stream.duration or 0) * float(stream.time_base or 0)
+        ticks = (stream.start_time or 0) + (stream.duration or 0)
+        stated = ticks * float(stream.time_base or 0) - clock_start(container)
         if container.format.name.startswith(_STATES_ITS_DURATION) and samples / rate + DURATION_SLACK < stated:
             raise BadRow(f"{file.name} is broken: its sound ends after {samples / rate:.1f} of {stated:.1f} seconds")
-        return Waveform(file, rate, samples, tuple(marks) if stamped else ())
+    return Waveform(file, rate, samples, tuple(marks) if stamped else ())
 
 
 def decode_sound(waveform: Waveform, rate: int, start: int, stop: int) -> np.ndarray:
@@ -84,13 +96,14 @@ def decode_sound(waveform: Waveform, rate: int, start: int, stop: int) -> np.nda
 
 
 def _at_own_rate(waveform: Waveform, start: int, stop: int) -> np.ndarray:
-    parts = []
+    samples = np.zeros(stop - start, np.float32)
     with contextlib.closing(_frames_from(waveform, start)) as frames:
         for position, frame in frames:
-            if position + frame.samples > start:
-                parts.append(_mono(frame)[max(0, start - position) : stop - position])
+            first, last = max(start, position), min(stop, position + frame.samples)
+            if first < last:
+                samples[first - start : last - start] = _mono(frame)[first - position : last - position]
             if position + frame.samples >= stop:
-                return np.nan_to_num(np.concatenate(parts), posinf=1, neginf=-1)
+                return np.nan_to_num(samples, posinf=1, neginf=-1)
     raise BadRow(f"{waveform.file.name} is broken: its sound ends sooner than it did")
 
 
@@ -108,19 +121,29 @@ def _frames_from(waveform: Waveform, start: int) -> Generator[tuple[int, "AudioF
             packets, settled = container.demux(stream), False
             for packet in packets:
                 if packet.pts == mark.stamp and settled:
-                    yield from _numbered(chain([packet], packets), mark.sample)
+                    yield from _numbered(chain([packet], packets), mark.sample, container)
                     return
                 if packet.pts is None or packet.pts >= mark.stamp:
                     break
                 with contextlib.suppress(av.InvalidDataError):
                     settled = bool(packet.decode()) or settled
     with _open_track(waveform.file) as (container, stream):  # also where a seek has missed the mark
-        yield from _numbered(container.demux(stream), 0)
+        yield from _numbered(container.demux(stream), 0, container)
 
 
-def _numbered(packets: Iterator["Packet"], position: int) -> Iterator[tuple[int, "AudioFrame"]]:
+def _numbered(
+    packets: Iterator["Packet"], position: int, container: "InputContainer"
+) -> Iterator[tuple[int, "AudioFrame"]]:
+    """Stamps are rounded, so each frame follows on from the last unless its stamp clearly says otherwise."""
+    zero, has_picture = clock_start(container), bool(video_tracks(container))
     for packet in packets:
         for frame in packet.decode():
+            is_timed = has_picture and frame.time is not None
+            late = frame.time - zero - position / frame.sample_rate if is_timed else 0  # seconds
+            if late > CLOCK_SLACK or (position == 0 and late < -CLOCK_SLACK):
+                position += round(late * frame.sample_rate)
+            elif -_CLOCK_RESTART < late < -CLOCK_SLACK:  # it overlaps what has been played
+                continue
             yield position, frame
             position += frame.samples
 

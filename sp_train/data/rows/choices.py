@@ -16,7 +16,7 @@ CHOICE_KEYS = ("options", "choices", "candidates", "endings")
 CORRECT_KEYS = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "correct_choice", "label")
 
 _COLUMN = re.compile(r"((?:option|choice|op|ending)[_ ]?|a(?=\d)|(?=[a-j]))([a-j]|\d)")  # A, option_a, a0, choice1
-_LETTERED = re.compile(r"\s*(?:\(([A-Z])\)|([A-Z])[.):])\s*(.*)", re.DOTALL | re.IGNORECASE)  # A. owl, (a) owl
+_LETTERED = re.compile(r"\s*(?:\(([A-Za-z])\)|([A-Za-z])[.):])\s*(.*)", re.DOTALL)  # A. owl, (a) owl
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
@@ -57,6 +57,17 @@ def letter_of(answer: str, texts: dict[str, str]) -> str | None:
         return same[0]
     lettered = _split_letter(answer) or (answer.upper(), "")
     return lettered[0] if lettered[0] in texts else None
+
+
+def choices_in(question: str) -> dict[str, str]:
+    """The options that a question lists in its own text, one on each line from A on. The last such list counts."""
+    texts: dict[str, str] = {}
+    for letter, text in filter(None, map(_split_letter, question.splitlines())):
+        if letter == "A":
+            texts = {}
+        if ascii_uppercase.index(letter) == len(texts):
+            texts[letter] = text.strip()
+    return texts if len(texts) > 1 else {}
 
 
 def read_choices(row: Fields) -> Choices | None:
