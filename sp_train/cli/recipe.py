@@ -35,6 +35,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--freeze-vision": ("freeze_vision", {**_SWITCH, "help": "leave the vision tower as it is"}),
     "--freeze": ("freeze", {**_LIST, "choices": PARTS, "help": "parts of the model to leave as they are"}),
     "--learning-rates": ("learning_rates", {"metavar": "YAML", "help": "for each part, as '{projector: 1e-3}'"}),
+    "--early-stopping": ("early_stopping", {"metavar": "N", "help": "stop after N evaluations with no better one"}),
     "--adapters": ("adapters", {"metavar": "FILE", "help": "a Python file that calls sp_train.register_adapter"}),
     "--trust-remote-code": ("trust_remote_code", {**_SWITCH, "help": "run code that comes with the model"}),
     "--timeout": ("sp_train.timeout", {"metavar": "SECONDS", "type": float, "help": "the longest wait for a rank"}),

@@ -1,12 +1,17 @@
-"""The `TrainingArguments` of a run: defaults that suit long sequences, and the few fields that cannot be had."""
+"""The `TrainingArguments` of a run, with defaults that suit long sequences."""
 
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
 
 from sp_train.comm.device import device_type
+from sp_train.finetune.engine import has_bf16
+from sp_train.finetune.fields import FIXED, honoured
+from sp_train.finetune.optimizer import MUON
 from sp_train.finetune.recipe import Recipe, RecipeError
 
 _DEFAULTS: dict[str, Any] = {
@@ -16,88 +21,101 @@ _DEFAULTS: dict[str, Any] = {
     "num_train_epochs": 1,
     "activation_checkpointing": True,
     "logging_steps": 1,
-    "logging_nan_inf_filter": False,  # a loss that is not finite should show
     "include_num_input_tokens_seen": "non_padding",
     "save_steps": 100,
     "save_total_limit": 2,
-    "label_names": ["labels"],
 }
-# name: (the one value that works, why)
-_FIXED: dict[str, tuple[Any, str]] = {
-    "auto_find_batch_size": (False, "one rank that retries with a smaller batch would leave the others waiting"),
-    "dataloader_in_order": (True, "a resumed run could not tell which samples it has seen"),
-    "enable_jit_checkpoint": (False, "SIGTERM and SIGUSR1 always save a checkpoint"),
-    "fsdp": (None, "this command trains with DeepSpeed, and sets up FSDP by itself for --ep-size"),
-    "hub_strategy": ("end", "only the final model is uploaded"),
-    "neftune_noise_alpha": (None, "its noise would be scaled by a rank's length, not by the sequence's"),
-    "remove_unused_columns": (False, "the collator needs every column"),
-    "save_on_each_node": (False, "checkpoints go to one folder that all nodes share"),
-}
+_NEEDING_EVALUATION = ("do_eval", "eval_on_start", "load_best_model_at_end", "metric_for_best_model")
+_SCHEDULES_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
 def with_defaults(recipe: Recipe, training: dict[str, Any], trains_adapter: bool) -> dict[str, Any]:
-    """Every field that differs from the stock default. `training` holds those that the user chose."""
-    kind = device_type()
-    fixed = _FIXED | {"use_cpu": (kind == "cpu", "the device is found by itself; DS_ACCELERATOR=cpu picks the CPU")}
-    for name, (value, reason) in fixed.items():
-        if (training.get(name, value) or None) != (value or None):
-            raise RecipeError(f"{name}={training[name]!r} cannot be used: {reason}. Leave it out.")
+    """The fields that the user chose in `training`, checked, over our defaults."""
+    training, kind = honoured(training), device_type()
+    if training.get("use_cpu", kind == "cpu") != (kind == "cpu"):
+        raise RecipeError("use_cpu cannot be used: the device is found by itself. DS_ACCELERATOR=cpu picks the CPU.")
 
-    if training.get("train_sampling_strategy", "random") not in ("random", "sequential"):
-        raise RecipeError(
-            'train_sampling_strategy must be "random" or "sequential". To even out lengths, use --micro-batch-tokens.'
-        )
-
-    defaults = _DEFAULTS | {
-        "learning_rate": 1e-4 if trains_adapter else 1e-5,
-        "bf16": not training.get("fp16") and _has_bf16(kind),
-    }
+    defaults = _DEFAULTS | _evaluation_defaults(recipe, training)
+    defaults |= {"learning_rate": 1e-4 if trains_adapter else 1e-5, "use_cpu": kind == "cpu"}
+    defaults["bf16"] = not training.get("fp16") and has_bf16(kind)
     if kind == "npu":
         defaults["optim"] = "adamw_torch"  # needs no fused kernel
+    if training.get("optim") == MUON:
+        defaults["max_grad_norm"] = 0.0
     if "gradient_checkpointing" in training:  # the older name loses to the newer one when both are set
         del defaults["activation_checkpointing"]
-    if training.get("dataloader_num_workers"):
-        defaults["dataloader_multiprocessing_context"] = "fork"  # see stopping.py
-    if recipe.eval_data:
-        eval_steps = training.get("save_steps") or _DEFAULTS["save_steps"]
-        defaults |= {"eval_on_start": True, "eval_strategy": "steps", "eval_steps": eval_steps}
-    elif training.get("eval_strategy", "no") != "no" or training.get("eval_on_start"):
-        raise RecipeError("Evaluation is switched on, but there is nothing to evaluate on. Pass --eval-data.")
-    if recipe.data_options.streaming and training.get("max_steps", 0) <= 0:
-        raise RecipeError("A streamed data set has no length, so the run needs one. Pass --max-steps.")
-    if recipe.data_options.streaming and recipe.micro_batch_tokens:
-        raise RecipeError("--micro-batch-tokens needs the samples' lengths ahead, which a stream lacks. Use --pack.")
-    if recipe.dpo and training.get("label_smoothing_factor"):
-        raise RecipeError("label_smoothing_factor belongs to the supervised loss, and not to DPO's. Leave it out.")
+    values = defaults | training
 
-    values: dict[str, Any] = defaults | training | {name: value for name, (value, _) in fixed.items()}
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
         if values[name] < 1:
             raise RecipeError(f"{name}={values[name]} is not valid. Set it to 1 or more.")
     if values.get("max_steps") == 0 or values["num_train_epochs"] <= 0:
         raise RecipeError("The run would have no steps. Set max_steps or num_train_epochs above 0.")
+    if recipe.data_options.streaming and values.get("max_steps", 0) <= 0:
+        raise RecipeError("A streamed data set has no length, so the run needs one. Pass --max-steps.")
+    if recipe.data_options.streaming and recipe.micro_batch_tokens:
+        raise RecipeError("--micro-batch-tokens needs the samples' lengths ahead, which a stream lacks. Use --pack.")
+    if values.get("fp16") and not get_accelerator().is_fp16_supported():
+        raise RecipeError("DeepSpeed has no fp16 on this device. Leave it out, or pass --bf16.")
+    if recipe.dpo and values.get("label_smoothing_factor"):
+        raise RecipeError("label_smoothing_factor belongs to the supervised loss, and not to DPO's. Leave it out.")
+    if values.get("dataloader_persistent_workers") and not values.get("dataloader_num_workers"):
+        raise RecipeError("dataloader_persistent_workers needs workers. Pass --dataloader-num-workers.")
+    if values.get("load_best_model_at_end") and values.get("save_only_model"):
+        raise RecipeError("load_best_model_at_end reads what save_only_model leaves out. Leave out one of the two.")
+
     if recipe.micro_batch_tokens:  # the Trainer counts one micro-batch for each sample, the most that a step can need
         values["gradient_accumulation_steps"] *= values["per_device_train_batch_size"]
         values["per_device_train_batch_size"] = 1
     return values
 
 
-def _has_bf16(device: str) -> bool:
-    if device == "cuda":  # older cards only emulate it, and no fused attention kernel takes it there
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device != "cpu" and getattr(torch, device).is_bf16_supported()
+def _evaluation_defaults(recipe: Recipe, training: dict[str, Any]) -> dict[str, Any]:
+    needing = [name for name in _NEEDING_EVALUATION if training.get(name)]
+    by_metric = training.get("save_strategy") == "best" or training.get("lr_scheduler_type") in _SCHEDULES_BY_METRIC
+    is_off = training.get("do_eval") is False or training.get("eval_strategy") == "no"
+    if not recipe.eval_data:
+        if needing or by_metric or recipe.early_stopping or training.get("eval_strategy", "no") != "no":
+            raise RecipeError("These settings need an evaluation, but there is nothing to evaluate. Pass --eval-data.")
+        return {}
+    if is_off:
+        if by_metric or recipe.early_stopping or training.get("eval_strategy", "no") != "no":
+            raise RecipeError("These settings need an evaluation, which do_eval or eval_strategy has switched off.")
+        return {}
+    eval_steps = training.get("save_steps") or _DEFAULTS["save_steps"]
+    defaults: dict[str, Any] = {"eval_on_start": True, "eval_strategy": "steps", "eval_steps": eval_steps}
+    if by_metric or recipe.early_stopping:
+        defaults["metric_for_best_model"] = "loss"
+    if recipe.early_stopping:
+        defaults["load_best_model_at_end"] = True
+    return defaults
 
 
 def training_arguments(recipe: Recipe, values: dict[str, Any], config: dict[str, Any] | None) -> TrainingArguments:
     """Under ZeRO-3, weights that load while the result is alive are partitioned as they load."""
+    fields = {name: value for name, (value, _) in FIXED.items() if value is not None} | values
+    if not values.get("dataloader_num_workers"):
+        del fields["dataloader_multiprocessing_context"]
+    if values.get("optim") == MUON:  # the Trainer has no such name, and AdamW takes the weights that are no matrices
+        fields["optim"] = "adamw_torch"
     zero = {key: value for key, value in (config or {}).get("zero_optimization", {}).items() if value != "auto"}
     try:
         DeepSpeedZeroConfig(**zero)
-        args = TrainingArguments(output_dir=str(recipe.output), deepspeed=config, **values)
-    except (TypeError, ValueError) as error:
+        args = TrainingArguments(output_dir=str(recipe.output), deepspeed=config, **fields)
+        _try_out(args)
+    except (TypeError, ValueError, RuntimeError, ImportError) as error:
         raise RecipeError(f"The training settings are not valid: {error}") from error
     if config and (mismatches := args.hf_deepspeed_config.mismatches):
         raise RecipeError("\n".join(['Set these values of the DeepSpeed config to "auto":', *mismatches]))
     # Accelerate would join the groups' batches on rank 0 and cut them up again, which fails on unequal lengths.
     args.accelerator_config.dispatch_batches = False
     return args
+
+
+def _try_out(args: TrainingArguments) -> None:
+    """Makes what the Trainer would make only after the weights have loaded: optimizer, schedule and loggers."""
+    kind, options = Trainer.get_optimizer_cls_and_kwargs(args)
+    optimizer = kind([torch.zeros(1, requires_grad=True, device=args.device)], **options)
+    get_scheduler(args.lr_scheduler_type, optimizer, 0, 1, args.lr_scheduler_kwargs)
+    for callback in get_reporting_integration_callbacks(args.report_to):
+        callback()

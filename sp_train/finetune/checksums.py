@@ -1,4 +1,4 @@
-"""Checksums of a checkpoint's files. Every rank calls these functions, and reads its share of the files."""
+"""Checksums of a checkpoint's or a model's files. Every rank calls these functions, and reads its share."""
 
 import hashlib
 import json
@@ -28,6 +28,12 @@ def write_checksums(folder: Path) -> None:
     sums = _map_files(sizes, lambda name: _checksum(folder / name))
     record = {name: {"bytes": sizes[name], "xxh3_64": sums[name]} for name in sorted(sizes)}
     on_first_rank(lambda: (folder / CHECKSUMS).write_text(json.dumps(record, indent=2) + "\n"))
+
+
+def fingerprint(files: dict[str, Path]) -> str:
+    """Of the whole contents of these files, whose paths may differ from node to node."""
+    sums = _map_files({name: path.stat().st_size for name, path in files.items()}, lambda name: _checksum(files[name]))
+    return xxhash.xxh3_64_hexdigest(json.dumps(sums, sort_keys=True).encode())
 
 
 def last_sound(checkpoints: Sequence[Path]) -> Path:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import deepspeed
+import torch
 import torch.distributed as dist
 import torch.distributed.distributed_c10d as c10d
 import transformers
@@ -58,11 +58,19 @@ def start_job(recipe: Recipe, config: dict[str, Any] | None) -> None:
     sp_train.enable(config, **options)
     recipe.register_adapters()
     if config:
+        import deepspeed  # slow to import
+
         # On CPUs this operator would be compiled first, for over a minute, and it assumes that there is one node.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(backend_name())
         # The engine talks over its own copy of the world, which starts with torch's default timeout, not ours.
         set_timeout(deepspeed.utils.groups._clone_world_group(), settings.timeout)
+
+
+def has_bf16(device: str) -> bool:
+    if device == "cuda":  # older cards only emulate it, and no fused attention kernel takes it there
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device != "cpu" and getattr(torch, device).is_bf16_supported()
 
 
 def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
@@ -116,6 +124,8 @@ def take_shared_values(config: dict[str, Any], training: dict[str, Any], group: 
 
 def frozen_engine(model: nn.Module, config: dict[str, Any]) -> nn.Module:
     """An engine with no optimizer, which holds `model` as the run's `config` holds the model that is trained."""
+    import deepspeed
+
     zero: dict[str, Any] = {"stage": 0}
     if zero_stage(config) == 3:
         zero = {key: value for key, value in config["zero_optimization"].items() if value != "auto"}

@@ -6,19 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from sp_train.data import DataOptions
-from sp_train.finetune.recipe import Recipe
+from sp_train.finetune.fields import SHAPING
+from sp_train.finetune.recipe import TRAINING_FIELDS, Recipe
 
-CONTENTS = "data contents"  # the data's fingerprint, which is known only once the data has been read
+MODEL_CONTENTS = "model contents"
+# Fingerprints, each with what a change means. They are known only once the files are read, and older runs lack some.
+_CONTENTS = {
+    "data contents": "the contents of the data have changed",
+    "media contents": "the contents of a media file have changed",
+    "chat template": "the chat template has changed",
+    MODEL_CONTENTS: "the weights or the config of the model {model} have changed",
+}
 # Settings, by prefix, that a checkpoint would override without a word, or that it could not be loaded under.
 BOUND = (
-    *("lora", "qlora", "freeze_vision", "new_tokens"),
+    *("lora", "qlora", "freeze", "new_tokens"),
     *("learning_rate", "optim", "adam_", "weight_decay", "stream layout"),
-)
-# Settings that leave the weights as they are, and so may differ when a run goes on.
-_FREE = (
-    *("log", "eval", "save", "report_to", "run_name", "project", "trackio", "disable_tqdm", "hub_", "push_to_hub"),
-    *("per_device_", "gradient_accumulation", "activation_checkpointing", "gradient_checkpointing", "torch_"),
-    *("dataloader_num", "dataloader_p", "dataloader_multi", "ddp_", "include_", "use_cpu", "resume_from"),
 )
 
 
@@ -28,7 +30,9 @@ def run_settings(recipe: Recipe, training: dict[str, Any], groups: int) -> dict[
         "data": [_source(name) for name in recipe.train_data],
         **dataclasses.asdict(recipe.data_options),
         **{name: getattr(recipe, name) for name in ("lora", "freeze_vision", "qlora", "dpo", "config_overrides")},
-        **{name: value for name, value in training.items() if not name.startswith(_FREE)},
+        "freeze": sorted(set(recipe.freeze)) or None,
+        "learning_rates": recipe.learning_rates or None,
+        **{name: value for name, value in training.items() if name in SHAPING},
     }
     if recipe.data_options.streaming and (workers := training.get("dataloader_num_workers", 0)) > 1:
         # Each worker fills whole rounds of micro-batches from its own share of the stream, so these set the order.
@@ -40,10 +44,15 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """The settings that have changed, each with a phrase. One that an older run did not know had its default."""
     defaults = _as_json(dataclasses.asdict(DataOptions()))
     before, now = defaults | before, defaults | now
-    names = [name for name in before | now if before.get(name) != now.get(name)]
-    changed = {name: f"{name} was {before.get(name)}, is {now.get(name)}" for name in names if name != CONTENTS}
-    if CONTENTS in names and CONTENTS in before and CONTENTS in now:
-        changed[CONTENTS] = "the contents of the data have changed"
+    changed = {}
+    for name in before | now:
+        is_free = name in TRAINING_FIELDS and name not in SHAPING  # older runs noted some of these
+        if before.get(name) == now.get(name) or is_free:
+            continue
+        if name not in _CONTENTS:
+            changed[name] = f"{name} was {before.get(name)}, is {now.get(name)}"
+        elif name in before and name in now:
+            changed[name] = _CONTENTS[name].format(model=now.get("model"))
     return changed
 
 

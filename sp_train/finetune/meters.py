@@ -69,6 +69,7 @@ class Interval:
     """The steps since some moment. The means leave out a step whose loss is not finite, unless there is no other."""
 
     sums: Counter[str] = field(default_factory=Counter)
+    steps: int = 0
     finite_steps: int = 0
     flops: float = 0.0
     seconds: float = 0.0
@@ -78,6 +79,7 @@ class Interval:
         if math.isfinite(means["loss"]):
             self.sums.update(means)
             self.finite_steps += 1
+        self.steps += 1
         self.flops += flops
         self.seconds += seconds
         self.waited += waited

@@ -13,6 +13,7 @@ from transformers.distributed import DistributedConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from sp_train.comm.device import current_device
+from sp_train.finetune.experts import divide_adapter
 from sp_train.finetune.parts import check_parts, freeze, log_trained, modules_of
 from sp_train.finetune.recipe import Recipe, RecipeError, lora_fields
 from sp_train.models.loading.lora import add_adapter, decoder_linears, lora_config, token_rows
@@ -62,18 +63,23 @@ def trainable_skeleton(recipe: Recipe, source: ModelSource) -> nn.Module:
 def load_model(recipe: Recipe, source: ModelSource, adapter: Any, dtype: torch.dtype) -> nn.Module:
     """`adapter` is what `adapter_config` gives. The layers compute in `dtype`."""
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": recipe.attention}
-    if recipe.ep_size > 1:  # each rank reads only its shards, which are the optimizer's master copy too
+    if recipe.ep_size > 1:  # each rank reads only its shards
         division = {"fsdp_size": dist.get_world_size(), "ep_size": recipe.ep_size}
-        options["distributed_config"] = DistributedConfig(**division, fsdp_mixed_precision=dtype == torch.bfloat16)
-        options["dtype"] = torch.float32
+        is_mixed = dtype == torch.bfloat16 and not adapter  # shards that are trained are the optimizer's master copy
+        options["distributed_config"] = DistributedConfig(**division, fsdp_mixed_precision=is_mixed)
+        options["dtype"] = torch.float32 if is_mixed else dtype
     if recipe.qlora is not None:
         options["quantization_config"] = _quantization(recipe.qlora, source.skeleton, dtype)
         options["device_map"] = None if is_deepspeed_zero3_enabled() else {"": current_device()}
     model = adapted = source.load_base(**options)
+    if recipe.ep_size > 1:
+        model.tp_plan = {}  # peft would take any device mesh for tensor parallelism, and follow this plan
     if adapter:
         adapted = source.adapter.attach(model, trainable=True) if source.adapter else add_adapter(model, adapter)
     freeze(recipe, model)
     log_trained(model)
+    if adapter and recipe.ep_size > 1:
+        divide_adapter(adapted)
     return adapted
 
 

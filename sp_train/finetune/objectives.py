@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers.trainer_pt_utils import LabelSmoother
 
 from sp_train.api import token_logprobs
 from sp_train.batch.unpadded import IGNORED, unpad
@@ -28,17 +27,15 @@ class Objective(Protocol):
 class Supervised:
     """The model's own loss, with whatever it adds to the cross-entropy, such as a router's term."""
 
+    METRICS = ("loss",)
     label_smoothing: float = 0.0
 
     def count(self, batch: Batch) -> int:
         return int((_targets(batch) != IGNORED).sum())
 
     def __call__(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        if not self.label_smoothing:
-            return {"loss": model(**batch).loss}
-        outputs = model(**{key: value for key, value in batch.items() if key != "labels"})
-        targets, count = _targets(batch).to(outputs.logits.device), max(self.count(batch), 1)
-        return {"loss": LabelSmoother(self.label_smoothing)(outputs, targets, num_items_in_batch=count)}
+        smoothing = {"label_smoothing": self.label_smoothing} if self.label_smoothing else {}
+        return {"loss": model(**batch, **smoothing).loss}
 
 
 @dataclass(frozen=True)
@@ -48,6 +45,7 @@ class DirectPreference:
     `reference` is the model that the run started from. With None, that is the peft model with its adapter off.
     """
 
+    METRICS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
     beta: float
     reference: nn.Module | None
 
@@ -62,13 +60,9 @@ class DirectPreference:
                 with model.disable_adapter():
                     reference = token_logprobs(model, batch)
         chosen, rejected = (self.beta * (token_logprobs(model, batch) - reference).sum(1)).chunk(2)
-        per_pair = {
-            "loss": -nn.functional.logsigmoid(chosen - rejected),
-            "rewards/chosen": chosen,
-            "rewards/rejected": rejected,
-            "rewards/margins": chosen - rejected,
-            "rewards/accuracies": (chosen > rejected).float(),
-        }
+        loss = -nn.functional.logsigmoid(chosen - rejected)
+        figures = (loss, chosen, rejected, chosen - rejected, (chosen > rejected).float())
+        per_pair = dict(zip(self.METRICS, figures, strict=True))
         whole = _whole_pairs(batch).to(chosen.device)
         return {name: (values * whole).sum() / whole.sum().clamp(min=1) for name, values in per_pair.items()}
 

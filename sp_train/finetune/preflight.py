@@ -1,6 +1,8 @@
-"""What a step would refuse, found on a model with no weights."""
+"""What a step or a save would refuse, found on a model with no weights."""
 
 import logging
+import shutil
+from pathlib import Path
 
 import torch.distributed as dist
 from torch import nn
@@ -8,6 +10,7 @@ from torch import nn
 from sp_train.api import parallelize
 from sp_train.data import PreparedData
 from sp_train.errors import UnsupportedModelError
+from sp_train.finetune.model_files import ModelFiles
 from sp_train.finetune.recipe import Recipe, RecipeError
 from sp_train.models.families.peft_methods import refuse_inexact_methods
 from sp_train.models.sharding import Sharding, sharding_of
@@ -63,3 +66,14 @@ def check_data(data: PreparedData, sharding: Sharding) -> None:
             fact,
             " Its images and videos may take fewer positions than tokens." if sharding.adapter.positions else "",
         )
+
+
+def check_saving(files: ModelFiles, staging: Path) -> None:
+    """Writes all of the model's files but its weights, so that no run trains and then finds that it cannot save."""
+    staging.mkdir(exist_ok=True)
+    try:
+        files.write(files.source.skeleton, staging / "trial", weights={})
+    except Exception as error:  # each part of a model validates itself, with errors of its own
+        raise RecipeError(f"{files.source.base} could not be saved after training: {error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

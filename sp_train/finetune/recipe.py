@@ -61,6 +61,7 @@ class Recipe:
     ep_size: PositiveInt = 1
     freeze: list[Part] = field(default_factory=list)
     learning_rates: dict[Part, PositiveFloat] = field(default_factory=dict)
+    early_stopping: PositiveInt | None = None
     adapters: str | None = None
     evaluation: dict[str, Any] = field(default_factory=dict)
 
@@ -180,8 +181,6 @@ def _training(values: dict[str, Any], where: str) -> dict[str, Any]:
     _refuse_unknown(values, TRAINING_FIELDS, where)
     for key in values.keys() & _MOVED.keys():
         raise RecipeError(f'Set "{_MOVED[key]}:" at the top of the recipe, in place of "{key}" in {where}.')
-    if values.get("parallelism_config"):
-        raise RecipeError(f"parallelism_config in {where} would shard the model a second time. Use --size alone.")
     return {key: _converted(value, TRAINING_FIELDS[key], key) for key, value in values.items()}
 
 

@@ -6,19 +6,108 @@ import io
 import json
 import logging
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+import torch.distributed as dist
+from transformers import Trainer, TrainerCallback
 
-from sp_train.finetune.fsdp import SHARDS
-from sp_train.finetune.recipe import RecipeError
+from sp_train.comm.failures import on_first_rank
+from sp_train.comm.groups import current_group
+from sp_train.finetune.checksums import last_sound
+from sp_train.finetune.engine import zero_stage
+from sp_train.finetune.identity import MODEL_CONTENTS, differences
+from sp_train.finetune.optimizer import ADAMW
+from sp_train.finetune.output import Output, Permission, record_of
+from sp_train.finetune.recipe import Recipe, RecipeError
+from sp_train.finetune.together import require_shared
+from sp_train.models.loading.adapter import SavedAdapter
 
 logger = logging.getLogger(__name__)
 
+SHARDS = "fsdp"  # in a checkpoint with divided experts: the weights and optimizer states, which any layout can read
 _UNIVERSAL = "global_step_universal"  # the Trainer looks for a folder that starts with "global_step"
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run starts: at a checkpoint, or with none at its first step."""
+
+    checkpoint: Path | None = None
+    step: int = 0
+    needs_conversion: bool = False  # for another number of ranks
+    damaged: list[Path] = field(default_factory=list)  # later checkpoints
+
+    def check_contents(self, output: Output, settings: dict[str, Any], permission: Permission) -> None:
+        """Refuses to go on from files that have changed. Another run's checkpoint needs at least the same model."""
+        output.judge(settings, permission)
+        record = self.checkpoint and record_of(self.checkpoint)
+        if (
+            record
+            and permission != "resume"
+            and (change := differences(record["settings"], settings).get(MODEL_CONTENTS))
+        ):
+            raise RecipeError(f"Since {self.checkpoint} was saved, {change}. Pass --resume to go on all the same.")
+
+    def adapter_config(self) -> Any:
+        """That of the checkpoint's adapter, if it has one. An older release may have chosen other targets."""
+        adapter = SavedAdapter.find(str(self.checkpoint)) if self.checkpoint else None
+        return adapter and adapter.config
+
+    def prepare(self, trainer: Trainer, staging: Path) -> Path | None:
+        """The checkpoint for the Trainer to load, converted if need be."""
+        if self.checkpoint is None or not self.needs_conversion:
+            return self.checkpoint
+        original, converted = self.checkpoint, staging / "universal"
+        on_first_rank(lambda: _convert_to_universal(original, converted))
+        trainer.add_callback(_MendUniversalLoad(converted))
+        return converted
+
+
+def find_start(
+    recipe: Recipe,
+    output: Output,
+    settings: dict[str, Any],
+    permission: Permission,
+    training: dict[str, Any],
+    config: dict[str, Any] | None,
+) -> Start:
+    """Claims the output folder, on every rank. To go on from a checkpoint, it changes `training` and `config`."""
+    candidates = on_first_rank(lambda: _claim(output, recipe, settings, permission))
+    require_shared(output.lock_file)
+    if not candidates:
+        return Start()
+    checkpoint = last_sound(candidates)
+    saved = on_first_rank(lambda: CheckpointInfo.read(checkpoint))
+    steps = saved.accumulation_for(training["per_device_train_batch_size"], current_group().count)
+    stage = zero_stage(config) if config else None
+    convert = saved.needs_conversion(dist.get_world_size(), stage, training.get("load_best_model_at_end"))
+    logger.info("Resuming from %s.", checkpoint)
+    if steps != training["gradient_accumulation_steps"]:
+        logger.info("gradient_accumulation_steps becomes %d, to keep %d samples a step.", steps, saved.batch_size)
+    training |= {"gradient_accumulation_steps": steps, "eval_on_start": False}
+    if config:
+        config.setdefault("checkpoint", {})["load_universal"] = convert
+    return Start(checkpoint, saved.step, convert, damaged=candidates[candidates.index(checkpoint) + 1 :])
+
+
+def _claim(output: Output, recipe: Recipe, settings: dict[str, Any], permission: Permission) -> list[Path]:
+    """The checkpoints to start from, oldest first: the folder's own, or else the one that the recipe names."""
+    named = recipe.training.get("resume_from_checkpoint")
+    named = Path(named).expanduser() if named else None
+    for source in filter(None, (Path(recipe.model), named)):
+        if permission == "overwrite" and output.would_clear(source):
+            raise RecipeError(
+                f"--overwrite would delete {source}, which this run starts from. Choose another --output."
+            )
+    own = output.claim(settings, permission)
+    if own and named and named.resolve().parent == own.resolve().parent and named.name != own.name:
+        raise RecipeError(f"Going on from {named} would overwrite later checkpoints. Choose another --output.")
+    if own:
+        return output.checkpoints()
+    return [named] if named else []
 
 
 @dataclass(frozen=True)
@@ -73,8 +162,9 @@ class CheckpointInfo:
             )
         if ranks == self.ranks or zero_stage is None:
             return False
+        is_adam = self.optimizer.lower() in (*ADAMW, "adam", "adamw")
         obstacles = {
-            f"DeepSpeed converts the state of Adam only, not of {self.optimizer}": "adam" not in self.optimizer.lower(),
+            f"DeepSpeed converts the state of Adam only, not of {self.optimizer}": not is_adam,
             "DeepSpeed converts ZeRO stages 1 to 3 only": zero_stage == 0,
             "load_best_model_at_end might have to load a checkpoint that is not converted": load_best,
         }
@@ -84,7 +174,7 @@ class CheckpointInfo:
         return True
 
 
-def convert_to_universal(checkpoint: Path, target: Path) -> None:
+def _convert_to_universal(checkpoint: Path, target: Path) -> None:
     """Writes a copy of `checkpoint` that any number of ranks can load. The original is only read."""
     from deepspeed.checkpoint import ds_to_universal
 
@@ -106,7 +196,7 @@ def convert_to_universal(checkpoint: Path, target: Path) -> None:
         ds_to_universal.main(options)
 
 
-class MendUniversalLoad(TrainerCallback):
+class _MendUniversalLoad(TrainerCallback):
     """Undoes two faults in how ZeRO-3 loads a universal checkpoint. Either makes weights drift, unseen in the loss."""
 
     def __init__(self, converted: Path) -> None:

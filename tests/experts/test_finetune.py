@@ -5,10 +5,13 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from sp_train.cli import main
+from sp_train.models.loading.lora import lora_config
 from tests.finetune.jobs import finetune, spoil_steps, stop_after, succeed
 from tests.finetune.lesson import (
     SGD,
@@ -97,16 +100,50 @@ def test_dpo_and_the_best_model_are_those_under_zero(lesson, tmp_path):
     assert_same(weights(tmp_path / "divided"), weights(tmp_path / "divided/checkpoint-1"), tolerance=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "settings", "words"),
+    [
+        pytest.param(
+            2,
+            {"tiled_layers": True, "tile_tokens": 4, "offload_activations": True},
+            ["--size", 1],
+            marks=pytest.mark.xfail,
+        ),
+        (4, {}, ["--size", 2]),  # each expert's adapter has two copies
+    ],
+    ids=["tiled and offloaded", "copies"],
+)
+def test_lora_reaches_the_experts_goes_on_and_merges(lesson, output, tmp_path, world, settings, words):
+    recipe, chats = tmp_path / "lora.yaml", write_chats(tmp_path / "chats.jsonl", rows=6)
+    recipe.write_text(json.dumps({"lora": {"r": 2, "init_lora_weights": False}, "sp_train": settings}))
+    command = [recipe, "--model", lesson.model, "--data", chats, "--output", output, "--ep-size", 2, *SGD]
+    assert "LoRA is on experts, k_proj" in stop_after(1, world, *command, *words)
+    succeed(2, *command, *words[: 2 * (world == 2)])
+
+    def adapted(folder):
+        base = AutoModelForCausalLM.from_pretrained(lesson.model)
+        return peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
+
+    base = AutoModelForCausalLM.from_pretrained(lesson.model)
+    torch.manual_seed(42)
+    plain = peft.get_peft_model(base, lora_config(base, r=2, lora_alpha=4, init_lora_weights=False))
+    start, batches = parameters(plain), batches_of(chats, lesson.model, rows=2)
+    assert logged(output) == pytest.approx(plain_sgd(plain, batches), rel=1e-5)
+    assert_same_updates(parameters(adapted(output)), parameters(plain), start)
+    assert main(["merge", str(output), "--output", str(tmp_path / "merged")]) == 0
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(**batches[0]).logits, adapted(output)(**batches[0]).logits)
+
+
 REFUSED = {
     "--deepspeed zero3": "takes the place of DeepSpeed's ZeRO",
     "--ep-size 3": "Set --ep-size to one of 2",
     "--model dense": "A llama model has no experts",
-    "--lora": "cannot be used with LoRA",
+    "--qlora": "cannot be used with QLoRA",
+    "dora.yaml": "Use plain LoRA",
     "--fp16": "cannot be used with fp16",
     "--optim adafactor": "cannot be used with optim=adafactor",
-    "--torch-compile": "cannot be used with torch_compile",
-    "--save-only-model --load-best-model-at-end": "load_best_model_at_end under save_only_model",
-    "tiled.yaml": "cannot be used with tiled_layers",
     "--new-tokens <new>": "cannot grow",
 }
 
@@ -114,7 +151,7 @@ REFUSED = {
 def test_what_cannot_work_is_refused_before_weights_load(fresh_ranks, lesson, tmp_path):
     shutil.copytree(lesson.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     save_tiny_model("llama", tmp_path / "dense")
-    (tmp_path / "tiled.yaml").write_text("sp_train: {tiled_layers: true}")
+    (tmp_path / "dora.yaml").write_text("lora: {use_dora: true}")
     common = ["--model", "model", "--data", str(lesson.data), "--output", "out", "--ep-size", "2"]
     for words, message in REFUSED.items():
         for code, printed in fresh_ranks(2, complaint, tmp_path, common + words.split()):

@@ -104,10 +104,11 @@ def signal_during(step, rank, number, workers_too=False, event="on_step_begin"):
     _on(event, send)
 
 
-def stop_after(step, world, *words, midway=False):
+def stop_after(step, world, *words, midway=False, hooks=()):
     """Runs a job until `step` is saved. With `midway`, it is stopped with gradients of the next step half summed."""
     event = "on_substep_end" if midway else "on_step_begin"
-    ended = finetune(world, *words, hooks=[partial(signal_during, step + 1, world - 1, signal.SIGTERM, event=event)])
+    stop = partial(signal_during, step + 1, world - 1, signal.SIGTERM, event=event)
+    ended = finetune(world, *words, hooks=[stop, *hooks])
     assert ended.codes == [128 + signal.SIGTERM] * world and f"Step {step} is saved" in ended.log, ended.log
     return ended.log
 

@@ -151,6 +151,11 @@ def test_a_model_is_extended_by_its_config(lesson, output, tmp_path, words):
     assert (after.config.rope_parameters, after.config.max_position_embeddings) == (YARN, 128)
     expected = [model(**batch).loss.item() for model in (before, after)]
     assert logged(output, "eval_loss") == pytest.approx(expected, rel=1e-6)
+    if words:
+        with pytest.raises(KeyError, match="needs the changes to its base model"):
+            peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), output)
+        adapted = peft.PeftModel.from_pretrained(before, output, subfolder="for_changed_base")
+        assert adapted(**batch).loss.item() == pytest.approx(expected[1], rel=1e-6)
 
 
 def config_of(family):

@@ -21,6 +21,7 @@ from tests.finetune.lesson import (
     write_chats,
 )
 from tests.support.processors import save_tiny_model
+from tests.support.videos import write_video
 
 
 def smoothed(model, batch):
@@ -51,6 +52,27 @@ def test_qwen_vl_takes_the_mean_over_labelled_tokens(ranks, output, tmp_path, wo
     before = loss_of(model, everything).item()
     assert logged(output) == pytest.approx(plain_sgd(model, batches_of(chats, base, rows=4), loss_of), rel=1e-5)
     assert logged(output, "eval_loss") == pytest.approx([before, loss_of(model, everything).item()], rel=1e-5)
+    assert_same_updates(parameters(AutoModelForImageTextToText.from_pretrained(output)), parameters(model), start)
+
+
+@pytest.mark.slow
+def test_a_video_that_is_damaged_late_counts_for_nothing(ranks, output, tmp_path):
+    """It shares the first step with a sound row, and has the second step to itself."""
+    base, video = save_tiny_model("qwen3_vl", tmp_path / "model"), tmp_path / "damaged.mp4"
+    write_video(video, range(200))
+    content = bytearray(video.read_bytes())
+    end = content.index(b"moov") - 4
+    content[end * 4 // 5 : end] = bytes(end - end * 4 // 5)
+    video.write_bytes(content)
+    sound = write_chats(tmp_path / "sound.jsonl", rows=1)
+    damaged = json.dumps(json.loads(sound.read_text()) | {"videos": [video.name]}) + "\n"
+    (tmp_path / "all.jsonl").write_text(damaged + sound.read_text() + damaged)
+
+    words = ["--model", base, "--data", tmp_path / "all.jsonl", "--output", output, "--skip-bad-rows", *SGD]
+    assert "Step 2 changes no weight" in succeed(2, *words, "--gradient-accumulation-steps", 2)
+    model = AutoModelForImageTextToText.from_pretrained(base)
+    start = parameters(model)
+    assert logged(output) == pytest.approx(plain_sgd(model, batches_of(sound, base, rows=1)), rel=1e-5)
     assert_same_updates(parameters(AutoModelForImageTextToText.from_pretrained(output)), parameters(model), start)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,18 +29,20 @@ def test_a_damaged_checkpoint_is_named_kept_and_passed_over(lesson, output):
 
 
 @pytest.mark.slow
-def test_changed_data_of_the_same_size_is_refused(lesson, output, tmp_path):
+def test_changed_files_of_the_same_size_are_refused(lesson, output, tmp_path):
     (tmp_path / "data").mkdir()
-    chats = shutil.copy(lesson.data, tmp_path / "data")
-    command = [lesson.recipe, "--output", output, "--data", tmp_path / "data"]
-    stop_after(1, 1, *command)
+    chats, base = Path(shutil.copy(lesson.data, tmp_path / "data")), shutil.copytree(lesson.model, tmp_path / "model")
+    command = [lesson.recipe, "--data", tmp_path / "data", "--model", base, "--lora", "--output"]
+    stop_after(1, 1, *command, output)
     before = contents(output)
-    with open(chats, "w") as file:
-        file.writelines(reversed(lesson.data.read_text().splitlines(keepends=True)))
-    ended = finetune(1, *command)
+    chats.write_text("".join(reversed(lesson.data.read_text().splitlines(keepends=True))))
+    zero_a_page(base / "model.safetensors")
+    ended = finetune(1, *command, output)
     assert ended.codes == [1] and "the contents of the data have changed" in ended.log, ended.log
-    assert contents(output) == before
-    succeed(1, *command, "--resume")
+    assert f"of the model {base} have changed" in ended.log and contents(output) == before
+    ended = finetune(1, *command, tmp_path / "other", "--resume-from-checkpoint", output / "checkpoint-1")
+    assert ended.codes == [1] and f"of the model {base} have changed" in ended.log, ended.log
+    succeed(1, *command, output, "--resume")
 
 
 @pytest.mark.slow
