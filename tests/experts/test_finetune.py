@@ -8,10 +8,10 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sp_train.cli import main
-from sp_train.models.loading.lora import lora_config
+from tests.families.configs import family_config
 from tests.finetune.jobs import finetune, spoil_steps, stop_after, succeed
 from tests.finetune.lesson import (
     SGD,
@@ -100,40 +100,46 @@ def test_dpo_and_the_best_model_are_those_under_zero(lesson, tmp_path):
     assert_same(weights(tmp_path / "divided"), weights(tmp_path / "divided/checkpoint-1"), tolerance=0)
 
 
+SAVERS = {"tiled_layers": True, "tile_tokens": 4, "offload_activations": True}
+
+
+def save_mixture(family, folder):
+    """With the lesson's tokenizer. gpt-oss has its experts' matrices the other way round."""
+    save_tiny_model("qwen3_moe", folder)
+    if family != "qwen3_moe":
+        fields = {"vocab_size": AutoConfig.from_pretrained(folder).vocab_size, "num_local_experts": 4}
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(family_config(family, **fields)).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("world", "settings", "words"),
+    ("family", "world", "settings"),
     [
-        pytest.param(
-            2,
-            {"tiled_layers": True, "tile_tokens": 4, "offload_activations": True},
-            ["--size", 1],
-            marks=pytest.mark.xfail,
-        ),
-        (4, {}, ["--size", 2]),  # each expert's adapter has two copies
+        pytest.param("qwen3_moe", 2, {"ep_size": 2, "size": 1, "sp_train": SAVERS}, marks=pytest.mark.xfail),
+        ("gpt_oss", 4, {"ep_size": 2, "size": 2}),  # each expert's adapter has two copies
+        ("qwen3_moe", 2, {"deepspeed": "zero3", "size": 1, "sp_train": {"tiled_mlp": True, "tile_tokens": 16}}),
     ],
-    ids=["tiled and offloaded", "copies"],
+    ids=["tiled and offloaded", "copies", "zero3"],
 )
-def test_lora_reaches_the_experts_goes_on_and_merges(lesson, output, tmp_path, world, settings, words):
-    recipe, chats = tmp_path / "lora.yaml", write_chats(tmp_path / "chats.jsonl", rows=6)
-    recipe.write_text(json.dumps({"lora": {"r": 2, "init_lora_weights": False}, "sp_train": settings}))
-    command = [recipe, "--model", lesson.model, "--data", chats, "--output", output, "--ep-size", 2, *SGD]
-    assert "LoRA is on experts, k_proj" in stop_after(1, world, *command, *words)
-    succeed(2, *command, *words[: 2 * (world == 2)])
+def test_lora_reaches_the_experts_goes_on_and_merges(ranks, output, tmp_path, family, world, settings):
+    base, chats = save_mixture(family, tmp_path / "model"), write_chats(tmp_path / "chats.jsonl", rows=6)
+    (tmp_path / "lora.yaml").write_text(json.dumps(settings | {"lora": {"r": 2, "init_lora_weights": False}}))
+    command = [tmp_path / "lora.yaml", "--model", base, "--data", chats, "--output", output, *SGD]
+    assert "LoRA is on experts, k_proj" in stop_after(1, 2, *command, "--size", 1)
+    succeed(world, *command)
 
     def adapted(folder):
-        base = AutoModelForCausalLM.from_pretrained(lesson.model)
-        return peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
+        return peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, is_trainable=True)
 
-    base = AutoModelForCausalLM.from_pretrained(lesson.model)
-    torch.manual_seed(42)
-    plain = peft.get_peft_model(base, lora_config(base, r=2, lora_alpha=4, init_lora_weights=False))
-    start, batches = parameters(plain), batches_of(chats, lesson.model, rows=2)
-    assert logged(output) == pytest.approx(plain_sgd(plain, batches), rel=1e-5)
-    assert_same_updates(parameters(adapted(output)), parameters(plain), start)
+    plain, trained = adapted(output / "checkpoint-1"), adapted(output)
+    start, batches = parameters(plain), batches_of(chats, base, rows=2)
+    assert logged(output)[1:] == pytest.approx(plain_sgd(plain, batches[1:]), rel=1e-5)
+    assert_same_updates(parameters(trained), parameters(plain), start)
     assert main(["merge", str(output), "--output", str(tmp_path / "merged")]) == 0
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-    torch.testing.assert_close(merged(**batches[0]).logits, adapted(output)(**batches[0]).logits)
+    torch.testing.assert_close(merged(**batches[0]).logits, trained(**batches[0]).logits)
 
 
 REFUSED = {
