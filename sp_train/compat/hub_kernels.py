@@ -8,13 +8,16 @@ from torch import nn
 
 
 def exempt_from_hub_kernels(module: nn.Module) -> None:
-    """Each `train()` and `eval()` sets the forward of a layer that has a hub kernel anew, unless its class objects.
+    """Gives the module its own forward back for good. The functions that it calls still come from the hub.
 
-    So this one module gets a subclass that does. The library's own class is left alone.
+    Each `train()` and `eval()` sets the forward of a layer that has a hub kernel anew, unless its class declines. So
+    this one module gets a subclass that does, and the library's own class is left alone.
     """
     if hasattr(type(module), "kernel_layer_name"):
         kind: type = type(module)
-        module.__class__ = _objecting(kind)
+        module.__class__ = _without_hub_kernel(kind)
+        if vars(module).pop("_kernel_repo", None):
+            del module.forward
 
 
 def kernel_function(module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,7 +26,7 @@ def kernel_function(module: nn.Module, function: Callable[..., Any]) -> Callable
 
 
 @cache
-def _objecting(kind: type) -> type:
+def _without_hub_kernel(kind: type) -> type:
     return type(
         kind.__name__, (kind,), {"__module__": kind.__module__, "kernel_condition": staticmethod(lambda _: False)}
     )

@@ -6,15 +6,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import sp_train
-from sp_train.kernels import Scores
-from sp_train.kernels.indexed import indexed_attention
 from tests.families.configs import INDEXED, family_config, with_long_memory
-from tests.families.test_engines import train
-from tests.generation.checks import check_prompts, eval_pair, prompt
+from tests.generation.checks import check_prompts
+from tests.hybrids.models import hybrid_pair
 from tests.support.parity import (
     assert_same_step,
-    build,
     check_cases,
     model_pair,
     rotating,
@@ -22,7 +18,6 @@ from tests.support.parity import (
     text_cases,
     text_config,
 )
-from tests.support.training import fresh_engines
 from tests.support.trees import branching, rows
 
 SLOW = pytest.mark.slow
@@ -63,32 +58,6 @@ def test_lora_on_the_latents_expansion(ranks):
     ranks(2, lora)
 
 
-def zero3(model_type):
-    fresh_engines()
-    sp_train.enable(size=2, tile_tokens=3)
-    overrides = NGRAMS if model_type == "qwen4_moe_text" else {}
-    model, plain = (with_ngrams(build(family_config(model_type, **overrides), name)) for name in ("sp_auto", "eager"))
-    train(sp_train.parallelize(model), plain, 3)
-
-
-@SLOW
-@pytest.mark.parametrize("model_type", ["qwen4_moe_text", "glm_moe_dsa"])
-def test_two_groups_under_zero3(ranks, model_type):
-    ranks(4, zero3, model_type)
-
-
-def generation():
-    model, plain = eval_pair(family_config("qwen4_text"), "sp_ring", prepare=with_long_memory)
-    with pytest.raises(sp_train.UnsupportedModelError, match=r"Compressed.*use_cache=False"):
-        model.generate(**prompt([15]), max_new_tokens=2)
-    got, wanted = (one.generate(**prompt([15, 11]), max_new_tokens=3, use_cache=False) for one in (model, plain))
-    assert torch.equal(got, wanted)
-
-
-def test_generation_needs_use_cache_off_and_says_so(ranks):
-    ranks(2, generation)
-
-
 class Counter(TorchDispatchMode):
     """The largest tensor that is made, and the multiplications of attention's own batched products."""
 
@@ -117,31 +86,6 @@ def test_at_32k_tokens_nothing_is_tokens_by_tokens_and_attention_grows_with_the_
     assert long == 16 * short > 0
 
 
-@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"deterministic": True}])
-def test_the_kernel_against_dense_attention(options):
-    q, k, v = (torch.randn(9, heads, 4, dtype=torch.float64, requires_grad=True) for heads in (6, 2, 2))
-    sinks = torch.randn(6, dtype=torch.float64, requires_grad=True)
-    indices = torch.rand(9, 9).argsort(1)[:, :4].masked_fill(torch.arange(4) > torch.arange(9)[:, None], -1)
-    seen = (indices[:, :, None] == torch.arange(9)).any(1)
-    logits = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(3, 1)) * 0.5
-    logits = 2 * (logits / 2).tanh() if "softcap" in options else logits
-    weights = torch.cat([logits.masked_fill(~seen, -torch.inf), sinks[:, None, None].expand(6, 9, 1)], 2).softmax(2)
-    wanted = torch.einsum("hqk,khd->qhd", weights[..., :9], v.repeat_interleave(3, 1))
-    got = indexed_attention(q, k, v, indices, Scores(0.5, **options), sinks, tile_values=70)
-    torch.testing.assert_close(got, wanted)
-    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), (q, k, v, sinks)) for out in (got, wanted)))
-
-
-def test_the_kernels_backward_replays_its_dropout():
-    q, k = (torch.randn(5, heads, 3, dtype=torch.float64, requires_grad=True) for heads in (2, 1))
-    indices = torch.rand(5, 5).argsort(1)[:, :3]
-
-    def attend(q, k, dropout=0.4):
-        return indexed_attention(q, k, None, indices, Scores(1.0, dropout=dropout, seed=3), None, tile_values=20)
-
-    assert torch.autograd.gradcheck(attend, (q, k)) and not torch.allclose(attend(q, k), attend(q, k, 0.0))
-
-
 LLAMA4 = {"intermediate_size_mlp": 16, "num_local_experts": 3, "no_rope_layers": [1, 0], "attn_scale": 1.0}
 LLAMA4 |= {"attention_chunk_size": 8, "floor_scale": 4}
 
@@ -160,24 +104,8 @@ def test_llama4(ranks, world, attention):
     ranks(world, llama4, attention)
 
 
-NGRAMS = {
-    "ple_layer_ids": [1],
-    "ple_embed_dim": 8,
-    "heads_per_ngram": 2,
-    "ngram_vocab_size_base": 50,
-    "eos_token_id": 7,
-}
-
-
-def with_ngrams(model):
-    for name, weight in with_long_memory(model).named_parameters():
-        if ".ple." in name and weight.ndim > 1:  # the convolution starts at zero
-            torch.nn.init.normal_(weight, std=0.2, generator=torch.Generator().manual_seed(0))
-    return model
-
-
 def ngrams(attention, checkpointed):
-    model, plain = model_pair(family_config("qwen4_moe_text", **NGRAMS), attention, with_ngrams)
+    model, plain = hybrid_pair("n-grams", attention)
     if checkpointed:
         model.activation_checkpointing_enable()
     check_cases(model, plain, text_cases())

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import sp_train
-from sp_train.models.mixers import convolution
+from sp_train.batch import lookback
 from sp_train.models.parallelize import refuse_unsharded_parts
 from sp_train.models.parts import find_parts
 from tests.families.configs import HYBRIDS, family_config, slow, with_long_memory
@@ -170,7 +170,7 @@ def short_documents():
     batch["position_ids"] = torch.cat([torch.arange(length) for length in lengths])[None]
     with (
         mock.patch.object(source, "torch_chunk_gated_delta_rule", wraps=own) as rule,
-        mock.patch.object(convolution, "plan_route", wraps=convolution.plan_route) as plan_route,
+        mock.patch.object(lookback, "plan_route", wraps=lookback.plan_route) as plan_route,
     ):
         loss = model(**batch).loss
     with mock.patch.object(source, "torch_chunk_gated_delta_rule", partial(own, chunk_size=9)):

@@ -20,6 +20,7 @@ MODELS = {
     "long rotary": lambda: text_config("llama", **long_rotary(72)),
     "delta net": lambda: family_config("qwen3_5_text"),
     "sharded after the embedding": lambda: text_config("gpt2", num_key_value_heads=6),
+    "indexed": lambda: family_config("qwen4_text"),
 }
 
 
@@ -68,7 +69,7 @@ def trees(name, seed):
 def test_prompts_that_begin_alike_are_run_once(ranks, name, seed):
     results = ranks(2 + seed % 2, trees, name, seed)
     run, distinct = sum(count for count, _ in results), results[0][1]
-    if name in ("sliding", "latent"):
+    if name in ("sliding", "latent", "delta net"):
         assert distinct <= run <= distinct + 3  # a row runs its last token itself, and forks are not one token apart
 
 
@@ -104,7 +105,7 @@ def scores(name, options):
     [
         ("sliding", {"prefill_chunk_size": 9}),
         ("sliding", {"use_cache": False}),
-        ("delta net", {}),
+        ("indexed", {}),  # which has delta nets too
         ("sharded after the embedding", {}),
     ],
 )

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import sp_train
 from tests.generation.checks import GREEDY, assert_same, check_greedy
 from tests.media.families import CONFIGS, END, HEARING_FAMILIES, IMAGE, audio, image, padded, sample, video, vision_pair
 
@@ -21,11 +20,6 @@ def media_prompt(family):
 def greedy(family):
     model, plain = (m.eval() for m in vision_pair(family, "sp_ring"))
     batch = media_prompt(family)
-    if "qwen4" in family:  # an indexer's cache is not sharded
-        with pytest.raises(sp_train.UnsupportedModelError, match="Generate with use_cache=False"):
-            model.generate(**batch, **GREEDY)
-        assert_same(*(each.generate(**batch, **GREEDY, **NO_PLACEHOLDERS, use_cache=False) for each in (model, plain)))
-        return
     check_greedy(model, plain, batch, (None, len(batch["input_ids"][0]) // 2), **NO_PLACEHOLDERS)
 
 

@@ -82,7 +82,6 @@ def unshared():
         (text_config(), batch, {"share_prefixes": False}),
         (text_config(), moved, {}),
         (text_config(is_causal=False), batch, {}),
-        (family_config("qwen3_5_text"), batch, {}),
     ]:
         model, plain = model_pair(config, "sp_ulysses", with_long_memory, **settings)
         with tokens_run(model) as counts:

@@ -5,6 +5,7 @@ stored: latent attention keeps its latents, and layers that share keys store the
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.cache_utils import (
     CacheLayerMixin,
     DummyLayer,
     DynamicCache,
+    DynamicCompressedLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
     LinearAttentionLayer,
@@ -26,6 +28,7 @@ from sp_train.errors import UnsupportedModelError
 from sp_train.layout.rows import Rows
 from sp_train.models.generation.buffer import GrowingBuffer
 from sp_train.models.generation.index import CacheIndex, Move
+from sp_train.models.generation.indexed import IndexedKeys, IndexerStates
 from sp_train.models.generation.key_map import KeyMap
 
 
@@ -38,7 +41,6 @@ class CacheState:
         self.rows = torch.arange(key_map.spans.shape[2])  # of the batch, which this rank runs; an unbroken range
         self.row_counts: list[int] | None = None  # once the rows are divided, how many each rank decodes
         self.length = 0  # as the model is told. Each prefill chunk is a part of the whole prompt, so 0 until the last.
-        self.prompt_rows = torch.empty(0, dtype=torch.int64)  # for each row, the first that has the same prompt
         self.arriving = Rows(torch.empty(0, dtype=torch.int64))  # those of this forward's tokens that this rank keeps
         self.latest: CacheIndex | None = None  # of the layer that was updated last
 
@@ -91,6 +93,10 @@ class ShardedLayer(CacheLayerMixin):
         return self.index.window or -1
 
 
+class IndexedLayer(ShardedLayer, IndexerStates):
+    """Of attention with an indexer."""
+
+
 class ShardedCache(Cache):
     """Recurrent layers keep transformers' own states, whole on every rank: they do not grow with the length."""
 
@@ -102,13 +108,18 @@ class ShardedCache(Cache):
     def _shard(self, layer: Any) -> Any:
         if type(layer) in (LinearAttentionLayer, DummyLayer):
             return layer
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, DynamicCompressedLayer):
             raise UnsupportedModelError(
                 f"The model's cache has a {type(layer).__name__}, which cannot be sharded. Generate with "
                 "use_cache=False, or load the model with another attention name."
             )
         window, group = getattr(layer, "sliding_window", None), self.state.group
-        return ShardedLayer(self.indices.setdefault(window, CacheIndex(window, group.rank, group.size)), self.state)
+        kind = IndexedLayer if type(layer) is DynamicCompressedLayer else ShardedLayer
+        return kind(self.indices.setdefault(window, CacheIndex(window, group.rank, group.size)), self.state)
+
+    @cached_property
+    def indexed_keys(self) -> IndexedKeys:
+        return IndexedKeys(self.indices[None], self.state)
 
     def expect(self, arriving: Sequence[Tensor], own: Rows, next_columns: Tensor, spread: bool = False) -> None:
         """Before a forward: the keys that each rank will add, and which of this rank's tokens make its `own`."""
@@ -120,13 +131,13 @@ class ShardedCache(Cache):
     def can_drop_rows(self) -> bool:
         """Not if a layer has passed the cache by: a step refuses that, and must do so on every rank."""
         keyless = (LinearAttentionLayer, DummyLayer)
-        return all(type(x) in keyless or (type(x) is ShardedLayer and x.is_initialized) for x in self.layers)
+        return all(type(x) in keyless or (isinstance(x, ShardedLayer) and x.is_initialized) for x in self.layers)
 
     def keep_rows(self, rows: Tensor) -> None:
         """From now on this rank runs only these rows of the batch."""
         self.state.rows = rows
         for layer in self.layers:
-            if isinstance(layer, LinearAttentionLayer):
+            if isinstance(layer, LinearAttentionLayer | IndexedLayer):
                 layer.reorder_cache(rows)
 
     def divide_by_rows(self, shares: Sequence[Tensor], wanted: Mapping[CacheIndex, Sequence[Tensor]]) -> None:

@@ -1,6 +1,5 @@
 """The `generate` of a parallelized model: transformers' own, with a few of the model's methods shadowed meanwhile."""
 
-import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,7 +18,6 @@ from sp_train.compat.zero import is_partitioned
 from sp_train.errors import BatchMismatchError, SequenceParallelError
 from sp_train.models.generation.cache import ShardedCache
 from sp_train.models.generation.lockstep import AgreedStop, first_ranks_randomness
-from sp_train.models.generation.mixers import run_mixer
 from sp_train.models.generation.prefill import Chunking, prefill
 from sp_train.models.generation.rows import choose_rows
 from sp_train.models.generation.scoring import SCORING, Scoring
@@ -58,8 +56,6 @@ def generate(model: PreTrainedModel, own: Callable[..., Any], /, *args: Any, **k
     with ExitStack() as stack:
         stack.enter_context(surrounded(model, "forward", generation.forward))
         stack.enter_context(steering_generation(model, generation.configure, generation.encode, generation.stop))
-        for module in sharding.mixers:
-            stack.enter_context(surrounded(module, "forward", functools.partial(run_mixer, module)))
         for module in model.modules():
             if getattr(module, "gradient_checkpointing", False):  # in training mode, such a layer drops its cache
                 stack.enter_context(shadowed(module, "gradient_checkpointing", False))

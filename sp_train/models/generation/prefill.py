@@ -96,7 +96,6 @@ class Chunks:
         config = sharding.parts.decoder.config
         self.sharding, self.prompts, self.chunking = sharding, prompts, chunking
         self.cache = ShardedCache(config, sharding.group, prompts.key_map)
-        self.cache.state.prompt_rows = prompts.originals
         self.carried: dict[Any, object] = {Paths: Paths(prompts.whole, prompts.token, prompts.position)}
         self.partition = place_tokens(sharding, prompts.distinct, prompts.tree)  # for its layout
         self.work = work_of(expected_masks(prompts.distinct, config))[prompts.in_distinct]
@@ -150,13 +149,13 @@ class ChunkMask(KeyNumberMask[Plan]):
 def _allowed_borders(prompts: Prompts, config: Any, inputs: Inputs) -> Tensor:
     """The positions at which a chunk may begin or end."""
     run = prompts.run
-    joined = run.flat_index.diff() > 1  # a recurrent layer's state runs on through padding inside a row
+    joined = torch.zeros(len(run) - 1, dtype=torch.bool)
     sees_ahead = getattr(config, "use_bidirectional_attention", None) == "vision"
     token_types = inputs.get("mm_token_type_ids" if sees_ahead else "token_type_ids")
     if token_types is not None and tuple(token_types.shape) == run.shape:
         types = run.pick(token_types)
         image = (types == 1) | (types == 2)  # or a video's frame, whose tokens see each other
-        joined |= image[:-1] & image[1:]
+        joined = image[:-1] & image[1:]
     return torch.cat([(~joined).nonzero().flatten() + 1, run.cu_seqlens]).unique()
 
 

@@ -1,106 +1,131 @@
-"""Runs a model's own indexer by tiles of this rank's queries, against all ranks' keys. Nothing is tokens by tokens.
+"""Runs a model's own indexer on this rank's tokens, and chooses among all ranks' keys. Nothing is tokens by tokens.
 
-The indexer calls one function to *prepare* its keys, by dropping padding and pooling, and scores every query against
-what that returns. A first call is stopped there, to gather the keys. Each later one gets a tile of queries, and is
-handed the prepared keys that they may see.
+The indexer's forward makes its queries and keys as usual. Three of its steps are ours:
+
+    prepare    hands it the tokens of the pools that this rank completes, which may come from other ranks
+    its cache  takes the finished keys, and hands back a stand-in that notes how they are scored (scores.py)
+    select     gathers all ranks' keys, and finds the best on each query's path
 """
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import pairwise
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.masking_utils import create_compression_mask
 
-from sp_train.batch.partition import Partition
+from sp_train.batch.order import TokenOrder
+from sp_train.batch.partition import with_dummy_token
 from sp_train.comm.collectives import all_gather
+from sp_train.kernels.indexed.scoring import best_keys
 from sp_train.memory.tiles import tile_tokens
 from sp_train.models.context import ForwardContext, ShardedMask
-from sp_train.models.hooks.rebinding import names_used, own_forward, rebound
+from sp_train.models.hooks.carried import Carried, carried_through
+from sp_train.models.hooks.keywords import refuse_unread
+from sp_train.models.hooks.rebinding import names_used, redirected
+from sp_train.models.indexed.pools import Pools, plan_pools, pools_by_document
+from sp_train.models.indexed.scores import LazyScores, operands
+from sp_train.strategies.function import SavedAttention
 
-PREPARE = frozenset({"prepare_indexer_keys", "prepare_compression_groups"})
-USUAL_HEADS = 64  # of an indexer that does not say; it only sizes the tiles
+# The functions of an indexer that scores single tokens, and of one that scores pools.
+SELECT_AFTER = {
+    "prepare_indexer_keys": "select_indexer_tokens",
+    "prepare_compression_groups": "select_compression_indices",
+}
 
 
-class _Gathered(Exception):
-    """Ends the indexer's first call."""
+def is_indexer(module: nn.Module) -> bool:
+    return not names_used(module).isdisjoint(SELECT_AFTER)
 
 
-class _Keys:
-    """All ranks' keys, prepared by the model's own function as for one row of packed documents."""
+def next_saved(args: tuple, kwargs: dict[str, Any]) -> SavedAttention | None:
+    """Where a module with these arguments keeps a result for its recomputation, under `keep_attention`."""
+    return next((x.next_saved() for x in (*args, *kwargs.values()) if isinstance(x, ShardedMask)), None)
 
-    def __init__(self, prepare: Callable[..., Any], context: ForwardContext) -> None:
-        self._prepare, self._context = prepare, context
 
-    def gather(self, states: Tensor, mask: object, **options: Any) -> NoReturn:
-        partition, config = self._context.partition, self._context.sharding.parts.decoder.config
-        tokens, self.pooled = len(partition.unpadded), options.get("group_size", 1)
-        own = states[0, : len(partition.own)]
-        whole = partition.in_order.take(all_gather(own, partition.placement.counts, partition.group))
-        packing = {"group_size": self.pooled, "cu_seq_lens_q": partition.unpadded.cu_seqlens}
-        counts = create_compression_mask(config, torch.empty(1, tokens, 0), None, **packing)
-        on_device = counts.to(whole.device, non_blocking=True)
-        # Each token's slot, counted from 1. A document begins a pool of its own.
-        self._slots, self._slots_on_device = counts[-tokens:], on_device[-tokens:]
-        self._prepared = self._prepare(whole[None], on_device, **options)
-        raise _Gathered
+def tile_values(context: ForwardContext) -> int:
+    """How many values a temporary tensor may hold. The setting `tile_tokens` makes that a square of such a side."""
+    side = context.settings.tile_tokens
+    return side * side if side else tile_tokens(1, context.sharding.device.type)
 
-    def between(self, start: int, end: int) -> tuple[Any, Tensor]:
-        """What `prepare` would return for the tokens from `start`, where a document begins, and the mask for them."""
-        before = int(self._slots[start]) - 1
-        pools = slice(before // self.pooled, math.ceil(int(self._slots[end - 1]) / self.pooled))
-        mask = nn.functional.pad(self._slots_on_device[start:end] - before, (1, 0))[None]
-        if isinstance(self._prepared, Tensor):
-            return self._prepared[:, pools], mask
-        return (self._prepared[0][:, pools], *self._prepared[1:]), mask
+
+@dataclass
+class IndexerState(Carried):
+    """What an indexer carries from a chunk of a prompt to the next. It is whole on every rank."""
+
+    keys: Tensor | None = None  # [pools, dim]
+    kept: Tensor | None = None  # the tokens of unfinished pools: see `Lookback`
+    latest: tuple[TokenOrder, Pools] | None = None
+
+    def for_cache(self) -> tuple[Tensor, Tensor]:
+        """After the last chunk: each document's keys, and the tokens of its unfinished pool followed by zeros."""
+        assert self.latest and self.keys is not None and self.kept is not None
+        (order, pools), device = self.latest, self.keys.device
+        ends, reach = order.forest.ends, pools.size - 1
+        last_tokens = nn.functional.pad(order.lookback(reach).at_ends(self.kept, len(ends)), (0, 0, 0, pools.size))
+        columns = (reach - order.paths.depths[ends] % pools.size)[:, None] + torch.arange(pools.size)
+        tails = last_tokens.take_along_dim(columns[..., None].to(device), 1)
+        return self.keys[pools_by_document(order, pools).to(device)], tails
 
 
 @torch.no_grad()
-def choose_keys(indexer: nn.Module, context: ForwardContext, *args: Any, **kwargs: Any) -> Tensor:
-    """`[1, this rank's tokens, budget]`: each query's keys, as positions among all tokens, or -1."""
-    partition, (name,) = context.partition, PREPARE & names_used(indexer)
-    keys = _Keys(own_forward(indexer).__globals__[name], context)
-    with suppress(_Gathered):
-        rebound(indexer, {name: keys.gather})(*args, **kwargs)
-
-    def run(rows: slice, prepared: Any, mask: Tensor) -> Tensor:
-        def part(value: Any) -> Any:
-            if isinstance(value, ShardedMask):
-                return mask
-            if isinstance(value, tuple):
-                return tuple(map(part, value))
-            per_token = isinstance(value, Tensor) and value.shape[:2] == (1, len(partition.rows))
-            return value[:, rows] if per_token else value
-
-        forward = rebound(indexer, {name: lambda *_, **__: prepared})
-        return forward(*map(part, args), **{key: part(value) for key, value in kwargs.items()})
-
-    if not len(partition.own):  # the dummy token takes the place of the first one
-        return run(slice(1), *keys.between(0, 1))
-    chosen = []
-    for rows, start, end in _tiles(partition, _tile_size(indexer, context, keys.pooled)):
-        indices = run(rows, *keys.between(start, end))
-        chosen.append(torch.where(indices < 0, indices, indices + start))
-    return torch.cat(chosen, 1)
+def choose_keys(indexer: nn.Module, forward: Any, context: ForwardContext, /, *args: Any, **kwargs: Any) -> Tensor:
+    """`[1, this rank's tokens, at most the budget]`: each query's keys, as positions among all tokens, or -1."""
+    saved = next_saved(args, kwargs)
+    if saved and saved.tensors:
+        return saved.pop()[0]
+    call = _IndexerCall(indexer, context, *carried_through(indexer, context, "none", IndexerState))
+    (prepare,) = names_used(indexer).intersection(SELECT_AFTER)
+    with redirected(indexer, {prepare: call.prepare, SELECT_AFTER[prepare]: call.select}):
+        indices = forward(*args, **kwargs | {"cache": call})
+    if saved:
+        saved.put([indices])
+    return indices
 
 
-def _tile_size(indexer: nn.Module, context: ForwardContext, pooled: int) -> int:
-    """Each head scores a tile against the tile itself and the rest of its first document."""
-    heads = getattr(indexer, "index_n_heads", None) or getattr(indexer, "n_heads", USUAL_HEADS)
-    pairs = tile_tokens(2 * heads, context.sharding.device.type) * pooled
-    longest = int(context.partition.unpadded.cu_seqlens.diff().max())
-    return context.settings.tile_tokens or max(min(pairs // longest, math.isqrt(pairs)), 1)
+@dataclass(frozen=True)
+class _IndexerCall:
+    """The methods take the arguments of the model's functions, after that function itself."""
 
+    indexer: nn.Module
+    context: ForwardContext
+    order: TokenOrder
+    state: IndexerState
 
-def _tiles(partition: Partition, size: int) -> Iterator[tuple[slice, int, int]]:
-    """Unbroken runs of this rank's rows, each with where its first document starts and where it ends."""
-    own, cu_seqlens = partition.own, partition.unpadded.cu_seqlens
-    breaks = ((own.diff() != 1).nonzero().flatten() + 1).tolist()
-    for first, last in pairwise([0, *breaks, len(own)]):
-        for row in range(first, last, size):
-            rows = slice(row, min(row + size, last))
-            start = cu_seqlens[torch.searchsorted(cu_seqlens, own[row], right=True) - 1]
-            yield rows, int(start), int(own[rows.stop - 1]) + 1
+    def prepare(
+        self, own: object, states: Tensor, mask: object, group_size: int | None = None, **unread: Any
+    ) -> Tensor | tuple[Tensor, None]:
+        refuse_unread(self.indexer, unread)
+        pools = self.order.planned(plan_pools, group_size or 1)
+        lookback = self.order.lookback(pools.size - 1)
+        buffer = lookback.lay_out(states[0, : self.order.tokens], self.state.kept)
+        self.state.kept, self.state.latest = lookback.kept.take(buffer).clone(), (self.order, pools)
+        tokens = with_dummy_token(pools.own.take(buffer).view(-1, pools.size, buffer.shape[1]))[None]
+        return (tokens, None) if group_size else tokens[:, :, 0]
+
+    def get_compression_tail(self, layer_idx: int) -> None:
+        """`prepare` finds the tokens of an unfinished pool by itself."""
+
+    def update_compressed_states(self, keys: Tensor, *_: Any, **__: Any) -> LazyScores:
+        return LazyScores(self.indexer, keys)
+
+    def select(
+        self,
+        own: object,
+        scores: object,
+        mask: object,
+        budget: int,
+        group_size: int = 1,
+        include_tail: bool = True,
+        **unread: Any,
+    ) -> Tensor:
+        refuse_unread(self.indexer, unread)
+        q, k, weights = operands(self.indexer, scores)
+        order, state, pools = self.order, self.state, self.order.planned(plan_pools, group_size)
+        k = k[: pools.counts[order.group.rank]]
+        if any(pools.counts):
+            k = pools.in_order.take(all_gather(k, pools.counts, order.group))
+        state.keys = k = k if state.keys is None else torch.cat([state.keys, k])
+        rows, count = slice(order.tokens), budget // group_size
+        with torch.autocast(q.device.type, enabled=False):
+            chosen = best_keys(q[rows], k, weights[rows], pools.candidates, count, tile_values(self.context))
+        return with_dummy_token(pools.tokens(chosen, include_tail))[None]

@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sp_train.batch.order import TokenOrder
 from sp_train.comm.heads import Parts, Splits, heads_to_tokens, tokens_to_heads
-from sp_train.layout.heads import split_heads
-from sp_train.models.mixers.order import TokenOrder
+from sp_train.layout.heads import Heads, split_heads
+from sp_train.layout.rows import Rows
+from sp_train.models.mixers.limits import most_chunks
+from sp_train.models.mixers.schedule import Bundle, Segment, plan_schedule
 from sp_train.profiling import stage
+
+States = dict[int, Tensor]  # [this rank's heads, key dim, value dim / head_parts], by the slot after which each stands
 
 
 @dataclass(frozen=True)
@@ -27,27 +34,22 @@ class Operands:
 class Scan:
     """A model's own kernel for its recurrence."""
 
-    # (keys, values and gates, each with a batch axis, then weights; the initial state or None; options)
-    # -> the output, and the final state if there was an initial one
+    # (keys, values and gates, each with a batch axis, then weights; the initial states or None; whether the final
+    # states are wanted; options) -> the output, and the final states or None
     run: Callable[..., tuple[Tensor, Tensor | None]]
-    packing: Callable[[TokenOrder, torch.device], dict[str, Tensor]]  # the options that keep documents apart in a row
+    # The options that keep a bundle's segments apart within one row, or None if the kernel has none for this bundle.
+    packing: Callable[[Bundle, torch.device], dict[str, Tensor] | None]
     chunk_size: int
 
 
 def head_parts(values: Tensor, ranks: int) -> int:
-    """The columns of a value never meet. So where ranks outnumber heads, each head is cut into so many."""
+    """The columns of a value do not affect each other. Where ranks outnumber heads, a head is cut into so many."""
     heads, dim = values.shape[1:]
     return max(parts for parts in range(1, max(ranks // heads, 1) + 1) if dim % parts == 0)
 
 
-def recur(
-    kernel: Scan, operands: Operands, order: TokenOrder, before: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """This rank's output, in the shape of its values.
-
-    A document starts on zeros, or on its entry of `before`, `[documents, heads, key dim, value dim]` with heads cut by
-    `head_parts`, and only this rank's. If that is given, the same is returned for the documents' ends.
-    """
+def recur(kernel: Scan, operands: Operands, order: TokenOrder, earlier: States) -> tuple[Tensor, States]:
+    """This rank's output, in the shape of its values. In a prompt, also the states for the next chunk's `earlier`."""
     group, counts = order.group, order.placement.counts
     values, gates, weights = operands.values, operands.gates, operands.weights
     if (parts := head_parts(values, group.size)) > 1:
@@ -56,68 +58,96 @@ def recur(
         weights = [weight.repeat_interleave(parts) for weight in weights]
 
     (shares,) = split_heads(values.shape[1], operands.keys[0].shape[1], group.size)
-    mine = shares[group.rank]
+    mine, key_count = shares[group.rank], len(operands.keys)
     key_splits, splits = Splits(counts, [share.kv for share in shares]), Splits(counts, [share.q for share in shares])
     inputs = _to_heads([*((x, key_splits) for x in operands.keys), *((x, splits) for x in (values, *gates))], order)
-    values = inputs[len(operands.keys)]
     if mine.expansion:
-        inputs[: len(operands.keys)] = [x[:, mine.expansion] for x in inputs[: len(operands.keys)]]
+        inputs[:key_count] = [x.index_select(1, _key_heads(mine).on(x.device)) for x in inputs[:key_count]]
     weights = [weight[mine.q_start : mine.q_end] for weight in weights]
 
+    keys, values = inputs[0], inputs[key_count]
     if not values.numel():  # nothing to compute, but this rank must take part in the backward of all that it was given
-        output, ends = values + torch.stack([x.sum().to(values.dtype) for x in (*inputs, *weights)]).sum(), before
+        output = values + torch.stack([x.sum().to(values.dtype) for x in (*inputs, *weights)]).sum()
+        no_heads = values.new_zeros(0, keys.shape[2], values.shape[2], dtype=torch.float32)
+        states = earlier if mine.q else dict.fromkeys(order.forest.ends.tolist(), no_heads)
     else:
+        limit = most_chunks(inputs, keys, values, kernel.chunk_size)
+        del keys, values  # so that each input is freed once it is sorted
         with stage("kernel"):
-            if before is None:
-                output, ends = _from_zeros(kernel, inputs, weights, order), None
-            else:
-                output, ends = _from_states(kernel, inputs, weights, order, before)
-    (output,) = heads_to_tokens([(order.by_rank.take(output), splits)], group)
-    return output.reshape(operands.values.shape), ends
+            output, states = _Run(kernel, weights, dict(earlier)).all_bundles(inputs, order, limit)
+    (output,) = heads_to_tokens([(output, splits)], group)
+    return output.reshape(operands.values.shape), states
 
 
-def zero_states(operands: Operands, order: TokenOrder, count: int) -> Tensor:
-    """`count` of what `recur` takes for a document."""
-    (_, heads, value_dim), (_, key_heads, key_dim) = operands.values.shape, operands.keys[0].shape
-    parts = head_parts(operands.values, order.group.size)
-    mine = split_heads(heads * parts, key_heads, order.group.size)[0][order.group.rank]
-    return operands.values.new_zeros(count, len(mine.q), key_dim, value_dim // parts, dtype=torch.float32)
+@cache
+def _key_heads(heads: Heads) -> Rows:
+    return Rows(torch.tensor(heads.expansion, device="cpu"))
 
 
 def _to_heads(parts: Parts, order: TokenOrder) -> list[Tensor]:
-    """Each as `[all tokens in order, own heads, ...]`. One all-to-all for each dtype, since a decay may be fp32."""
+    """Each as `[all ranks' tokens, own heads, ...]`. One all-to-all for each dtype, since a decay may be fp32."""
     whole: dict[int, Tensor] = {}
     for dtype in dict.fromkeys(x.dtype for x, _ in parts):
         alike = {index: part for index, part in enumerate(parts) if part[0].dtype == dtype}
         whole.update(zip(alike, tokens_to_heads(list(alike.values()), order.group), strict=True))
-    return [order.by_position.take(whole.pop(index)) for index in range(len(parts))]
+    return [whole[index] for index in range(len(parts))]
 
 
-def _from_zeros(kernel: Scan, inputs: list[Tensor], weights: list[Tensor], order: TokenOrder) -> Tensor:
-    if inputs[0].is_meta:  # a rehearsal. Rows of two chunks take as much memory, with no long loop over the chunks
-        length = 2 * kernel.chunk_size
-        padded = (pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % length)) if len(x) % length else x for x in inputs)
+@dataclass
+class _Run:
+    """One layer's way through a schedule. Autograd sums the gradients of a state that several branches start from."""
+
+    kernel: Scan
+    weights: list[Tensor]
+    states: States
+    is_fast: bool = True  # until transformers says that it only has its PyTorch function
+
+    def all_bundles(self, inputs: list[Tensor], order: TokenOrder, limit: int) -> tuple[Tensor, States]:
+        """It empties `inputs`. They, and the output, have the ranks' rows end to end."""
+        schedule = order.planned(plan_schedule, self.kernel.chunk_size, limit)
+        tensors = [schedule.from_ranks.take(inputs.pop(0)) for _ in range(len(inputs))]
+        if tensors[0].is_meta:
+            output = self._rehearse(tensors)
+        elif len(schedule.bundles) == 1:
+            output = self._bundle(schedule.bundles[0], tensors)
+        else:
+            parts = zip(*(x.split(schedule.sizes) for x in tensors), strict=True)
+            output = torch.cat(list(map(self._bundle, schedule.bundles, parts)))
+        return schedule.to_ranks.take(output), {slot: self.states[slot] for slot in schedule.tips}
+
+    def _bundle(self, bundle: Bundle, tensors: Sequence[Tensor]) -> Tensor:
+        if self.is_fast or len(bundle.segments) == 1:
+            packing = {} if len(bundle.segments) == 1 else self.kernel.packing(bundle, tensors[0].device)
+            try:
+                if packing is not None:
+                    return self._call(bundle.segments, [x[None] for x in tensors], bundle.needs_ends, packing).squeeze(
+                        0
+                    )
+            except ValueError as error:
+                if "packed sequences" not in str(error):
+                    raise
+                self.is_fast = False
+        buckets, outputs = bundle.buckets, []
+        for segments, length, *batch in zip(
+            buckets.segments, buckets.lengths, *map(buckets.split, tensors), strict=True
+        ):
+            # The PyTorch function pads every row to whole chunks, so short rows get short chunks.
+            options = {} if self.is_fast else {"chunk_size": min(self.kernel.chunk_size, length)}
+            outputs.append(self._call(segments, batch, bundle.needs_ends, options))
+        return buckets.join(outputs)
+
+    def _call(
+        self, segments: list[Segment], tensors: list[Tensor], needs_ends: bool, options: dict[str, Any]
+    ) -> Tensor:
+        initial = torch.stack([self.states[each.parent] for each in segments]) if segments[0].parent >= 0 else None
+        output, ends = self.kernel.run([*tensors, *self.weights], initial, needs_ends, **options)
+        if ends is not None:
+            self.states.update(zip((each.last for each in segments), ends.float().unbind(), strict=True))
+        return output
+
+    def _rehearse(self, tensors: list[Tensor]) -> Tensor:
+        """Rows of two chunks take as much memory as one long row, with no long loop over the chunks."""
+        length, tokens = 2 * self.kernel.chunk_size, len(tensors[0])
+        padded = (pad(x, (0, 0) * (x.ndim - 1) + (0, -tokens % length)) if tokens % length else x for x in tensors)
         rows = [x.unflatten(0, (-1, length)) for x in padded]
-        return kernel.run([*rows, *weights], None)[0].flatten(0, 1)[: len(inputs[0])]
-    packing = kernel.packing(order, inputs[0].device) if len(order.cu_seqlens) > 2 else {}
-    try:
-        return kernel.run([*(x[None] for x in inputs), *weights], None, **packing)[0].squeeze(0)
-    except ValueError as error:  # how transformers says that it has no fast kernel here
-        if "packed sequences" not in str(error):
-            raise
-    # PyTorch's form pads every row to whole chunks, so short documents get short chunks.
-    outputs = [
-        kernel.run([*batch, *weights], None, chunk_size=min(kernel.chunk_size, batch[0].shape[1]))[0]
-        for batch in zip(*map(order.buckets.split, inputs), strict=True)
-    ]
-    return order.buckets.join(outputs)
-
-
-def _from_states(
-    kernel: Scan, inputs: list[Tensor], weights: list[Tensor], order: TokenOrder, before: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One call for each prompt: Mamba's kernel takes only one state for a packed row."""
-    documents = zip(*(x[None].split(order.cu_seqlens.diff().tolist(), 1) for x in inputs), strict=True)
-    results = [kernel.run([*tensors, *weights], state[None]) for tensors, state in zip(documents, before, strict=True)]
-    outputs, ends = zip(*results, strict=True)
-    return torch.cat(outputs, 1).squeeze(0), torch.cat(ends)
+        return self.kernel.run([*rows, *self.weights], None, False)[0].flatten(0, 1)[:tokens]

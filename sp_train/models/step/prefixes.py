@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sp_train.batch.paths import padding_before
 from sp_train.batch.prefixes import PrefixTree, find_tree, may_share
 from sp_train.batch.unpadded import UnpaddedBatch
+from sp_train.models.mixers.layer import reads_left_padding
 from sp_train.models.sharding import Inputs, Sharding
 from sp_train.models.step.inputs import PACKING, whole_positions
 
@@ -26,17 +28,32 @@ def shared_prefixes(
 ) -> PrefixTree | None:
     """The batch's tree, or None where sharing would not be exact or would not pay."""
     ids = inputs.get("input_ids")
-    if not (sharding.settings.share_prefixes and sharding.adapter.shares_prefixes) or ids is None:
+    if not sharding.settings.share_prefixes or ids is None:
         return None
     if len(unpadded.cu_seqlens) < 3 or not may_share(unpadded.pick(ids), unpadded.cu_seqlens):
         return None
-    if not _can_branch(sharding, inputs) or (features := token_features(sharding, module, inputs, unpadded)) is None:
+    if why_not_shared(sharding) or inputs.get("is_causal") is False:
+        return None
+    if (features := token_features(sharding, module, inputs, unpadded)) is None:
         return None
     tree = find_tree(features, unpadded.cu_seqlens, _inside_media(inputs, unpadded))
     if tree:
         message = f"shared prefixes save {tree.saving:.0%} of a batch's {len(unpadded)} tokens"
         sharding.log_once(f"saving {tree.saving:.1f}", message)
     return tree
+
+
+def why_not_shared(sharding: Sharding) -> str | None:
+    """What keeps the model, in the mode that it is in, from sharing any batch's prefixes. None if nothing does."""
+    adapter, config = sharding.adapter, sharding.parts.decoder.config
+    if not sharding.settings.share_prefixes:
+        return "share_prefixes is off"
+    if not adapter.shares_prefixes or adapter.mixers:
+        return "sharing has not been shown to be exact for this model"
+    bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    if bidirectional or getattr(config, "is_causal", None) is False:
+        return "attention sees later tokens"
+    return "dropout is on" if sharding.drops_out(sharding.parts.backbone) else None
 
 
 def repeated_rows(sharding: Sharding, inputs: Inputs, unpadded: UnpaddedBatch, copies: int) -> Tensor:
@@ -76,16 +93,11 @@ def token_features(
     columns = unpadded.flat_index - unpadded.per_token(unpadded.flat_index[unpadded.cu_seqlens[:-1]])
     features = [*(unpadded.pick(x).long() for x in per_token), columns]
     features += positions.double().view(torch.int64).view(-1, len(unpadded))
+    if any(map(reads_left_padding, sharding.mixers)):
+        features.append(padding_before(unpadded, "left"))
     if media is not None:
         features.append(media.identities(sharding.parts.backbone, inputs, unpadded))
     return torch.stack(features, 1)
-
-
-def _can_branch(sharding: Sharding, inputs: Inputs) -> bool:
-    config = sharding.parts.decoder.config
-    causal = inputs.get("is_causal", getattr(config, "is_causal", None)) is not False
-    sees_ahead = not causal or getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    return not (sees_ahead or sharding.mixers or sharding.drops_out(sharding.parts.backbone))
 
 
 def _inside_media(inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor | None:
