@@ -6,47 +6,63 @@ Here, and wherever media are divided, the frames of an audio clip's spectrogram 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sp_train.layout.assignment import assign
 
 MODALITIES = ("image", "video", "audio")  # in the order of a batch's pieces
+EVERY_RANK = -1  # the holder of a piece that the ranks encode together
 _SAMPLED = 64  # values of a piece, which tell most pieces apart
+
+Shape = tuple[int, ...]
+
+
+def holds_pixels(key: str) -> bool:
+    """Whether this entry of a batch is as large as its media. The others, such as grids, only describe them."""
+    return "pixel_" in key or key in ("image_patches", "input_features")
 
 
 class Outline(NamedTuple):
-    """All that there is to know of a piece but its pixels."""
+    """Everything about a piece but its pixels."""
 
     modality: str
-    shape: tuple[int, ...]
+    shape: Shape
     detail: Any = None  # hashable: what else its encoder needs, such as its grid
+    beside: tuple[tuple[str, Shape, torch.dtype], ...] = ()
 
     @property
     def cost(self) -> int:
         """In proportion to its patches."""
-        return math.prod(self.shape)
+        return math.prod(self.shape) + sum(math.prod(shape) for _, shape, kind in self.beside if kind.is_floating_point)
+
+    def blank(self) -> "Piece":
+        """A piece of this outline whose pixels are all 1."""
+        beside = {key: torch.ones(shape, dtype=kind) for key, shape, kind in self.beside}
+        return Piece(self.modality, torch.ones(self.shape), self.detail, beside)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """An image, a tile, a group of frames or a stretch of audio, whose features depend on no other piece."""
+    """An image, a tile, a run of frames or a stretch of audio, whose features depend on no other piece."""
 
     modality: str
     pixels: Tensor
     detail: Any = None
-    mask: Tensor | None = None  # which pixels are no padding
+    beside: Mapping[str, Tensor] = field(default_factory=dict)  # its other large tensors, such as a mask, by their keys
     start: int = 0  # of audio, its first frame in the clip
 
     @property
     def outline(self) -> Outline:
-        return Outline(self.modality, tuple(self.pixels.shape), self.detail)
+        beside = tuple((key, tuple(tensor.shape), tensor.dtype) for key, tensor in self.beside.items())
+        return Outline(self.modality, tuple(self.pixels.shape), self.detail, beside)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Piece":
-        return replace(self, pixels=function(self.pixels), mask=None if self.mask is None else function(self.mask))
+        return replace(self, pixels=function(self.pixels), beside={k: function(x) for k, x in self.beside.items()})
 
 
 @dataclass(frozen=True)
@@ -55,14 +71,15 @@ class Division:
 
     outlines: Sequence[Outline]
     originals: Sequence[int]  # the first piece that is equal to it. Only those are encoded.
-    holders: Sequence[int]  # the rank that has its pixels
+    holders: Sequence[int]  # the rank that has its pixels, or `EVERY_RANK`
 
     @property
     def has_repeats(self) -> bool:
         return any(original != index for index, original in enumerate(self.originals))
 
     def encoded_by(self, rank: int) -> list[int]:
-        return [index for index, holder in enumerate(self.holders) if holder == rank and self.originals[index] == index]
+        held = (index for index, holder in enumerate(self.holders) if holder in (rank, EVERY_RANK))
+        return [index for index in held if self.originals[index] == index]
 
 
 @dataclass(frozen=True)
@@ -79,22 +96,41 @@ class PixelShare:
         return PixelShare(replace(self.division, originals=range(len(originals))), pieces)
 
 
-def divide(outlines: Sequence[Outline], ranks: int, identities: Sequence[Hashable] | None = None) -> Division:
+def divide(
+    outlines: Sequence[Outline],
+    ranks: int,
+    identities: Sequence[Hashable] | None = None,
+    together: Callable[[Outline, float], bool] = lambda outline, fair_share: False,
+) -> Division:
     """Balances the pieces by cost, audio apart from the rest, since it has a tower of its own.
 
-    Those with equal `identities` count once.
+    Those with equal `identities` count once. `together` picks the pieces that go to every rank.
     """
     first: dict[Hashable, int] = {}
     originals = [first.setdefault(identity, index) for index, identity in enumerate(identities or range(len(outlines)))]
     holders: dict[int, int] = {}
     for audio in (False, True):
         distinct = [index for index in first.values() if (outlines[index].modality == "audio") == audio]
+        fair_share = sum(outlines[index].cost for index in distinct) / ranks
+        holders |= {index: EVERY_RANK for index in distinct if together(outlines[index], fair_share)}
+        distinct = [index for index in distinct if index not in holders]
         costs = [outlines[index].cost for index in distinct]
         # Pieces of one cost can change places. So each rank gets a run of a video's frames, and decodes it in one seek.
         by_cost = sorted(range(len(distinct)), key=costs.__getitem__)
         in_turn = sorted(zip(costs, assign(costs, ranks), strict=True))
         holders |= {distinct[at]: rank for at, (_, rank) in zip(by_cost, in_turn, strict=True)}
     return Division(outlines, originals, [holders[original] for original in originals])
+
+
+def concatenate(key: str, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Pads the other dimensions as processors do: the places of patches by -1, and all else by 0."""
+    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    padded = []
+    for tensor in tensors:
+        gaps = [0 if axis == dim else shape[axis] - size for axis, size in enumerate(tensor.shape)]
+        widths = [width for gap in reversed(gaps) for width in (0, gap)]
+        padded.append(pad(tensor, widths, value=-int(key.endswith("position_ids"))) if any(gaps) else tensor)
+    return torch.cat(padded, dim)
 
 
 def content_identities(pieces: Sequence[Piece]) -> list[int]:
@@ -125,8 +161,8 @@ def content_identities(pieces: Sequence[Piece]) -> list[int]:
 
 
 def _equal(one: Piece, other: Piece) -> bool:
-    same_mask = one.mask is None or other.mask is None or torch.equal(one.mask, other.mask)
-    return same_mask and torch.equal(one.pixels, other.pixels)
+    beside = (torch.equal(tensor, other.beside[key]) for key, tensor in one.beside.items())
+    return torch.equal(one.pixels, other.pixels) and all(beside)
 
 
 class DividedPixels:

@@ -7,30 +7,40 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from sp_train.compat.patching import on_undo
+from sp_train.compat.patching import intercept, on_undo
 
 # Under a name with "flash" in it, the towers of Qwen and GLM hand over all their windows and frames in one call.
 _VARLEN = "sp_train_tower_flash"
 
 
-def use_varlen_attention(tower: Any, attention: Callable[..., Any]) -> None:
+def use_varlen_attention(parts: Sequence[nn.Module], attention: Callable[..., Any]) -> None:
     """Has a tower's layers call `attention` in place of a loop over `sdpa`. Another choice of the user's is kept."""
     if _VARLEN not in AttentionInterface():
         AttentionInterface.register(_VARLEN, attention)
         on_undo(partial(AttentionInterface._global_mapping.pop, _VARLEN, None))
-    for layer in tower.modules():
-        attends = type(layer).__name__.endswith(("VisionAttention", "AudioAttention"))
-        if attends and layer.config._attn_implementation == "sdpa":
+    for layer in _attention_layers(parts):
+        if layer.config._attn_implementation == "sdpa":
             on_undo(partial(_restore_config, weakref.ref(layer), layer.config))
             layer.config = copy(layer.config)  # the model's own is saved and validated
             layer.config._attn_implementation_internal = _VARLEN
+
+
+def can_use_varlen_attention(parts: Sequence[nn.Module]) -> bool:
+    names = {layer.config._attn_implementation for layer in _attention_layers(parts)}
+    return bool(names) and names <= {"sdpa", _VARLEN}
+
+
+def _attention_layers(parts: Sequence[nn.Module]) -> Iterator[Any]:
+    for part in parts:
+        for layer in part.modules():
+            if type(layer).__name__.endswith(("VisionAttention", "AudioAttention")) and hasattr(layer, "config"):
+                yield layer
 
 
 def _restore_config(reference: weakref.ref[nn.Module], config: PreTrainedConfig) -> None:
@@ -48,16 +58,17 @@ def as_input_features(backbone: nn.Module, outputs: object) -> object:
 
     transformers takes ready features of images and video as `mm_encoder_outputs`, but none of audio.
     """
-    if "_sp_train_audio" not in vars(backbone):  # bound methods, so that a deep copy is a model of its own
-        own = backbone.get_audio_features
-        vars(backbone).update(_sp_train_audio=own, get_audio_features=MethodType(_audio_features, backbone))
+    intercept(backbone, _audio_features, "get_audio_features")
     return _EncodedAudio(outputs)
 
 
-def _audio_features(backbone: nn.Module, input_features: object, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(input_features, _EncodedAudio):
-        return input_features.outputs
-    return vars(backbone)["_sp_train_audio"](input_features, *args, **kwargs)
+def _audio_features(backbone: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = args[0] if args else kwargs.get("input_features")
+    return given.outputs if isinstance(given, _EncodedAudio) else own(*args, **kwargs)
+
+
+def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()
 
 
 def omni_audio_tokens(tower: Any, frames: Sequence[int]) -> list[int]:

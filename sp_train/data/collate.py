@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from sp_train.data.encode import IGNORE, Sample, SampleEncoder
+from sp_train.batch.unpadded import IGNORED
+from sp_train.data.encode import Sample, SampleEncoder
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.media.items import Recording
 from sp_train.data.records import Row, batch_rows
@@ -37,8 +38,8 @@ class Collator:
             return replace(sample, media=[replace(one, tensors=read[one.recording]) for one in sample.media])
 
         rows = [[sample for _, sample in samples] for samples in self.samples(items, with_pixels)]
-        media = [[one.tensors for sample in row for one in sample.media] for row in rows]
-        return self.tokens(rows) | join_media(media)
+        media = [[(one.kind, one.tensors) for sample in row for one in sample.media] for row in rows]
+        return self.tokens(rows) | self.encoder.media.join(media)
 
     def samples(
         self, items: Sequence[Sequence[Row]], finish: Callable[[Sample], Sample] = lambda sample: sample
@@ -60,16 +61,17 @@ class Collator:
         tokenizer = self.encoder.tokenizer
         pad = next((id_ for id_ in (tokenizer.pad_token_id, tokenizer.eos_token_id) if id_ is not None), 0)
         # An item whose rows were all skipped keeps its place, so that every group still takes the same steps.
-        rows = [row or [Sample(np.full(2, pad), np.full(2, IGNORE))] for row in rows]
+        rows = [row or [Sample(np.full(2, pad), np.full(2, IGNORED))] for row in rows]
         batch: dict[str, Any] = {
             "input_ids": _pad([[sample.input_ids for sample in row] for row in rows], pad),
-            "labels": _pad([[sample.labels for sample in row] for row in rows], IGNORE),
+            "labels": _pad([[sample.labels for sample in row] for row in rows], IGNORED),
             "attention_mask": _pad([[np.ones_like(sample.input_ids) for sample in row] for row in rows], 0),
         }
         if self.encoder.options.joins_samples:
             batch["position_ids"] = _pad([[np.arange(len(sample.input_ids)) for sample in row] for row in rows], 0)
-        for key in self.encoder.media.token_type_keys:
-            batch[key] = _pad([[sample.token_types(key) for sample in row] for row in rows], 0)
+        types = [[self.encoder.media.token_types(sample.input_ids) for sample in row] for row in rows]
+        for key in types[0][0]:
+            batch[key] = _pad([[sample[key] for sample in row] for row in types], 0)
         if any(one.track for row in rows for sample in row for one in sample.media):
             batch["use_audio_in_video"] = True
         return batch
@@ -82,25 +84,3 @@ class Collator:
 
 def _pad(rows: list[list[np.ndarray]], value: int) -> Tensor:
     return pad_sequence([torch.from_numpy(np.concatenate(row)) for row in rows], batch_first=True, padding_value=value)
-
-
-def join_media(rows: list[list[dict[str, Tensor]]]) -> dict[str, Tensor]:
-    """From the tensors of each row's media to the batch's, as the processor would lay them out."""
-    keys = dict.fromkeys(key for row in rows for tensors in row for key in tensors)
-    joined = {}
-    for key in keys:
-        found = [[tensors[key] for tensors in row if key in tensors] for row in rows]
-        flat = [tensor for row in found for tensor in row]
-        if "pixel_attention_mask" in keys:  # [batch, tiles, ...], as for SmolVLM, which passes over all-zero tiles
-            flat = [_concatenate([tensor[0] for tensor in row])[None] if row else flat[0][:, :0] for row in found]
-        joined[key] = _concatenate(flat)
-    return joined
-
-
-def _concatenate(tensors: list[Tensor]) -> Tensor:
-    """Along the first dimension, with the others padded by zeros."""
-    rest = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
-    joined = tensors[0].new_zeros(sum(map(len, tensors)), *rest)
-    for part, tensor in zip(joined.split([len(tensor) for tensor in tensors]), tensors, strict=True):
-        part[tuple(map(slice, tensor.shape))] = tensor
-    return joined

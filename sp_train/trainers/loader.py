@@ -89,9 +89,9 @@ class SharedLoader(DataLoader):
         if cause:
             reader = broadcast.group.index * broadcast.group.size
             raise SequenceParallelError(f"The data loader failed on rank {reader}: {cause}") from failure
-        if item is None or splitter is None or not is_split:
+        if item is None or splitter is None:
             return item
-        return splitter.join(item[0], broadcast.scatter(shares or ())), item[1]
+        return splitter.join(item[0], broadcast.scatter(shares or ()) if is_split else None), item[1]
 
     def _own(self) -> Iterator[Counted]:
         for batch in super().__iter__():

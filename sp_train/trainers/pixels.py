@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -15,35 +15,25 @@ from sp_train.comm.failures import on_every_rank
 from sp_train.errors import SequenceParallelError
 from sp_train.models.media.division import DividedMedia
 from sp_train.models.sharding import Sharding
+from sp_train.trainers.divided import DividedCollator, with_pixels
 
-MEDIA = "media"  # the key of a batch's pixels that are still to be read
+__all__ = ["Splitter", "splitter_for", "with_pixels"]
+
 _STEPS = ("compute_loss", "training_step", "prediction_step")  # the Trainer's methods that see a batch
 
 
 class Splitter(Protocol):
     def split(self, batch: Any) -> tuple[Any, Iterable[Any] | None]:
-        """On the reading rank: what all ranks get, and what each gets alone. None leaves the batch whole."""
+        """On the reading rank: what all ranks get, and what each gets alone, if anything."""
 
     def join(self, common: Any, own: Any) -> Any:
-        """On every rank: its batch."""
-
-
-@runtime_checkable
-class DividingCollator(Protocol):
-    """Leaves the pixels out of its batches, for each rank to read its own."""
-
-    def splitter(self, sharding: Sharding, broadcast: HostBroadcast) -> Splitter | None: ...
-
-
-@runtime_checkable
-class PendingPixels(Protocol):
-    def fill(self, batch: Mapping[str, Any]) -> dict[str, Any]: ...
+        """On every rank: its batch. `own` is None if nothing was split off."""
 
 
 def splitter_for(trainer: Any, sharding: Sharding, broadcast: HostBroadcast) -> Splitter | None:
     """For one of the trainer's data loaders."""
-    if isinstance(trainer.data_collator, DividingCollator):
-        return trainer.data_collator.splitter(sharding, broadcast)
+    if isinstance(trainer.data_collator, DividedCollator):
+        return trainer.data_collator.reader(sharding.parts.model, broadcast)
     # A user's own step might look at the pixels on one rank alone, and wait there for the others' pieces.
     own = [
         base for base in type(trainer).__mro__ if not base.__module__.startswith(("transformers.", "trl.", "sp_train."))
@@ -51,13 +41,8 @@ def splitter_for(trainer: Any, sharding: Sharding, broadcast: HostBroadcast) -> 
     if broadcast.group.size == 1 or any(step in vars(base) for base in own for step in _STEPS):
         return None
     media = sharding.adapter.media
-    return TensorSplitter(sharding, media, broadcast) if isinstance(media, DividedMedia) else None
-
-
-def with_pixels(batch: Any) -> Any:
-    """The batch with this rank's pixels, once it has read them. All ranks of the group call this together."""
-    pending = batch.get(MEDIA) if isinstance(batch, Mapping) else None
-    return pending.fill(batch) if isinstance(pending, PendingPixels) else batch
+    divides = isinstance(media, DividedMedia) and media.divides_tower
+    return TensorSplitter(sharding, cast(DividedMedia, media), broadcast) if divides else None
 
 
 @dataclass(frozen=True)
@@ -85,7 +70,7 @@ class TensorSplitter:
             pieces = self.media.pieces(self.sharding.parts.backbone, {**batch, **tensors})
         except SequenceParallelError:  # the model says so, if the batch is still like that by then
             return batch, None
-        division = self.media.divide(pieces, self.sharding)
+        division = self.media.divide(self.sharding.parts.backbone, pieces, self.sharding)
 
         wholes = {key: _Whole(tensor.to("meta"), {}) for key, tensor in tensors.items()}
         for index, piece in enumerate(pieces):
@@ -98,7 +83,9 @@ class TensorSplitter:
         shares = ({index: pieces[index].map(Tensor.clone) for index in division.encoded_by(rank)} for rank in ranks)
         return (common, _Described(division, wholes)), shares
 
-    def join(self, common: tuple[Any, "_Described"], own: dict[int, Piece]) -> Any:
+    def join(self, common: Any, own: dict[int, Piece] | None) -> Any:
+        if own is None:
+            return common
         batch, described = common
         share = PixelShare(described.division, own)
         for key, whole in described.wholes.items():

@@ -142,8 +142,7 @@ def refusals():
     model, _ = vision_pair("gemma4", config=large_gemma4())
     refused(model, sample("gemma4", 2, audio(8), 3), "no tower for audio")
     batch = sample("gemma4", 2, image(1, 2), 3)
-    refused(model, batch | {"image_position_ids": None}, "each patch must have 12 values and a place")
-    refused(model, batch | {"image_position_ids": batch["image_position_ids"].flip(1)}, "and then the padding")
+    refused(model, batch | {"image_position_ids": None}, "pixel_values needs image_position_ids")
 
 
 def test_bad_input_is_an_error_on_every_rank(ranks):

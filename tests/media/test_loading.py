@@ -15,8 +15,7 @@ from sp_train.batch.media import DividedPixels
 from sp_train.data import DataError, DataOptions, prepare_data
 from sp_train.data.media.vision import Vision
 from sp_train.models.sharding import sharding_of
-from sp_train.trainers.divided import DividedCollator
-from sp_train.trainers.pixels import with_pixels
+from sp_train.trainers.divided import DividedCollator, with_pixels
 from tests.data.helpers import assert_same, chat, picture, write
 from tests.media.families import image, padded, sample, video, vision_pair
 from tests.media.tiers import daily
@@ -189,8 +188,8 @@ def most_pieces_alive(path, folder, accumulation):
     trainer, *_ = divided("qwen2_5_vl", path, folder, training=training, max_frames=8)
     made, alive, read = [], [], Vision.read
 
-    def noting(vision, footages):
-        for tensors in read(vision, footages):
+    def noting(vision, specs):
+        for tensors in read(vision, specs):
             made.append(weakref.ref(tensors["pixel_values_videos"].untyped_storage()))
             alive.append(sum(storage() is not None for storage in list(made)))
             yield tensors

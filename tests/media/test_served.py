@@ -121,7 +121,7 @@ def real_sized(family):
 def test_an_image_is_resized_once_and_stays_within_the_budget(tmp_path):
     picture(1920, 1080).save(tmp_path / "a.bmp")
     vision = MediaReader(real_sized("qwen2_5_vl"), DataOptions(max_pixels=1003520)).vision
-    (item,) = vision.see(Medium("image", "a.bmp"), Finder((tmp_path,)), "train")
+    (item,) = vision.measure(Medium("image", "a.bmp"), Finder((tmp_path,)), "train")
     assert (item.tensors["image_grid_thw"][0, 1:] * 14).tolist() == [728, 1316]
 
 
@@ -132,6 +132,6 @@ def test_a_long_video_gets_its_stated_budget_and_is_measured_without_pixels(tmp_
     vision = MediaReader(real_sized(family), DataOptions(max_frames=1200, max_pixels=448 * 448)).vision
     (video,) = open_videos(Medium("video", "v.mp4"), Finder((tmp_path,)), 1)
     with mock.patch("sp_train.data.media.vision.open_videos", return_value=[replace(video, size=(1920, 1080))]):
-        (item,) = vision.see(Medium("video", "v.mp4"), Finder((tmp_path,)), "train")
+        (item,) = vision.measure(Medium("video", "v.mp4"), Finder((tmp_path,)), "train")
     assert item.tensors["video_grid_thw"].tolist() == [grid]
     assert item.tensors["pixel_values_videos"].is_meta

@@ -1,12 +1,13 @@
 """What stands in a sample for an image, a video or an audio clip, and the call to the processor that makes it."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from sp_train.compat.patching import surrounded
 from sp_train.data.errors import BadRow, DataError
 
 # "skim" parses a row and looks for its files, and gives no sample. "train" gives the tokens, from the files' headers
@@ -27,8 +28,7 @@ class Recording(Protocol):
 @dataclass(frozen=True)
 class MediaItem:
     text: str  # what the processor writes in place of the template's placeholder
-    token_types: dict[str, dict[int, int]]  # for a key such as mm_token_type_ids, the value of each token id
-    tensors: dict[str, Tensor]  # pixels or a spectrogram, on the meta device until they are read, and their companions
+    tensors: dict[str, Tensor]  # pixels or a spectrogram, on the meta device until they are read, and their tables
     recording: Recording
     track: "MediaItem | None" = None  # a video's sound, if its tokens lie among the video's
 
@@ -39,20 +39,33 @@ class MediaItem:
 
 def process(processor: Any, recording: Recording, name: str, **inputs: Any) -> MediaItem:
     """Runs the processor on one item. `name` is for messages."""
-    text = [getattr(processor, f"{recording.kind}_token")]
-    settings = {"padding": False}  # padding would change the tokenizer's state, which threads share
     try:
-        output = dict(processor(text=text, text_kwargs=settings, return_text_replacement_offsets=True, **inputs))
+        (text,), output = run_processor(processor, recording.kind, 1, **inputs)
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
+        if isinstance(error, DataError):
+            raise
         raise BadRow(f"the model's processor refuses {name}: {error}") from None
-    if not (replaced := output.pop("text_replacement_offsets", [[]])[0]):
-        raise DataError(f"{type(processor).__name__} is not supported: it does not report its {recording.kind} tokens.")
-    ids = np.array(output.pop("input_ids")[0])
-    types = {key: np.array(output.pop(key)[0]) for key in list(output) if key.endswith("token_type_ids")}
-    output.pop("attention_mask", None)
-    return MediaItem(
-        replaced[0]["replacement"],
-        {key: dict(zip(ids[row > 0].tolist(), row[row > 0].tolist(), strict=True)) for key, row in types.items()},
-        {key: torch.as_tensor(value) for key, value in output.items()},
-        recording,
-    )
+    return MediaItem(text, {key: torch.as_tensor(value) for key, value in output.items()}, recording)
+
+
+def run_processor(processor: Any, kind: str, count: int, **inputs: Any) -> tuple[list[str], dict[str, Any]]:
+    """What it writes for each of a row's `count` placeholders, and all that it returns but the tokens."""
+    replaced: list[dict[str, Any]] = []
+
+    def note(own: Any, *args: Any, **kwargs: Any) -> Any:
+        texts, changes = own(*args, **kwargs)
+        replaced.extend(changes[0] if changes else ())
+        return texts, changes
+
+    text = [getattr(processor, f"{kind}_token") * count]
+    with surrounded(private := copy.copy(processor), "get_text_with_replacements", note):  # threads share the processor
+        output = private(text=text, text_kwargs={"padding": False}, **inputs)  # padding changes the tokenizer's state
+    if len(replaced) != count:
+        raise DataError(f"{type(processor).__name__} is not supported: it does not report its {kind} tokens.")
+    others = ("input_ids", "attention_mask", "token_type_ids", "video_metadata")
+    media = {key: value for key, value in output.items() if value is not None and not _is_one_of(key, others)}
+    return [change["replacement"] for change in replaced], media
+
+
+def _is_one_of(key: str, names: tuple[str, ...]) -> bool:
+    return key in names or key.endswith("_token_type_ids")

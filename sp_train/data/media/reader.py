@@ -6,23 +6,35 @@ whichever rank will encode them.
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from sp_train.batch.media import concatenate
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import VideoFileFrame
 from sp_train.data.media.hearing import Hearing, Sound, hears
-from sp_train.data.media.items import Effort, MediaItem, Recording
+from sp_train.data.media.items import Effort, MediaItem, Recording, run_processor
+from sp_train.data.media.sampling import Timing
 from sp_train.data.media.served import is_omni, with_options
-from sp_train.data.media.vision import Footage, Vision
+from sp_train.data.media.vision import FrameSpec, Vision
 from sp_train.data.media.waveforms import has_sound
 from sp_train.data.options import DataOptions
 from sp_train.data.report import Note
 from sp_train.data.rows.references import Medium
+
+
+@dataclass(frozen=True)
+class _Company:
+    """What a processor does with two media in one row, beyond what it does with each alone."""
+
+    dims: dict[str, int] = field(default_factory=dict)  # along which it joins each tensor
+    counter: tuple[int, int] | None = None  # if it numbers their texts: the place of the digit, and the first number
 
 
 class MediaReader:
@@ -36,9 +48,10 @@ class MediaReader:
         self._reads_tracks = options.use_audio_in_video
         if self._reads_tracks and not self.hearing:
             raise DataError(f"--use-audio-in-video needs a model that hears. {type(processor).__name__} does not.")
-        self.token_type_keys: list[str] = []
+        self._companies: dict[str, _Company] = {}
+        self._token_type_keys: list[str] = []
         if self.placeholders:
-            self.token_type_keys = [key for key in processor(text=["."]) if key.endswith("token_type_ids")]
+            self._token_type_keys = [key for key in processor(text=["."]) if key.endswith("token_type_ids")]
 
     def refuse_others(self, media: Sequence[Medium]) -> None:
         for kind in (medium.kind for medium in media):
@@ -57,22 +70,54 @@ class MediaReader:
             elif part.kind == "audio":
                 yield self._hear(part, finder)
             elif part.kind == "video" and self._reads_tracks:
-                (video, *others) = self.vision.see(part, finder, effort)
+                (video, *others) = self.vision.measure(part, finder, effort)
                 # LLaMA-Factory lists a video's sound as a file of its own, right after it.
                 listed = parts and isinstance(parts[0], Medium) and parts[0].kind == "audio"
                 track = self._hear(parts.pop(0), finder) if listed else self._track(video, part)
                 yield from (*self._with_track(video, track), *others)
             else:
-                yield from self.vision.see(part, finder, effort)
+                yield from self.vision.measure(part, finder, effort)
 
     def review(self, items: Sequence[MediaItem]) -> set[Note]:
         """Of a sample's items, tracks included."""
         if len({bool(item.track) for item in items if item.kind == "video"}) > 1:
             raise BadRow("some of the row's videos have sound and some have none, which the model cannot tell apart")
-        clips = [len(item.recording.clip) for item in items if isinstance(item.recording, Sound)]
-        if self.hearing and clips and max(clips) > (most := self.hearing.served_seconds) * self.hearing.rate:
-            return {("long audio", f"more than {most:g} s")}
         return set()
+
+    def texts(self, items: Sequence[MediaItem]) -> list[str]:
+        """What the processor writes for a sample's items of one kind. MiniCPM numbers them."""
+        if len(items) < 2 or (counter := self._company(items[0].kind).counter) is None:
+            return [item.text for item in items]
+        place, first = counter
+        return [f"{item.text[:place]}{number}{item.text[place + 1 :]}" for number, item in enumerate(items, first)]
+
+    def token_types(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """A sample's entries such as `mm_token_type_ids`. They may depend on the marks that the template writes."""
+        processor, types = self._processor, {}
+        for key in self._token_type_keys:
+            if key in processor.tokenizer.model_input_names:  # the tokenizer's own, for pairs of sentences
+                types[key] = np.zeros_like(ids)
+            else:
+                create = getattr(processor, f"create_{key}", processor.create_mm_token_type_ids)
+                types[key] = np.asarray(create([ids.tolist()])[0], dtype=ids.dtype)
+        return types
+
+    def join(self, rows: Sequence[Sequence[tuple[str, dict[str, Tensor]]]]) -> dict[str, Any]:
+        """From the kind and the tensors of each row's media to the batch's, as the processor would lay them out."""
+        kinds = {key: kind for row in rows for kind, tensors in row for key in tensors}
+        joined: dict[str, Any] = {}
+        for key, kind in kinds.items():
+            # Some processors give a video's frames as the tiles of an image.
+            company = self._company("image" if key in self._company("image").dims else kind)
+            found = [[tensors[key] for _, tensors in row if key in tensors] for row in rows]
+            flat = [tensor for row in found for tensor in row]
+            if (dim := company.dims.get(key, 0)) == 1:  # [batch, tiles, ...], with tiles of zeros as padding
+                flat, dim = [concatenate(key, row, 1) if row else flat[0][:, :0] for row in found], 0
+            tensor = concatenate(key, flat, dim) if flat[0].ndim else flat[0]
+            joined[key] = (
+                tensor.tolist() if key in self._processor.skip_tensor_conversion or not tensor.ndim else tensor
+            )
+        return joined
 
     def read(self, recordings: Sequence[Recording]) -> Generator[dict[str, Tensor], None, None]:
         """The processor's tensors for each. Those that follow on in one file are decoded in one run."""
@@ -81,13 +126,31 @@ class MediaReader:
             with closing(sense.read(list(run))) as results:
                 yield from results
 
+    def _company(self, kind: str) -> _Company:
+        if kind == "audio":
+            return _Company()
+        if kind not in self._companies:
+            run = self.vision.frames_per_patch if kind == "video" else 1
+            spec = FrameSpec(kind, (), (64, 64), "{}", Timing.of_run(run) if kind == "video" else None)
+            black = torch.zeros(run, 3, 64, 64, dtype=torch.uint8)
+            (_, one), (texts, two) = (
+                run_processor(self._processor, kind, count, **self.vision.inputs_for(spec, [black] * count))
+                for count in (1, 2)
+            )
+            shapes = {key: zip(np.shape(one[key]), np.shape(two[key]), strict=True) for key in one}
+            dims = {key: next((dim for dim, (a, b) in enumerate(both) if a != b), 0) for key, both in shapes.items()}
+            place = next((place for place, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), len(texts[0]))
+            counter = (place, int(texts[0][place])) if texts[0][place : place + 1].isdigit() else None
+            self._companies[kind] = _Company(dims, counter)
+        return self._companies[kind]
+
     def _hear(self, medium: Medium, finder: Finder) -> MediaItem:
         assert self.hearing and not isinstance(medium.reference, tuple)
         file = finder.find(medium.reference, "audio")
         return self.hearing.hear(file, medium.options.audio_start, medium.options.audio_end)
 
     def _track(self, video: MediaItem, medium: Medium) -> MediaItem | None:
-        assert self.hearing and isinstance(video.recording, Footage)
+        assert self.hearing and isinstance(video.recording, FrameSpec)
         frame = video.recording.frames[0]
         if not isinstance(frame, VideoFileFrame) or not has_sound(frame.track.file):
             return None
@@ -97,7 +160,7 @@ class MediaReader:
         """Omni weaves the sound's tokens among the video's, by their times. Gemma 4 takes the sound after the video."""
         if track is None or not is_omni(self._processor):
             return [video, track] if track else [video]
-        assert isinstance(video.recording, Footage)
+        assert isinstance(video.recording, FrameSpec)
         processor = self._processor
         times = {"video_second_per_grid": [self.vision.frames_per_patch / video.recording.rate]}
         tokens = {"num_audio_tokens": [track.text.count(processor.audio_token)]}

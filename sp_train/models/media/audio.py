@@ -17,16 +17,16 @@ from sp_train.batch.media import Outline, Piece
 from sp_train.compat.towers import omni_audio_tokens, use_varlen_attention
 from sp_train.errors import SequenceParallelError
 from sp_train.models.media.attention import attention_options, tower_attention
-from sp_train.models.media.towers import PIXELS, Inputs
+from sp_train.models.media.layout import Inputs
 
-FRAMES = PIXELS["audio"]
+FRAMES = "input_features"
 SHORTEST_SPAN = 128  # features of a piece, for a tower that could cut anywhere
 
 
 class AudioWindows:
     """Qwen's Omni thinkers: `[clips, mel bins, frames]`. The tower treats each window of a clip as a clip."""
 
-    modalities: ClassVar[tuple[str, ...]] = ("audio",)
+    pixel_keys: ClassVar[dict[str, tuple[str, ...]]] = {"audio": (FRAMES,)}
     mask_key: ClassVar[str] = "feature_attention_mask"
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
@@ -43,19 +43,16 @@ class AudioWindows:
     def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int]:
         return omni_audio_tokens(backbone.audio_tower, [outline.shape[0] for outline in outlines])
 
-    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        config = backbone.config.audio_config
-        return Piece("audio", torch.ones(2 * config.n_window, config.num_mel_bins))
-
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         clips, chunk = [piece.pixels for piece in pieces], 2 * backbone.config.audio_config.n_window
         lengths = self.lengths(backbone, [piece.outline for piece in pieces], 0)
         if max(map(len, clips)) < chunk:
             # Qwen3's convolutions read the padding of a short chunk, which goes as far as the call's longest chunk.
-            longest = min(chunk, int(inputs[self.mask_key].sum(1).max()))
+            mask = inputs.get(self.mask_key)  # a batch without audio has none, and runs a dummy
+            longest = chunk if mask is None else min(chunk, int(mask.sum(1).max()))
             clips.append(clips[0].new_zeros(longest, clips[0].shape[1]))
         frames, mask = _padded(clips)
-        use_varlen_attention(backbone.audio_tower, tower_attention)
+        use_varlen_attention([backbone.audio_tower], tower_attention)
         options = attention_options(backbone) | {"max_seqlen": max(frames.shape[1] // 2 + 1, *lengths)}
         features = backbone.get_audio_features(frames.transpose(1, 2), mask, **options).last_hidden_state
         return features[: sum(lengths), None].split(lengths)
@@ -78,7 +75,7 @@ class AudioSpans:
     So a piece of a long clip takes that much of its neighbours along, and its detail says which features are its own.
     """
 
-    modalities: ClassVar[tuple[str, ...]] = ("audio",)
+    pixel_keys: ClassVar[dict[str, tuple[str, ...]]] = {"audio": (FRAMES,)}
     mask_key: ClassVar[str] = "input_features_mask"
     conformer: bool = True  # otherwise each frame is projected alone
 
@@ -98,9 +95,6 @@ class AudioSpans:
 
     def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int]:
         return [outline.detail[1] for outline in outlines]
-
-    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        return Piece("audio", torch.ones(self._reach(backbone).stride, self._width(backbone)), (0, 1))
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         outputs = backbone.get_audio_features(*_padded([piece.pixels for piece in pieces]), return_dict=True)

@@ -1,30 +1,43 @@
 """Divides a batch's images, frames and audio among the ranks, and sends each feature to the rank with its token."""
 
+import inspect
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, reduce
 from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from sp_train.batch.media import Division, Piece, PixelShare, content_identities, divide, gathered, share_among
+from sp_train.batch.media import (
+    Division,
+    Outline,
+    Piece,
+    PixelShare,
+    content_identities,
+    divide,
+    gathered,
+    share_among,
+)
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.routing import route
-from sp_train.compat.towers import as_input_features
+from sp_train.compat.towers import as_input_features, can_use_varlen_attention
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.models.context import Prefill, active_context
-from sp_train.models.media.audio import AudioSpans, AudioWindows
-from sp_train.models.media.encoding import Encoded, depending_on, encode, joined_ranges
+from sp_train.models.media.attention import hook_blocks
+from sp_train.models.media.audio import FRAMES, AudioSpans, AudioWindows
+from sp_train.models.media.encoding import Encoded, depending_on, encode, joined_ranges, layers_in
+from sp_train.models.media.layout import Inputs
 from sp_train.models.media.lockstep import tower_parts
-from sp_train.models.media.towers import PIXEL_MASK, PIXELS, Inputs, Tower, levels_of
+from sp_train.models.media.towers import Tower, VisionTower, WholeBatch, levels_of
 from sp_train.models.sharding import Sharding, sharding_of
 from sp_train.profiling import stage
 
 VIDEO_TYPE = 2  # in mm_token_type_ids
+FEATURES = "mm_encoder_outputs"  # the argument by which a model takes ready features
 
 
 @dataclass(frozen=True)
@@ -33,100 +46,149 @@ class DividedMedia:
     stacked: tuple[str, ...] = ()  # the modalities whose features the model takes as a tensor, and not as a list
     one_placeholder: bool = False  # whether the image token stands for video too
     audio: AudioWindows | AudioSpans | None = None
+    # Every rank calls the tower on the whole batch, as the plain model does. Any change to the tower is then exact.
+    whole_tower: bool = False
+    # The setting that lists the blocks whose outputs the tower reads besides the last's. With None, it may read any.
+    tapped: str | None = None
+    # The ranks share a picture that is more than a rank's part and has this many values: 0.7 megapixels in Qwen.
+    large_picture: int = 2**22
 
-    @property
+    @cached_property
     def towers(self) -> tuple[Tower, ...]:
-        return (*self.vision, self.audio) if self.audio else self.vision
+        towers = (*self.vision, self.audio) if self.audio else self.vision
+        if not self.whole_tower:
+            return towers
+        return tuple(whole for tower in towers for whole in _on_whole_batch(tower))
+
+    @cached_property
+    def pixel_keys(self) -> dict[str, tuple[str, ...]]:
+        return {modality: keys for tower in self.towers for modality, keys in tower.pixel_keys.items()}
 
     @property
     def host_keys(self) -> tuple[str, ...]:
-        return (*(key for modality, key in PIXELS.items() if self.audio or modality != "audio"), PIXEL_MASK)
+        return tuple(key for keys in self.pixel_keys.values() for key in keys)
 
     @property
-    def modalities(self) -> list[str]:
-        return [modality for tower in self.towers for modality in tower.modalities]
+    def divides_tower(self) -> bool:
+        return not any(isinstance(tower, WholeBatch) for tower in self.towers)
+
+    def prepare(self, backbone: Any) -> None:
+        if any(isinstance(tower, VisionTower) and tower.splits_pictures for tower in self.vision):
+            tapped = None if self.tapped is None else getattr(backbone.config.vision_config, self.tapped, ())
+            hook_blocks(layers_in(tower_parts(backbone, audio=False)), tapped)
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        """Of a batch that has all its pixels, in the order of `modalities`."""
+        """Of a batch that has all its pixels: images, then video, then audio."""
         for modality in self._with_pixels(inputs):
-            if getattr(backbone.config, "audio_config" if modality == "audio" else "vision_config") is None:
-                raise UnsupportedModelError(f"This model has no tower for {modality}. Leave {PIXELS[modality]} out.")
+            if getattr(backbone.config, "audio_config" if modality == "audio" else "vision_config", True) is None:
+                key = self.pixel_keys[modality][0]
+                raise UnsupportedModelError(f"This model has no tower for {modality}. Leave {key} out.")
         return [piece for tower in self.towers for piece in tower.pieces(backbone, inputs)]
 
-    def divide(self, pieces: Sequence[Piece], sharding: Sharding) -> Division:
-        identities = content_identities(pieces) if sharding.settings.share_prefixes else None
-        return divide([piece.outline for piece in pieces], sharding.group.size, identities)
+    def divide(
+        self, backbone: Any, pieces: Sequence[Piece], sharding: Sharding, identities: Sequence[Hashable] | None = None
+    ) -> Division:
+        """Equal pieces are found by their pixels, unless the caller knows their `identities`."""
+        by_modality = {modality: tower for tower in self.towers for modality in tower.pixel_keys}
+
+        def together(outline: Outline, fair_share: float) -> bool:
+            tower = by_modality[outline.modality]
+            if not isinstance(tower, VisionTower):
+                return isinstance(tower, WholeBatch)
+            large = tower.splits_pictures and outline.cost > max(fair_share, self.large_picture)
+            return large and can_use_varlen_attention(tower_parts(backbone, audio=False))
+
+        if not sharding.settings.share_prefixes:
+            identities = None
+        elif identities is None:
+            identities = content_identities(pieces)
+        return divide([piece.outline for piece in pieces], sharding.group.size, identities, together)
 
     def tensors_of(self, piece: Piece) -> dict[str, Tensor]:
         """A piece's parts of the batch's tensors, by their keys."""
-        return {PIXELS[piece.modality]: piece.pixels} | ({} if piece.mask is None else {PIXEL_MASK: piece.mask})
+        return {self.pixel_keys[piece.modality][0]: piece.pixels, **piece.beside}
 
     def localize(self, backbone: Any, inputs: Inputs, partition: Partition) -> dict[str, Any]:
         own = self._with_pixels(inputs)
-        pictured = [modality for tower in self.vision for modality in tower.modalities]
-        supplied = _supplied(inputs, pictured, [modality for modality in own if modality in pictured])
+        pictured = [modality for modality in self.pixel_keys if modality != "audio"]
+        supplied = _supplied(inputs, pictured, [self.pixel_keys[m][0] for m in own if m in pictured])
         context = active_context()  # the tower runs for a prompt's first chunk only
         carried = context.mode.carried if context and isinstance(context.mode, Prefill) else {}
         if backbone not in carried:
             with stage("tower"):
-                share = self._share(backbone, inputs)
-                device = _tokens(inputs).device
-                carried[backbone] = encode(self.towers, backbone, inputs, share, own, partition.group, device)
+                share, device = self._share(backbone, inputs), _tokens(inputs).device
+                carried[backbone] = encode(self.towers, backbone, inputs, share, partition.group, device)
         encoded = cast(list[Encoded], carried[backbone])
+        arguments: dict[str, Any] = {key: None for key in self.host_keys if key in inputs}
         if not encoded and not supplied:
-            return {}
+            if own:  # its pixels are all padding
+                _placeholder_indices(self._placeholders(backbone, inputs, own, own), {})
+            return arguments
 
         # All ranks hand the model the same modalities, empty or not, so that they call the same modules.
         present = [*own, *supplied]
-        handed = [m for m in self.modalities if m in supplied or any(m in each.numbers for each in encoded)]
+        handed = [m for m in self.pixel_keys if m in present or any(m in each.numbers for each in encoded)]
         marks = self._placeholders(backbone, inputs, handed, present)
         # With no pixels, a placeholder is just text.
         marks = {modality: mark for modality, mark in marks.items() if modality in present or not mark.any()}
         audio_marks = {"audio": marks.pop("audio")} if "audio" in marks else {}
         seen, heard = (next((x for x in encoded if ("audio" in x.numbers) == audio), None) for audio in (False, True))
+        for modality, (key, kept) in self._kept(inputs).items():
+            arguments[key] = None
+            if modality in supplied:
+                supplied[modality] = [torch.cat(list(supplied[modality]))[kept]]
+            elif seen:
+                seen = replace(seen, numbers={**seen.numbers, modality: seen.numbers[modality][kept]})
 
-        arguments: dict[str, Any] = {key: None for key in self.host_keys if key in inputs}
         if marks:
+            _require_features_argument(type(backbone))
             features, mine = _own_features(seen, supplied, marks, partition)
             marks = {"image": torch.stack(list(marks.values())).any(0)} if self.one_placeholder else marks
-            arguments["mm_encoder_outputs"] = {
+            arguments[FEATURES] = {
                 modality: self._as_outputs(modality, features if len(marks) == 1 else features[mark[mine]])
                 for modality, mark in marks.items()
             }
         if self.audio and audio_marks:
             outputs, companions = self.audio.hand_over(_own_features(heard, {}, audio_marks, partition)[0][:, 0])
-            arguments |= {PIXELS["audio"]: as_input_features(backbone, outputs), **companions}
+            arguments |= {FRAMES: as_input_features(backbone, outputs), **companions}
         unused = [each.features for each, used in ((seen, marks), (heard, audio_marks)) if each and not used]
         return arguments | _tied_to_embeddings(unused, backbone, inputs, partition)
 
     def identities(self, backbone: Any, inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor:
-        division = self._share(backbone, inputs).division
-        marks = self._placeholders(backbone, inputs, self.modalities, self._with_pixels(inputs))
+        division, masks = self._share(backbone, inputs).division, self._kept(inputs)
+        marks = self._placeholders(backbone, inputs, list(self.pixel_keys), self._with_pixels(inputs))
         identities = torch.zeros(math.prod(unpadded.shape), dtype=torch.int64)
         for tower in self.towers:
-            for modality in tower.modalities:
+            for modality in tower.pixel_keys:
                 flat_index = marks[modality].nonzero().flatten()
+                kept = masks[modality][1] if modality in masks else torch.ones_like(flat_index, dtype=torch.bool)
                 indices = [index for index, outline in enumerate(division.outlines) if outline.modality == modality]
                 outlines = [division.outlines[index] for index in indices]
-                lengths = tower.lengths(backbone, outlines, len(flat_index)) if outlines else None
-                if lengths and sum(lengths) == len(flat_index):
-                    starts = [division.originals[index] * len(identities) for index in indices]
-                    identities[flat_index] = 1 + joined_ranges(starts, lengths)
+                lengths = tower.lengths(backbone, outlines, len(kept)) if outlines else None
+                if lengths and sum(lengths) == len(kept) and kept.sum() == len(flat_index):
+                    starts = [division.originals[index] << 32 for index in indices]
+                    identities[flat_index] = 1 + joined_ranges(starts, lengths)[kept]
                 else:  # like no other
                     identities[flat_index] = -1 - flat_index
         return identities[unpadded.flat_index]
 
+    def _kept(self, inputs: Inputs) -> dict[str, tuple[str, Tensor]]:
+        """For a modality of which the model drops some features, the key of the mask that says which, and that mask."""
+        layouts = [layout for tower in self.vision if isinstance(tower, VisionTower) for layout in tower.layouts]
+        masked = [(one.modality, one.kept) for one in layouts if one.kept and inputs.get(one.kept) is not None]
+        return {modality: (key, inputs[key].cpu()) for modality, key in masked}
+
     def _with_pixels(self, inputs: Inputs) -> list[str]:
-        return [modality for modality in self.modalities if inputs.get(PIXELS[modality]) is not None]
+        return [modality for modality, keys in self.pixel_keys.items() if inputs.get(keys[0]) is not None]
 
     def _share(self, backbone: Any, inputs: Inputs) -> PixelShare:
         """This rank's pieces: as a data loader has divided them, or out of the whole batch's."""
         sharding = sharding_of(backbone)
         assert sharding is not None
         given = {key: inputs[key] for key in self.host_keys if inputs.get(key) is not None}
-        if (share := share_among(given)) is None:
+        if (share := share_among(given)) is None or self.whole_tower:
             pieces = self.pieces(backbone, {**inputs, **{key: gathered(value) for key, value in given.items()}})
-            division = self.divide(pieces, sharding)
+            division = self.divide(backbone, pieces, sharding)
             share = PixelShare(division, {index: pieces[index] for index in division.encoded_by(sharding.group.rank)})
         draws = share.division.has_repeats and any(map(sharding.drops_out, tower_parts(backbone)))
         return share.with_repeats_apart() if draws else share
@@ -137,7 +199,7 @@ class DividedMedia:
         """For each modality, which of the flattened `[batch, tokens]` are its placeholder."""
 
         def find(modality: str) -> Tensor:
-            token, tokens = getattr(backbone.config, f"{modality}_token_id"), _tokens(inputs)
+            token, tokens = getattr(backbone.config, f"{modality}_token_id", None), _tokens(inputs)
             if token is None:
                 return torch.zeros(tokens.shape[:2].numel(), dtype=torch.bool)
             if tokens.ndim == 2:
@@ -158,6 +220,30 @@ class DividedMedia:
         first, *deeper = features.unbind(1)
         pooled = first[None] if modality in self.stacked else [first]
         return SimpleNamespace(pooler_output=pooled, deepstack_features=[[level] for level in deeper])
+
+
+def _on_whole_batch(tower: Any) -> list[WholeBatch]:
+    if isinstance(tower, WholeBatch):
+        return [tower]
+    if not isinstance(tower, VisionTower):
+        return [WholeBatch(modality, keys, modality) for modality, keys in tower.pixel_keys.items()]
+    wholes = []
+    for layout in tower.layouts:
+        call = tower.call if len(tower.layouts) == 1 else layout.modality
+        options = (*tower.options, *(axis.key for axis in layout.axes[1:]))
+        wholes.append(WholeBatch(layout.modality, tower.pixel_keys[layout.modality], call, options, tower.casts))
+    return wholes
+
+
+@cache
+def _require_features_argument(kind: type) -> None:
+    """A forward that does not name the argument would swallow it in `**kwargs`, and train without its images."""
+    forwards = (vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+    if not any(FEATURES in inspect.signature(forward).parameters for forward in forwards):
+        raise UnsupportedModelError(
+            f"{kind.__name__}.forward takes no {FEATURES}, by which each rank hands it its own images' features. "
+            "Install the release of transformers that `sp-train doctor` names."
+        )
 
 
 def _tokens(inputs: Inputs) -> Tensor:
@@ -197,20 +283,19 @@ def _tied_to_embeddings(unused: list[Tensor], backbone: Any, inputs: Inputs, par
     return {}
 
 
-def _supplied(inputs: Inputs, known: Sequence[str], with_pixels: Sequence[str]) -> dict[str, Any]:
-    """The towers' outputs that the caller has computed, by modality."""
-    outputs = inputs.get("mm_encoder_outputs")
+def _supplied(inputs: Inputs, known: Sequence[str], pixel_keys: Sequence[str]) -> dict[str, Sequence[Tensor]]:
+    """The features that the caller has computed, by modality."""
+    outputs = inputs.get(FEATURES)
     if outputs is None:
         return {}
-    if with_pixels:
-        raise SequenceParallelError(f"Pass {PIXELS[with_pixels[0]]} or mm_encoder_outputs, but not both.")
+    if pixel_keys:
+        raise SequenceParallelError(f"Pass {pixel_keys[0]} or {FEATURES}, but not both.")
     outputs = outputs if isinstance(outputs, Mapping) else {"image": outputs}
-    return {modality: outputs[modality] for modality in known if outputs.get(modality) is not None}
+    return {modality: levels_of(outputs[modality]) for modality in known if outputs.get(modality) is not None}
 
 
-def _select(supplied: Mapping[str, Any], marks: Mapping[str, Tensor], flat_index: Tensor) -> Tensor:
+def _select(parts: Mapping[str, Sequence[Tensor]], marks: Mapping[str, Tensor], flat_index: Tensor) -> Tensor:
     """The features for these tokens, out of the whole batch's."""
-    parts = {modality: levels_of(outputs) for modality, outputs in supplied.items()}
     counts = {modality: sum(map(len, features)) for modality, features in parts.items()}
     filled = _placeholder_indices(marks, counts)
     whole = torch.cat([features for modality in marks for features in parts.get(modality, ())])

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
-from sp_train.batch.media import Division, Piece, PixelShare
+from sp_train.batch.media import EVERY_RANK, Division, Piece, PixelShare
 from sp_train.comm.collectives import gather_integers
 from sp_train.comm.groups import Group
 from sp_train.compat.towers import checkpoints_reentrantly, input_embeddings_in
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.media.lockstep import most_anywhere, tower_modules, tower_parts
-from sp_train.models.media.towers import PIXELS, Inputs, Tower
+from sp_train.models.media.layout import Inputs
+from sp_train.models.media.lockstep import Calls, agree_on_calls, best_dummy, tower_modules, tower_parts
+from sp_train.models.media.towers import Tower, VisionTower
 from sp_train.models.parts import is_checkpointed
 
 # Pixel values in a chunk. On an accelerator that is 22,000 patches of Qwen3-VL, or 14 images of Gemma 3.
@@ -38,51 +39,57 @@ class Encoded:
 
 
 def encode(
-    towers: Sequence[Tower],
-    backbone: Any,
-    inputs: Inputs,
-    share: PixelShare,
-    present: Sequence[str],
-    group: Group,
-    device: torch.device,
+    towers: Sequence[Tower], backbone: Any, inputs: Inputs, share: PixelShare, group: Group, device: torch.device
 ) -> list[Encoded]:
-    """Pictures and then audio, where any rank has to run their tower. `present` are this batch's own modalities."""
-    division, modalities = share.division, [modality for tower in towers for modality in tower.modalities]
-    recomputed = {audio: _recomputed_layers(backbone, audio) for audio in {m == "audio" for m in modalities}}
-    needed = {
-        modality: _chunk_count(tower, division, _chunk_limit(recomputed[modality == "audio"], modality, device))
-        for tower in towers
-        for modality in tower.modalities
-        if modality in present
-    }
-    calls = dict(zip(modalities, most_anywhere([needed.get(m, 0) for m in modalities], backbone, group), strict=True))
-    if any(calls.values()):
+    """Pictures and then audio, where any rank has to run their tower."""
+    division = share.division
+    recomputed = {audio: _recomputed_layers(backbone, audio) for audio in set(map(_hears, towers))}
+    chunks, needed = {}, []
+    for tower in towers:
+        limit = _chunk_limit(recomputed[_hears(tower)], _hears(tower), device)
+        by_rank = _chunks_by_rank(tower, division, limit, group.size)
+        chunks[tower] = by_rank[group.rank]
+        for modality in tower.pixel_keys:
+            dummy = best_dummy(outline for outline in division.outlines if outline.modality == modality)
+            most_pieces = max((len(chunk) for own in by_rank for chunk in own), default=0)
+            needed.append(Calls(len(chunks[tower]), most_pieces, dummy) if dummy else Calls())
+    modalities = [(tower, modality) for tower in towers for modality in tower.pixel_keys]
+    agreed = agree_on_calls(needed, [_is_irregular(tower) for tower, _ in modalities], backbone, group)
+    calls = {modality: one for (_, modality), one in zip(modalities, agreed, strict=True) if one.count}
+    if calls:
         _refuse_batch_statistics(backbone)
 
     encoded = []
     for audio in (False, True):  # apart, since only pictures have DeepStack's levels, and one tower may be frozen
-        if not (wanted := [m for m, count in calls.items() if count and (m == "audio") == audio]):
+        if not (wanted := [modality for modality in calls if (modality == "audio") == audio]):
             continue
-        parts: list[Tensor] = []
-        lengths: list[int] = []  # of this rank's pieces
-        for tower in (tower for tower in towers if ("audio" in tower.modalities) == audio):
-            count = max(calls[modality] for modality in tower.modalities)
-            own = [piece for _, piece in sorted(share.pieces.items()) if piece.modality in tower.modalities]
-            like = next((outline for outline in division.outlines if outline.modality in tower.modalities), None)
-            for chunk in _chunks(own, count):
-                # A rank with nothing to encode still runs the tower and its backward, for the engine's sake.
-                run = partial(_run, tower, backbone, inputs, chunk or [tower.dummy(backbone, like)])
-                if recomputed[audio] and count > 1:
-                    run = partial(checkpoint, run, use_reentrant=False)
-                features = run(torch.empty(0, device=device))  # which tells a checkpoint whose random state to replay
-                parts += features if chunk else [features[0][:0]]
-                lengths += [len(rows) for rows in features[: len(chunk)]]
+        features: dict[int, Tensor] = {}
+        unused: list[Tensor] = []
+        for tower in towers:
+            if own := [calls[modality] for modality in tower.pixel_keys if modality in wanted]:
+                count, most_pieces = max(one.count for one in own), max(one.pieces for one in own)
+                dummy = best_dummy(one.dummy for one in own if one.dummy)
+                assert dummy is not None
+                for chunk in (*chunks[tower], *[[]] * (count - len(chunks[tower]))):
+                    # A rank with nothing to encode still runs the tower and its backward, for the engine's sake.
+                    fillers = most_pieces + 1 - len(chunk) if _is_irregular(tower) else int(not chunk)
+                    pieces = [share.pieces[index] for index in chunk] + [dummy.blank() for _ in range(fillers)]
+                    shared = len(chunk) == 1 and division.holders[chunk[0]] == EVERY_RANK
+                    splits = shared and isinstance(tower, VisionTower) and not _is_reentrant(recomputed[audio])
+                    run = partial(_run, tower, backbone, inputs, pieces, group if splits else None)
+                    if recomputed[audio] and count > 1:
+                        run = partial(checkpoint, run, use_reentrant=False)
+                    results = run(
+                        torch.empty(0, device=device)
+                    )  # which tells a checkpoint whose random state to replay
+                    features |= zip(chunk, results, strict=False)
+                    unused += [] if chunk else [results[0][:0]]
 
-        held = torch.cat(parts)
-        for pixels in (inputs.get(PIXELS[m]) for m in wanted):
-            # If pixels want gradients, every rank must send its features' back.
-            held = depending_on(held, pixels) if isinstance(pixels, Tensor) else held
-        encoded.append(_numbered(held, lengths, division, wanted, group))
+        # If pixels want gradients, every rank must send its features' back.
+        pixels = [inputs.get(key) for tower in towers for m in wanted for key in tower.pixel_keys.get(m, ())]
+        numbered = _numbered(features, unused, division, wanted, group)
+        held = reduce(depending_on, [tensor for tensor in pixels if isinstance(tensor, Tensor)], numbered.features)
+        encoded.append(replace(numbered, features=held))
     return encoded
 
 
@@ -98,69 +105,101 @@ def joined_ranges(starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
     return torch.arange(sum(lengths)) + shifts.repeat_interleave(counts)
 
 
-def _run(tower: Tower, backbone: Any, inputs: Inputs, pieces: list[Piece], on_device: Tensor) -> list[Tensor]:
+def _run(
+    tower: Any, backbone: Any, inputs: Inputs, pieces: list[Piece], among: Group | None, on_device: Tensor
+) -> list[Tensor]:
     """Pixels stay on the host until their chunk's turn, in backward too."""
     pieces = [piece.map(lambda tensor: tensor.to(on_device.device, non_blocking=True)) for piece in pieces]
     with _no_needless_gradients(backbone):
-        return list(tower.encode(backbone, pieces, inputs))
+        return list(tower.encode(backbone, pieces, inputs, among) if among else tower.encode(backbone, pieces, inputs))
+
+
+def _hears(tower: Tower) -> bool:
+    return "audio" in tower.pixel_keys
+
+
+def _is_irregular(tower: Tower) -> bool:
+    return isinstance(tower, VisionTower) and tower.irregular
 
 
 def _recomputed_layers(backbone: Any, audio: bool) -> list[nn.Module]:
     """The checkpointed layers for whose sake a chunk of this tower keeps only its features."""
     parts = tower_parts(backbone, audio)
-    if layers := _layers_in(parts):
+    if layers := layers_in(parts):
         return [layer for layer in layers if is_checkpointed(layer) and _is_trained(layer)]
     # Gemma 4's audio layers have no checkpoints of their own, so they go by the language model's.
     if audio and any(map(_is_trained, parts)):
-        return [layer for layer in _layers_in([backbone.get_decoder()]) if is_checkpointed(layer)]
+        return [layer for layer in layers_in([backbone.get_decoder()]) if is_checkpointed(layer)]
     return []
 
 
-def _layers_in(parts: list[nn.Module]) -> list[nn.Module]:
+def layers_in(parts: list[nn.Module]) -> list[nn.Module]:
     return [module for part in parts for module in part.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def _chunk_limit(recomputed: list[nn.Module], modality: str, device: torch.device) -> float:
-    if any(map(checkpoints_reentrantly, recomputed)):
+def _is_reentrant(recomputed: list[nn.Module]) -> bool:
+    return any(map(checkpoints_reentrantly, recomputed))
+
+
+def _chunk_limit(recomputed: list[nn.Module], audio: bool, device: torch.device) -> float:
+    if _is_reentrant(recomputed):
         return math.inf  # it would hand the engine a gradient for each chunk, and ZeRO-2 takes only one
-    return (CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK) / (AUDIO_WEIGHT if modality == "audio" else 1)
+    return (CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK) / (AUDIO_WEIGHT if audio else 1)
 
 
-def _chunk_count(tower: Tower, division: Division, limit: float) -> int:
-    """For the rank with the most to encode."""
-    loads: dict[int, list[int]] = {}
+def _chunks_by_rank(tower: Tower, division: Division, limit: float, ranks: int) -> list[list[list[int]]]:
+    """The pieces of each call of each rank. All ranks make equally many, of which some may be empty."""
+    held: dict[int, list[int]] = {rank: [] for rank in (*range(ranks), EVERY_RANK)}
     for index, (outline, holder) in enumerate(zip(division.outlines, division.holders, strict=True)):
-        if outline.modality in tower.modalities and division.originals[index] == index:
-            loads.setdefault(holder, []).append(outline.cost)
-    return max([1, *(min(len(costs), math.ceil(sum(costs) / limit)) for costs in loads.values())])
+        if outline.modality in tower.pixel_keys and division.originals[index] == index:
+            held[holder].append(index)
+    shared = held.pop(EVERY_RANK)
+    if limit == math.inf:
+        return [[shared + own] if shared or any(held.values()) else [] for own in held.values()]
+    costs = [[division.outlines[index].cost for index in own] for own in held.values()]
+    count = max(min(len(own), math.ceil(sum(own) / limit)) for own in costs)
+    return [[[index] for index in shared] + _runs(own, costs[rank], count) for rank, own in held.items()]
 
 
-def _chunks(pieces: list[Piece], count: int) -> list[list[Piece]]:
-    """`count` runs of about equal cost. Some may be empty."""
-    chunks: list[list[Piece]] = [[] for _ in range(count)]
-    before = [0, *accumulate(piece.outline.cost for piece in pieces)]
-    for piece, cost in zip(pieces, before, strict=False):
-        chunks[cost * count // before[-1]].append(piece)
-    return chunks
+def _runs(indices: list[int], costs: list[int], count: int) -> list[list[int]]:
+    """`count` runs of about equal cost."""
+    runs: list[list[int]] = [[] for _ in range(count)]
+    total = sum(costs)
+    for index, before in zip(indices, accumulate(costs, initial=0), strict=False):
+        runs[before * count // total].append(index)
+    return runs
 
 
-def _numbered(features: Tensor, own: list[int], division: Division, modalities: list[str], group: Group) -> Encoded:
-    """The ranks tell each other how many features their pieces gave."""
+def _numbered(
+    features: dict[int, Tensor], unused: list[Tensor], division: Division, modalities: list[str], group: Group
+) -> Encoded:
+    """The ranks tell each other how many features their pieces gave. Of a shared piece, each keeps a part."""
     indices = [
         [index for index in division.encoded_by(rank) if division.outlines[index].modality in modalities]
         for rank in range(group.size)
     ]
+    own = [len(features[index]) for index in indices[group.rank]]
     padded = own + (own[-1:] or [0]) * (max(map(len, indices)) - len(own))
     everyone = gather_integers(padded, group) if padded else [[]] * group.size
     lengths = dict(sorted(pair for both in zip(indices, everyone, strict=True) for pair in zip(*both, strict=False)))
     starts = dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
 
-    def numbers(pieces: list[int]) -> Tensor:
-        return joined_ranges([starts[index] for index in pieces], [lengths[index] for index in pieces])
+    def kept(index: int, rank: int) -> slice:
+        if division.holders[index] != EVERY_RANK:
+            return slice(0, lengths[index])
+        return slice(lengths[index] * rank // group.size, lengths[index] * (rank + 1) // group.size)
 
+    def numbers(parts: list[tuple[int, slice]]) -> Tensor:
+        return joined_ranges([starts[index] + x.start for index, x in parts], [x.stop - x.start for _, x in parts])
+
+    held = [numbers([(index, kept(index, rank)) for index in own]) for rank, own in enumerate(indices)]
     pieces = list(zip(division.outlines, division.originals, strict=True))
-    by_token = {m: numbers([original for outline, original in pieces if outline.modality == m]) for m in modalities}
-    return Encoded(features, [numbers(held) for held in indices], by_token)
+    by_token = {
+        modality: numbers([(first, slice(0, lengths[first])) for one, first in pieces if one.modality == modality])
+        for modality in modalities
+    }
+    rows = [features[index][kept(index, group.rank)] for index in indices[group.rank]]
+    return Encoded(torch.cat(rows + unused), held, by_token)
 
 
 @contextmanager

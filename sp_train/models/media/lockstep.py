@@ -1,37 +1,58 @@
 """Keeps the groups of a job in step, when some have more images, video or audio than others."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from sp_train.batch.media import Outline
 from sp_train.comm.device import wire_device
+from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import Group
 from sp_train.compat.zero import is_partitioned
 
 
-def most_anywhere(calls: Sequence[int], backbone: Any, group: Group) -> list[int]:
-    """How many calls of the tower this group must make, given those that its own batch needs.
+class Calls(NamedTuple):
+    """How often a rank calls a tower, and what it hands over when it has too little of its own."""
+
+    count: int = 0
+    pieces: int = 0  # the most in one call
+    dummy: Outline | None = None
+
+
+def agree_on_calls(own: Sequence[Calls], irregular: Sequence[bool], backbone: Any, group: Group) -> list[Calls]:
+    """The calls that this group must make, given those that its own batch needs.
 
     An engine gathers weights and reduces gradients over all ranks, in the order in which it meets them, so a call
     that any rank makes, all must. Making every call always would spare this question, but an unused tower would
     then get gradients of zero in place of none, and with them weight decay and optimizer state.
     """
     if group.count == 1 or not any(map(_involves_all_ranks, tower_modules(backbone))):
-        return list(calls)
-    most = torch.tensor(calls, dtype=torch.int32, device=wire_device(dist.group.WORLD))
+        return list(own)
+    rows = [[calls.count, calls.pieces, calls.dummy is None or odd] for calls, odd in zip(own, irregular, strict=True)]
+    most = torch.tensor(rows, dtype=torch.int32, device=wire_device(dist.group.WORLD))
     dist.all_reduce(most, dist.ReduceOp.MAX)
-    return most.tolist()
+    agreed = most.tolist()
+    dummies = [calls.dummy for calls in own]
+    if any(count and asks for count, _, asks in agreed):  # only a real piece shows what the tower takes
+        everyone = on_every_rank(lambda: [calls.dummy for calls in own])
+        dummies = [best_dummy(filter(None, outlines)) for outlines in zip(*everyone, strict=True)]
+    return [Calls(count, pieces, dummy) for (count, pieces, _), dummy in zip(agreed, dummies, strict=True)]
+
+
+def best_dummy(outlines: Iterable[Outline]) -> Outline | None:
+    """The smallest of those that have every kind of tensor, and so pass through all of the tower."""
+    return min(outlines, key=lambda outline: (-len(outline.beside), outline.cost), default=None)
 
 
 def tower_parts(backbone: Any, audio: bool | None = None) -> list[nn.Module]:
     """The backbone's children but the language model: all, those for `audio`, or those for the rest."""
     decoder = backbone.get_decoder()
     named = [(name, child) for name, child in backbone.named_children() if child is not decoder]
-    return [child for name, child in named if audio in (None, "audio" in name)]
+    return [child for name, child in named if audio in (None, "audio" in name or "sound" in name)]
 
 
 def tower_modules(backbone: Any) -> Iterator[nn.Module]:

@@ -1,57 +1,82 @@
 """Multimodal rotary positions for a whole batch, worked out on the host by the model's own code."""
 
 import inspect
+import logging
 from collections.abc import Mapping
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.errors import SequenceParallelError
 
+logger = logging.getLogger("sp_train")
+
 GRIDS = ("image_grid_thw", "video_grid_thw")
+PER_TOKEN = ("input_ids", "mm_token_type_ids")
+UNUSED = ("inputs_embeds", "attention_mask", "cache", "past_key_values")  # of `compute_3d_position_ids`
 
 
 def multimodal_positions(backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> Tensor | None:
-    """`[3, batch, tokens]`: what each document would get alone. None where the usual or the given positions hold.
+    """`[axes, batch, tokens]`: what each document would get alone. None where the usual or the given positions hold.
 
     As the model does, it leaves `backbone.rope_deltas`, `[batch, 1]`: a row's next position less its real tokens.
     """
-    given = inputs.get("position_ids")
-    has_media = any(inputs.get(name) is not None for name in GRIDS)
-    if not has_media or inputs.get("input_ids") is None or (given is not None and given.ndim == 3):
+    if (arguments := _describing_media(backbone, inputs)) is None:
         return None
-
     # One row holds all documents, each behind a text token that parts it from the last and shows where it starts.
     documents = torch.arange(len(unpadded.cu_seqlens) - 1)
-    spacers, places = (
-        unpadded.cu_seqlens[:-1] + documents,
-        torch.arange(len(unpadded)) + unpadded.per_token(documents + 1),
-    )
-
-    def spaced(values: Tensor | None) -> Tensor | None:
-        if values is None:
-            return None
-        row = torch.zeros(len(unpadded) + len(documents), dtype=torch.int64)
-        return row.index_copy_(0, places, values.to("cpu", torch.int64).flatten()[unpadded.flat_index])[None]
-
-    names = inspect.signature(backbone.compute_3d_position_ids).parameters
-    arguments = {name: _on_host(inputs.get(name)) for name in (*GRIDS, "second_per_grid_ts") if name in names}
-    arguments |= {name: spaced(inputs.get(name)) for name in ("input_ids", "mm_token_type_ids")}
-    try:
-        counted = backbone.compute_3d_position_ids(inputs_embeds=None, attention_mask=None, cache=None, **arguments)
-    except (RuntimeError, StopIteration, TypeError, IndexError) as error:
-        raise SequenceParallelError(
-            f"The image and video tokens that mm_token_type_ids marks do not match {' and '.join(GRIDS)}. "
-            "Pass all three as the processor made them, and do not truncate inside an image or a video."
-        ) from error
-    if counted is None:
+    spacers = unpadded.cu_seqlens[:-1] + documents
+    places = torch.arange(len(unpadded)) + unpadded.per_token(documents + 1)
+    row = torch.zeros(len(unpadded) + len(documents), dtype=torch.int64)
+    tokens = {name: row.index_copy(0, places, x)[None] for name, x in _real_tokens(inputs, unpadded).items()}
+    if (counted := _counted(backbone, arguments | tokens)) is None:
         return None
-
-    along = counted[:, 0].T  # [tokens and spacers, 3]
+    along = counted[:, 0].T  # [tokens and spacers, axes]
     return _spread(along[places] - unpadded.per_token(along[spacers, 0] + 1)[:, None], backbone, inputs, unpadded)
+
+
+def positions_by_document(backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> Tensor | None:
+    """The same for a model whose axes do not all count on from the text before an image. Each document gets a row."""
+    if (arguments := _describing_media(backbone, inputs)) is None:
+        return None
+    lengths = unpadded.cu_seqlens.diff().tolist()
+    tokens = _real_tokens(inputs, unpadded) | {"attention_mask": torch.ones(len(unpadded), dtype=torch.int64)}
+    rows = {name: pad_sequence(list(x.split(lengths)), batch_first=True) for name, x in tokens.items()}
+    if (counted := _counted(backbone, arguments | rows)) is None:
+        return None
+    return _spread(counted[:, rows["attention_mask"].bool()].T, backbone, inputs, unpadded)
+
+
+def _describing_media(backbone: Any, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The arguments of the model's rule for positions, without the tokens. None if that rule does not apply."""
+    given = inputs.get("position_ids")
+    names = inspect.signature(backbone.compute_3d_position_ids).parameters
+    arguments = {name: None if name in (*PER_TOKEN, *UNUSED) else _on_host(inputs, name) for name in names}
+    has_media = any(isinstance(value, Tensor) for value in arguments.values())
+    if not has_media or inputs.get("input_ids") is None or (given is not None and given.ndim == 3):
+        return None
+    return {name: value for name, value in arguments.items() if name != "kwargs"}
+
+
+def _real_tokens(inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> dict[str, Tensor]:
+    given = [name for name in PER_TOKEN if inputs.get(name) is not None]
+    return {name: inputs[name].to("cpu", torch.int64).flatten()[unpadded.flat_index] for name in given}
+
+
+def _counted(backbone: Any, arguments: dict[str, Any]) -> Tensor | None:
+    try:
+        return backbone.compute_3d_position_ids(**arguments)
+    except (RuntimeError, StopIteration, TypeError, IndexError) as error:
+        tables = [name for name in arguments if name.endswith(("grid_thw", "sizes", "sizes_videos"))]
+        raise SequenceParallelError(
+            f"The image and video tokens that mm_token_type_ids marks do not match {' and '.join(tables)}. "
+            "Pass them all as the processor made them, and do not truncate inside an image or a video."
+        ) from error
 
 
 def omni_positions(backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> Tensor | None:
@@ -65,7 +90,7 @@ def omni_positions(backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedB
         return None  # with no mask, the model counts every token as text
 
     config, ids, mask = backbone.config, unpadded.pick(inputs["input_ids"]), inputs.get("feature_attention_mask")
-    images, videos, seconds = (_on_host(inputs.get(name)) for name in (*GRIDS, "video_second_per_grid"))
+    images, videos, seconds = (_on_host(inputs, name) for name in (*GRIDS, "video_second_per_grid"))
     frames = None if mask is None else mask.sum(1).cpu()
 
     def before(token: int) -> Tensor:
@@ -107,7 +132,7 @@ def omni_positions(backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedB
 
 
 def _spread(along: Tensor, backbone: Any, inputs: Mapping[str, Any], unpadded: UnpaddedBatch) -> Tensor:
-    """From `[real tokens, 3]` to `[3, batch, tokens]`, and to the backbone's `rope_deltas`."""
+    """From `[real tokens, axes]` to `[axes, batch, tokens]`, and to the backbone's `rope_deltas`."""
     positions = unpadded.spread(along).permute(2, 0, 1)
     deltas = positions.amax((0, 2)) + 1 - unpadded.real.sum(1)
     backbone.rope_deltas = deltas[:, None].to(inputs["input_ids"].device)
@@ -118,5 +143,20 @@ def _rest(values: Tensor | None, first: int) -> Tensor | None:
     return None if values is None else values[first:]
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(inputs: Mapping[str, Any], name: str) -> Any:
+    """Times may come as a list, which no engine casts."""
+    value = inputs.get(name)
+    if isinstance(value, list):
+        return torch.tensor(value)
+    if isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16):
+        _warn_of_rounding(name)
     return value.cpu() if isinstance(value, Tensor) else value
+
+
+@cache
+def _warn_of_rounding(name: str) -> None:
+    logger.warning(
+        "%s was rounded to half precision before it reached the model, so a long video's frames get other times than "
+        "they will be served with. Leave it in float32, or pass it as a list, which FSDP does not cast.",
+        name,
+    )

@@ -1,29 +1,30 @@
-"""How each kind of tower takes its pixels: which pieces it treats separately, and how to hand it only some."""
+"""Calls the model's own tower and projector on some of a batch's pieces."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, groupby
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from sp_train.batch.media import Outline, Piece
+from sp_train.batch.media import Outline, Piece, holds_pixels
+from sp_train.comm.groups import Group
 from sp_train.compat.towers import use_varlen_attention
 from sp_train.errors import SequenceParallelError
-from sp_train.models.media.attention import attention_options, tower_attention
-
-PIXELS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
-PIXEL_MASK = "pixel_attention_mask"
-FEATURE_CHOICE = ("vision_feature_layer", "vision_feature_select_strategy")
-
-Inputs = Mapping[str, Any]
+from sp_train.models.media.attention import PATCH_SPLIT, PatchSplit, attention_options, tower_attention
+from sp_train.models.media.layout import ADVICE, Detail, Frozen, Inputs, Layout
+from sp_train.models.media.lockstep import tower_parts
 
 
 class Tower(Protocol):
-    """One call of the model's tower and projector."""
+    """One way of calling the model's tower and projector."""
 
-    modalities: ClassVar[tuple[str, ...]]
+    @property
+    def pixel_keys(self) -> dict[str, tuple[str, ...]]:
+        """For each of its modalities, the batch's large tensors. The first holds the pixels."""
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         """The batch's pieces, each modality's in the order of its placeholder tokens. They are views of its pixels."""
@@ -31,155 +32,143 @@ class Tower(Protocol):
     def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
         """How many features each of a modality's pieces will give, `tokens` in all. None if only the tower can tell."""
 
-    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        """For a rank that has none. It is shaped like the batch's, so that all ranks refuse a bad shape."""
-
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         """`[features, levels, hidden]` for each piece, whose pixels are on the device by now."""
 
 
 def levels_of(outputs: Any) -> Sequence[Tensor]:
-    """A tower's outputs as `[features, levels, hidden]` for each image. Levels past the first are DeepStack's."""
+    """A tower's outputs as `[features, levels, hidden]` for each entry. Levels past the first are DeepStack's."""
     if isinstance(outputs, Tensor):
         return [outputs.flatten(0, -2)[:, None]]
-    levels = [outputs.pooler_output, *(getattr(outputs, "deepstack_features", None) or ())]
-    if len(levels) == 1:
-        return [features[:, None] for features in levels[0]]
-    return [torch.stack(features, 1) for features in zip(*levels, strict=True)]
+    pooled = outputs.last_hidden_state if outputs.pooler_output is None else outputs.pooler_output
+    if (real := getattr(outputs, "attention_mask", None)) is not None:  # of padded audio clips
+        pooled = [clip[mask] for clip, mask in zip(pooled, real, strict=True)]
+    levels = [pooled, *(getattr(outputs, "deepstack_features", None) or ())]
+    if isinstance(pooled, Tensor) and pooled.ndim == 2:
+        levels = [[level] for level in levels]
+    rows = [[features.flatten(0, -2) for features in level] for level in levels]
+    return [parts[0][:, None] if len(parts) == 1 else torch.stack(parts, 1) for parts in zip(*rows, strict=True)]
 
 
 @dataclass(frozen=True)
-class PatchGrids:
-    """Qwen, GLM and Muse Glimmer: flat patches with a (time, height, width) grid for each image or video.
+class VisionTower:
+    """Any tower whose inputs a `Layout` describes."""
 
-    The tower attends within one step of time and has no notion of which, so a video is a run of images.
-    """
+    layouts: tuple[Layout, ...]  # if there are two, their axes correspond, and one call takes the pieces of both
+    call: str = "image"  # which of the model's `get_..._features` it calls
+    options: tuple[str, ...] = ()  # the arguments that the model passes on to its tower without naming them
+    casts: bool = False  # whether the pixels need the tower's dtype
+    varlen: bool = False  # whether its layers can hand all their frames and windows to one call of our attention
+    splits_pictures: bool = False  # whether the ranks can share one picture's patches: see attention.py
+    irregular: bool = False  # whether the modules that it calls depend on the number and the kind of its pieces
 
-    modalities: ClassVar[tuple[str, ...]] = ("image", "video")
-    takes_videos: bool = True  # whether a grid may have more than one step of time
+    @property
+    def pixel_keys(self) -> dict[str, tuple[str, ...]]:
+        return {one.modality: tuple(axis.key for axis in one.axes if holds_pixels(axis.key)) for one in self.layouts}
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         pieces = []
-        for modality in self.modalities:
-            if (pixels := inputs.get(PIXELS[modality])) is None:
-                continue
-            grids, merge = inputs.get(f"{modality}_grid_thw"), self._merge(backbone)
-            frames = [] if grids is None else [(1, h, w) for t, h, w in grids.tolist() for _ in range(t)]
-            sizes = [h * w for _, h, w in frames]
-            expected = sum(sizes), self._patch_values(backbone)
-            if tuple(pixels.shape) != expected or any(h % merge or w % merge for _, h, w in frames):
-                raise SequenceParallelError(
-                    f"{PIXELS[modality]} has shape {tuple(pixels.shape)}, but {modality}_grid_thw describes {expected}"
-                    f" and its heights and widths must be multiples of {merge}. Pass both as the processor made them."
-                )
-            pieces += [Piece(modality, part, grid) for part, grid in zip(pixels.split(sizes), frames, strict=False)]
+        for layout in self.layouts:
+            pieces += layout.cut(inputs)
+            _check_grids(backbone, inputs, f"{layout.modality}_grid_thw")
         return pieces
 
     def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
-        return [outline.shape[0] // self._merge(backbone) ** 2 for outline in outlines]
+        return self._layout(outlines[0].modality).lengths(outlines, tokens)
 
-    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        merge = self._merge(backbone)
-        return Piece("image", torch.ones(merge**2, self._patch_values(backbone)), (1, merge, merge))
+    def encode(
+        self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs, among: Group | None = None
+    ) -> Sequence[Tensor]:
+        """With `among`, all ranks of that group are handed the same piece, and share its patches."""
+        layout = self._layout(self.call)
+        (pixels, *values), counts = layout.join([self._renamed(piece, layout) for piece in pieces])
+        arguments = {axis.key: value for axis, value in zip(layout.axes[1:], values, strict=True) if value is not None}
+        options = _options(backbone, self.call, inputs, self.options, [axis.key for axis in layout.axes])
+        if self.varlen:
+            use_varlen_attention(tower_parts(backbone, audio=False), tower_attention)
+            options |= attention_options(backbone) | _longest_segments(pieces, layout)
+        if among is not None:
+            options[PATCH_SPLIT] = PatchSplit(among, len(pixels))
+        if self.casts:
+            pixels, arguments = _cast(backbone, pixels), {key: _cast(backbone, x) for key, x in arguments.items()}
 
-    def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        pixels = torch.cat([piece.pixels for piece in pieces])
-        grids = [piece.detail for piece in pieces]
-        if self.takes_videos:  # neighbours of one shape go as one, since positions and windows are found grid by grid
-            grids = [(len(list(run)), h, w) for (_, h, w), run in groupby(grids)]
-        use_varlen_attention(backbone.get_encoder(modality="image"), tower_attention)
-        # Unless they are told a longest segment, the layers each wait for the device to find it.
-        options = dict.fromkeys(("max_seqlen", "max_window_seqlen"), max(h * w for _, h, w in grids))
-        options |= attention_options(backbone)
-        grid_thw = torch.tensor(grids, device=pixels.device)
-        outputs = backbone.get_image_features(pixels, grid_thw, return_dict=True, **options)
-        return [
-            part for features, (t, _, _) in zip(levels_of(outputs), grids, strict=True) for part in features.chunk(t)
-        ]
+        entries = levels_of(getattr(backbone, f"get_{self.call}_features")(pixels, **arguments, **options))
+        if len(entries) == len(counts):
+            features = [part for entry, count in zip(entries, counts, strict=True) for part in entry.chunk(count)]
+        else:
+            features = list(torch.cat(list(entries)).chunk(len(pieces)))
+        return [rows[: len(rows) - piece.detail.dropped] for rows, piece in zip(features, pieces, strict=True)]
 
-    @staticmethod
-    def _merge(backbone: Any) -> int:
-        config = backbone.config.vision_config
-        return getattr(config, "merge_size", None) or config.spatial_merge_size
+    def _layout(self, modality: str) -> Layout:
+        return next((layout for layout in self.layouts if layout.modality == modality), self.layouts[0])
 
-    @staticmethod
-    def _patch_values(backbone: Any) -> int:
-        config = backbone.config.vision_config
-        frames = getattr(config, "patch_temporal", None) or config.temporal_patch_size
-        return getattr(config, "in_channels", 3) * frames * config.patch_size**2
+    def _renamed(self, piece: Piece, layout: Layout) -> Piece:
+        if (own := self._layout(piece.modality)) is layout:
+            return piece
+        keys = {axis.key: other.key for axis, other in zip(own.axes, layout.axes, strict=True)}
+        tables = tuple(table._replace(key=keys[table.key]) for table in piece.detail.tables)
+        return replace(piece, detail=piece.detail._replace(tables=tables))
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """LLaVA, InternVL and Gemma3: `[tiles, channels, height, width]`. Video frames come as tiles too."""
+class WholeBatch:
+    """All of a modality is one piece, so every rank calls the tower exactly as the plain model would."""
 
-    modalities: ClassVar[tuple[str, ...]] = ("image",)
-    options: tuple[str, ...] = ()  # the arguments that the model passes on to its tower
-    sized: bool = False  # whether it passes on each tile's `image_sizes` too
+    modality: str
+    keys: tuple[str, ...]  # of the batch's large tensors
+    call: str
+    options: tuple[str, ...] = ()
+    casts: bool = False
 
-    def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        tiles = _pixels(inputs, "image", 4)
-        sizes = _image_sizes(inputs, len(tiles)) if self.sized and inputs.get("image_sizes") is not None else None
-        return [Piece("image", tile, sizes and sizes[index]) for index, tile in enumerate(tiles)]
-
-    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
-        return _equal_lengths(outlines, tokens)
-
-    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        return Piece("image", _dummy_tile(backbone, like))
-
-    def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        pixels, options = torch.stack([piece.pixels for piece in pieces]), _options(inputs, self.options)
-        if pieces[0].detail:
-            options["image_sizes"] = torch.tensor([piece.detail for piece in pieces], device=pixels.device)
-        features = levels_of(backbone.get_image_features(pixels, **options))
-        return features if len(features) == len(pieces) else features[0].chunk(len(pieces))
-
-
-class PaddedTiles:
-    """Idefics3 and SmolVLM: `[batch, tiles, channels, height, width]`, where a tile of zeros is padding."""
-
-    modalities: ClassVar[tuple[str, ...]] = ("image",)
+    @property
+    def pixel_keys(self) -> dict[str, tuple[str, ...]]:
+        return {self.modality: self.keys}
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        rows, masks = _pixels(inputs, "image", 5), inputs.get(PIXEL_MASK)
-        if not len(rows):
+        if inputs.get(self.keys[0]) is None:
             return []
-        if masks is not None and masks.shape != (expected := rows.shape[:2] + rows.shape[3:]):
-            raise SequenceParallelError(f"pixel_attention_mask has shape {tuple(masks.shape)}, not {tuple(expected)}.")
-        real = torch.ones(rows.shape[:2], device="cpu") if rows.is_meta else rows.flatten(2).any(2)
-        places = map(tuple, real.nonzero().tolist())
-        return [Piece("image", rows[place], mask=None if masks is None else masks[place]) for place in places]
+        names = (*_parameters(type(backbone), self.call)[1:], *self.options)
+        given = {name: inputs[name] for name in names if isinstance(inputs.get(name), Tensor | list)}
+        beside = {key: value for key, value in given.items() if key in self.keys}
+        small = {key: value for key, value in given.items() if key not in self.keys}
+        tables = (Frozen.of(key, torch.as_tensor(x).cpu(), isinstance(x, list)) for key, x in small.items())
+        return [Piece(self.modality, inputs[self.keys[0]], Detail(tuple(tables)), beside)]
 
-    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
-        return _equal_lengths(outlines, tokens)
-
-    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        return Piece("image", _dummy_tile(backbone, like))
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> None:
+        return None
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        pixels = torch.stack([piece.pixels for piece in pieces])
-        whole = pixels.new_ones(pixels.shape[2:], dtype=torch.bool)
-        masks = torch.stack([whole if piece.mask is None else piece.mask.bool() for piece in pieces])
-        (features,) = levels_of(backbone.get_image_features(pixels[None], masks[None], return_dict=True))
-        return features.chunk(len(pieces))
+        (piece,) = pieces
+        piece = piece.map(lambda tensor: _cast(backbone, tensor)) if self.casts else piece
+        arguments: dict[str, Any] = dict(piece.beside)
+        for table in piece.detail.tables:
+            arguments[table.key] = table.thawed().tolist() if table.is_list else table.thawed().to(piece.pixels.device)
+        options = _options(backbone, self.call, inputs, self.options, [*self.keys, *arguments])
+        outputs = getattr(backbone, f"get_{self.call}_features")(piece.pixels, **arguments, **options)
+        return [torch.cat(list(levels_of(outputs)))]
 
 
 class AnyResolutionImages:
-    """LLaVA-OneVision's images. The features of an image's tiles are stitched and resized, so it stays in one piece."""
+    """LLaVA-OneVision's images. It tiles only an image that is alone in its sample, which no `Layout` can say."""
 
-    modalities: ClassVar[tuple[str, ...]] = ("image",)
+    pixel_keys: ClassVar[dict[str, tuple[str, ...]]] = {"image": ("pixel_values",)}
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         from transformers.models.llava_onevision.modeling_llava_onevision import image_size_to_num_patches
 
-        pixels, config = _pixels(inputs, "image", 4, 5), backbone.config
-        if not len(pixels):
+        pixels, sizes, config = inputs.get("pixel_values"), inputs.get("image_sizes"), backbone.config
+        if pixels is None:
             return []
+        if not isinstance(pixels, Tensor) or pixels.ndim not in (4, 5):
+            raise SequenceParallelError(
+                "pixel_values must be a tensor of 4 or 5 dimensions, as the processor makes it."
+            )
+        sizes = [] if sizes is None else [tuple(size) for size in torch.as_tensor(sizes).tolist()]
         per_sample = inputs.get("batch_num_images")
-        per_sample = [1] * len(_image_sizes(inputs)) if per_sample is None else torch.as_tensor(per_sample).tolist()
-        sizes = _image_sizes(inputs, sum(per_sample))
-        alone = [count == 1 for count in per_sample for _ in range(count)]  # only a sample's sole image is tiled
+        per_sample = [1] * len(sizes) if per_sample is None else torch.as_tensor(per_sample).tolist()
+        if not sizes or len(sizes) != sum(per_sample):
+            raise SequenceParallelError("image_sizes must hold a height and a width for each image of pixel_values.")
+        alone = [count == 1 for count in per_sample for _ in range(count)]
         counts = [
             image_size_to_num_patches(size, config.image_grid_pinpoints, config.vision_config.image_size) if cut else 1
             for size, cut in zip(sizes, alone, strict=True)
@@ -193,11 +182,7 @@ class AnyResolutionImages:
         return [Piece("image", tiles, size) for tiles, size in zip(images, sizes, strict=True)]
 
     def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
-        return _equal_lengths(outlines, tokens)
-
-    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        tile = _dummy_tile(backbone, like)
-        return Piece("image", tile[None], tuple(tile.shape[1:]))
+        return [tokens // len(outlines)] * len(outlines) if len(set(outlines)) == 1 else None
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
         # The model tells tiled images from the others by their samples, so the others go last, as one sample.
@@ -207,64 +192,51 @@ class AnyResolutionImages:
             torch.cat([pieces[index].pixels for index in order]),
             torch.tensor([pieces[index].detail for index in order]),
             batch_num_images=[1] * tiled + [max(2, len(pieces) - tiled)],
-            **_options(inputs, FEATURE_CHOICE),
+            **_options(backbone, "image", inputs, (), ["image_sizes", "batch_num_images"]),
         )
         features = dict(zip(order, levels_of(outputs), strict=True))
         return [features[index] for index in range(len(pieces))]
 
 
-class PooledFrames:
-    """LLaVA-OneVision's `[videos, frames, channels, height, width]`. One more feature marks each video's end."""
-
-    modalities: ClassVar[tuple[str, ...]] = ("video",)
-
-    def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        videos = _pixels(inputs, "video", 5)
-        return [Piece("video", frame, index == len(video)) for video in videos for index, frame in enumerate(video, 1)]
-
-    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
-        ends = [int(outline.detail is True) for outline in outlines]
-        return [(tokens - sum(ends)) // len(ends) + end for end in ends]
-
-    def dummy(self, backbone: Any, like: Outline | None) -> Piece:
-        return Piece("video", _dummy_tile(backbone, like))
-
-    def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        frames = torch.stack([piece.pixels for piece in pieces])[:, None]  # each as a video of its own
-        features = levels_of(backbone.get_video_features(frames, **_options(inputs, FEATURE_CHOICE)))
-        return [rows if piece.detail else rows[:-1] for rows, piece in zip(features, pieces, strict=True)]
+@cache
+def _parameters(kind: type, call: str) -> tuple[str, ...]:
+    """Of `get_..._features`, from the pixels on. An override may hide the names of its base behind `**kwargs`."""
+    names: dict[str, None] = {}
+    for base in reversed(kind.__mro__):
+        if function := vars(base).get(f"get_{call}_features"):
+            parameters = list(inspect.signature(function).parameters.values())[1:]
+            names |= dict.fromkeys(one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD)
+    return tuple(names)
 
 
-def _pixels(inputs: Inputs, modality: str, *dimensions: int) -> Tensor:
-    pixels = inputs.get(PIXELS[modality])
-    if pixels is None:
-        return torch.empty(0)
-    if not isinstance(pixels, Tensor) or pixels.ndim not in dimensions:
-        raise SequenceParallelError(
-            f"{PIXELS[modality]} must be a tensor of {' or '.join(map(str, dimensions))} dimensions, as the processor "
-            f"makes it, not {getattr(pixels, 'shape', type(pixels).__name__)}."
-        )
-    return pixels
+def _options(backbone: Any, call: str, inputs: Inputs, unnamed: Sequence[str], taken: Sequence[str]) -> dict[str, Any]:
+    """What the model's forward would pass on beside the tensors that are `taken`: its arguments, or else its config."""
+    options = {"return_dict": True}
+    for name in (*_parameters(type(backbone), call)[1:], *unnamed):
+        value = inputs.get(name)
+        if value is None and name.startswith("vision_feature"):
+            value = getattr(backbone.config, name, None)
+        if name not in taken and value is not None and not holds_pixels(name):
+            options[name] = value
+    return options
 
 
-def _image_sizes(inputs: Inputs, images: int | None = None) -> list[tuple[int, ...]]:
-    sizes = inputs.get("image_sizes")
-    if sizes is None or images not in (None, len(sizes)):
-        raise SequenceParallelError("image_sizes must hold a height and a width for each image of pixel_values.")
-    return [tuple(size) for size in torch.as_tensor(sizes).tolist()]
+def _cast(backbone: Any, value: Any) -> Any:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return value
+    weights = (weight for part in tower_parts(backbone) for weight in part.parameters() if weight.is_floating_point())
+    return value.to(next(weights, value).dtype)
 
 
-def _equal_lengths(outlines: Sequence[Outline], tokens: int) -> list[int] | None:
-    return [tokens // len(outlines)] * len(outlines) if len(set(outlines)) == 1 else None
+def _longest_segments(pieces: Sequence[Piece], layout: Layout) -> dict[str, int]:
+    """Unless they are told a longest segment, the layers each wait for the device to find it."""
+    longest = max(piece.pixels.shape[layout.axes[0].dim] for piece in pieces)
+    return dict.fromkeys(("max_seqlen", "max_window_seqlen"), longest) if layout.axes[0].table else {}
 
 
-def _dummy_tile(backbone: Any, like: Outline | None) -> Tensor:
-    if like is not None:
-        return torch.ones(like.shape[-3:], dtype=backbone.dtype)
-    config = backbone.config.vision_config
-    size = config.image_size if isinstance(config.image_size, Sequence) else [config.image_size] * 2
-    return torch.ones(config.num_channels, *size, dtype=backbone.dtype)
-
-
-def _options(inputs: Inputs, names: Sequence[str]) -> dict[str, Any]:
-    return {name: inputs[name] for name in names if inputs.get(name) is not None} | {"return_dict": True}
+def _check_grids(backbone: Any, inputs: Inputs, key: str) -> None:
+    """On all ranks. Otherwise the one that is handed a bad grid would fail, and the others wait for it."""
+    config = getattr(backbone.config, "vision_config", None)
+    merge = getattr(config, "merge_size", None) or getattr(config, "spatial_merge_size", None)
+    if isinstance(merge, int) and inputs.get(key) is not None and (inputs[key].cpu()[:, 1:] % merge).any():
+        raise SequenceParallelError(f"The heights and widths in {key} must be multiples of {merge}. {ADVICE}")

@@ -20,7 +20,7 @@ from sp_train.models.sharding import Inputs, Sharding, accepts
 
 # These describe the whole batch's documents, which `unpad` has taken in.
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-PER_TOKEN = ("per_layer_inputs", "ple_input_ids")  # which a caller gives beside `inputs_embeds`
+PER_TOKEN = ("per_layer_inputs", "ple_input_ids", "moe_mm_token_type_ids")  # what the layers take for each token
 
 
 def backbone_inputs(
@@ -62,6 +62,12 @@ def whole_positions(
         positions = adapter.positions(parts.backbone, inputs, unpadded)
     if positions is None:
         positions = inputs.get("position_ids")
+    elif inputs.get("position_ids") is not None:
+        sharding.log_once(
+            "borders",
+            "position_ids of shape [batch, tokens] beside images or video only mark where samples begin. Each sample "
+            "gets the model's own multi-axis positions, where the plain model would put yours on every axis.",
+        )
     return unpadded.default_positions() if positions is None and unpadded.packed else positions
 
 
