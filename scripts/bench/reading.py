@@ -35,7 +35,7 @@ MAX_PIXELS = 448 * 448  # as in the recipes
 def video(setup):
     """A sample of one frame a second, with one thread on each rank."""
     seconds, options = 16 * setup.ranks, DataOptions(max_pixels=MAX_PIXELS, max_frames=2**20)
-    with _files(setup, seconds) as folder:
+    with video_files(setup, seconds) as folder:
         trainer = _trainer(setup, folder, setup.ranks, options)
         processor = with_options(load_processor(str(folder / "model")), options)
 
@@ -65,9 +65,9 @@ def video_memory(setup):
         options = DataOptions(max_pixels=MAX_PIXELS, max_frames=each * size, fps=footage.RATE)
         rows = max(accumulation, 3) * setup.ranks // size
         trainer = _trainer(setup, folder, size, options, rows, accumulation, video_end=each * size / footage.RATE)
-        return meters.busiest(_peak_memory(trainer.train))
+        return meters.busiest(peak_host_memory(trainer.train))
 
-    with _files(setup, 16 * setup.ranks) as folder:
+    with video_files(setup, 16 * setup.ranks) as folder:
         loader = _trainer(setup, folder, setup.ranks, DataOptions(max_frames=2**20, max_pixels=MAX_PIXELS))
         yield _decoded(lambda: list(map(with_pixels, loader.get_train_dataloader())), setup.ranks, 16 * setup.ranks)
         base = f"{half} rank(s), {each * half} frames"
@@ -88,7 +88,7 @@ def video_memory(setup):
 
 
 @contextmanager
-def _files(setup, seconds):
+def video_files(setup, seconds):
     # Beside the results, so that on a cluster every node sees it.
     scratch = tempfile.TemporaryDirectory(prefix=".video-", dir=".") if dist.get_rank() == 0 else None
 
@@ -145,7 +145,7 @@ def _decoded(read, ranks, seconds):
     return Figure(f"video-decoded-{ranks}", label, share, "frames", measured, form="{:.2f} of its share")
 
 
-def _peak_memory(function):
+def peak_host_memory(function):
     """This process's resident bytes, sampled 50 times a second, and its workers' own, which take longer to count."""
     gc.collect()
     with suppress(AttributeError):  # glibc keeps what an earlier run has freed

@@ -299,8 +299,8 @@ def _read(reader: PixelReader, tasks: list[_Task], unwanted: threading.Event) ->
             faults |= dict.fromkeys(task.spans, str(error))
             results = None
             continue
-        if media.hearing and task.recording.kind == "audio":  # taken for a clip, the stretch might be cut again
-            found = [Piece("audio", media.hearing.spectrogram(tensors))]
+        if media.audio and task.recording.kind == "audio":  # taken for a clip, the stretch might be cut again
+            found = [Piece("audio", media.audio.spectrogram(tensors))]
         else:
             found = replace(towers, whole_tower=False).pieces(sharding.parts.backbone, tensors)
         pieces |= {index: found[pick] for index, pick in task.picks.items()}

@@ -16,16 +16,15 @@ from torch import Tensor
 
 from sp_train.batch.media import concatenate
 from sp_train.data.errors import BadRow, DataError
+from sp_train.data.media.audio import AudioClip, AudioReader, supports_audio
 from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import VideoFileFrame
-from sp_train.data.media.hearing import Hearing, Sound, hears
 from sp_train.data.media.items import Effort, MediaItem, Recording, run_processor
 from sp_train.data.media.sampling import Timing
 from sp_train.data.media.served import is_omni, with_options
 from sp_train.data.media.vision import FrameSpec, Vision
 from sp_train.data.media.waveforms import has_sound
 from sp_train.data.options import DataOptions
-from sp_train.data.report import Note
 from sp_train.data.rows.references import Medium
 
 
@@ -40,13 +39,13 @@ class _Company:
 class MediaReader:
     def __init__(self, processor: Any, options: DataOptions) -> None:
         kinds = [kind for kind in ("image", "video") if hasattr(processor, f"{kind}_processor")]
-        kinds += ["audio"] * hears(processor)
+        kinds += ["audio"] * supports_audio(processor)
         self.placeholders = {kind: token for kind in kinds if (token := getattr(processor, f"{kind}_token", None))}
         self._processor = with_options(processor, options) if self.placeholders else processor
         self.vision = Vision(self._processor, options, self.placeholders)
-        self.hearing = Hearing(self._processor) if hears(processor) else None
+        self.audio = AudioReader(self._processor) if supports_audio(processor) else None
         self._reads_tracks = options.use_audio_in_video
-        if self._reads_tracks and not self.hearing:
+        if self._reads_tracks and not self.audio:
             raise DataError(f"--use-audio-in-video needs a model that hears. {type(processor).__name__} does not.")
         self._companies: dict[str, _Company] = {}
         self._token_type_keys: list[str] = []
@@ -57,7 +56,7 @@ class MediaReader:
         for kind in (medium.kind for medium in media):
             if not self.placeholders:
                 raise BadRow(f"the row has {kind}{'s' * (kind != 'audio')}, but the model takes only text")
-            if kind == "audio" and not self.hearing:
+            if kind == "audio" and not self.audio:
                 raise BadRow("the row has audio, which is read only for Gemma 4 and Qwen's Omni models")
 
     def measured(self, parts: Sequence[Any], finder: Finder, effort: Effort) -> Iterator[Any]:
@@ -78,11 +77,10 @@ class MediaReader:
             else:
                 yield from self.vision.measure(part, finder, effort)
 
-    def review(self, items: Sequence[MediaItem]) -> set[Note]:
+    def review(self, items: Sequence[MediaItem]) -> None:
         """Of a sample's items, tracks included."""
         if len({bool(item.track) for item in items if item.kind == "video"}) > 1:
             raise BadRow("some of the row's videos have sound and some have none, which the model cannot tell apart")
-        return set()
 
     def texts(self, items: Sequence[MediaItem]) -> list[str]:
         """What the processor writes for a sample's items of one kind. MiniCPM numbers them."""
@@ -121,8 +119,8 @@ class MediaReader:
 
     def read(self, recordings: Sequence[Recording]) -> Generator[dict[str, Tensor], None, None]:
         """The processor's tensors for each. Those that follow on in one file are decoded in one run."""
-        for is_sound, run in groupby(recordings, lambda recording: isinstance(recording, Sound)):
-            sense: Any = self.hearing if is_sound else self.vision
+        for is_sound, run in groupby(recordings, lambda recording: isinstance(recording, AudioClip)):
+            sense: Any = self.audio if is_sound else self.vision
             with closing(sense.read(list(run))) as results:
                 yield from results
 
@@ -145,16 +143,16 @@ class MediaReader:
         return self._companies[kind]
 
     def _hear(self, medium: Medium, finder: Finder) -> MediaItem:
-        assert self.hearing and not isinstance(medium.reference, tuple)
+        assert self.audio and not isinstance(medium.reference, tuple)
         file = finder.find(medium.reference, "audio")
-        return self.hearing.hear(file, medium.options.audio_start, medium.options.audio_end)
+        return self.audio.measure(file, medium.options.audio_start, medium.options.audio_end)
 
     def _track(self, video: MediaItem, medium: Medium) -> MediaItem | None:
-        assert self.hearing and isinstance(video.recording, FrameSpec)
+        assert self.audio and isinstance(video.recording, FrameSpec)
         frame = video.recording.frames[0]
         if not isinstance(frame, VideoFileFrame) or not has_sound(frame.track.file):
             return None
-        return self.hearing.hear(frame.track.file, medium.options.video_start, medium.options.video_end)
+        return self.audio.measure(frame.track.file, medium.options.video_start, medium.options.video_end)
 
     def _with_track(self, video: MediaItem, track: MediaItem | None) -> list[MediaItem]:
         """Omni weaves the sound's tokens among the video's, by their times. Gemma 4 takes the sound after the video."""

@@ -101,7 +101,7 @@ class Vision:
             file = finder.find(medium.reference, "image")
             size = image_size(file) if effort == "train" else load_image(file).size
             return [self._item("image", (Still(file),), size, medium.options)]
-        videos = open_videos(medium, finder, self.options.fps)
+        videos = open_videos(medium, finder, self.options.fps, with_sound=self.options.use_audio_in_video)
         return [item for video in videos for item in self._measure_video(video, medium.options, effort)]
 
     see = measure
