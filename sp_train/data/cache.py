@@ -5,6 +5,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,16 @@ def keep(path: Path, content: bytes) -> None:
         _publish(path, lambda draft: draft.write_bytes(content))
     except OSError as error:
         logger.warning("The next start will repeat this work: %s. Set HF_DATASETS_CACHE to another folder.", error)
+
+
+def remembered(kind: str, key: Any, compute: Callable[[], Any], worth_keeping: Callable[[Any], bool] = bool) -> Any:
+    """What `compute` gives, which has to be JSON. An earlier process may have kept it."""
+    path = entry(kind, key)
+    with suppress(OSError, ValueError):  # there is none, or it is damaged
+        return json.loads(path.read_bytes())
+    if worth_keeping(value := compute()):
+        keep(path, json.dumps(value).encode())
+    return value
 
 
 def unpacked(archive: Path, unpack: Callable[[Path], object]) -> Path:

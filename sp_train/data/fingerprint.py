@@ -4,9 +4,9 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,14 +71,11 @@ def _file_digest(path: Path) -> str:
 
 @functools.lru_cache(maxsize=2**14)
 def _digest_of_version(stamp: cache.Stamp) -> str:
-    remembered = cache.entry("digests", stamp) if stamp.size >= _REMEMBERED_FROM_BYTES else None
-    if remembered and remembered.exists():
-        return remembered.read_text()
-    with open(stamp.path, "rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if remembered:
-        cache.keep(remembered, digest.encode())
-    return digest
+    def read() -> str:
+        with open(stamp.path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return cache.remembered("sha256", stamp, read) if stamp.size >= _REMEMBERED_FROM_BYTES else read()
 
 
 def _ends_digest(path: Path) -> tuple[int, str]:
@@ -107,10 +104,5 @@ def _files_at(reference: str, finder: Finder) -> list[Path]:
 
 
 def _in_threads(work: Callable[[T], object], items: Sequence[T]) -> list[object]:
-    def run(share: Iterable[T]) -> list[object]:
-        return [work(item) for item in share]
-
-    size = len(items) // _THREADS + 1
-    with ThreadPoolExecutor(_THREADS) as pool:
-        shares = pool.map(run, (items[start : start + size] for start in range(0, len(items), size)))
-        return [result for share in shares for result in share]
+    with ThreadPool(_THREADS) as pool:
+        return pool.map(work, items)

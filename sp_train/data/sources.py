@@ -16,10 +16,11 @@ from sp_train.data.errors import DataError
 from sp_train.data.formats.csv_file import CsvFile
 from sp_train.data.formats.json_file import JsonFile, looks_like_json
 from sp_train.data.formats.table import Table
-from sp_train.data.formats.text_file import DECOMPRESSORS, TextFile
+from sp_train.data.formats.text_file import COMPRESSED, TextFile
 from sp_train.data.options import DataOptions
 from sp_train.data.records import Row, Source
 from sp_train.data.report import is_first_rank, some_of
+from sp_train.data.rows.layouts import MAIN_KEYS
 from sp_train.errors import suggest
 
 logger = logging.getLogger(__name__)
@@ -28,10 +29,11 @@ Name = str | os.PathLike[str]
 Names = Name | Sequence[Name]
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_ROWS = (".json", ".jsonl", ".ndjson", ".parquet", *_SEPARATORS)
+_PARQUET = (".parquet", ".parq", ".pq")
+_ROWS = (".json", ".jsonl", ".ndjson", *_PARQUET, *_SEPARATORS)
 _DOCUMENTS = (".txt", ".text", ".md", ".rst", ".tex")
 _MEDIA = (".webp", ".avif", ".heic", ".mkv", ".webm", ".flv", ".ts")  # which `mimetypes` may not know
-_COMPRESSED = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"\xfd7zXZ": ".xz", b"\x28\xb5\x2f\xfd": ".zst"}
+_UNREADABLE = (".xlsx", ".xls", ".ods", ".tar", ".tgz", ".zip")
 
 
 def open_sources(names: Names, options: DataOptions) -> list[list[Source]]:
@@ -76,7 +78,7 @@ def _open(name: str, options: DataOptions) -> list[Source]:
         return [_open_file(file, options) for file in files]
     if "*" in name:
         raise DataError(f"{name} matches no data file.")
-    is_file_name = path.suffix.lower() in (*_ROWS, *_DOCUMENTS, *DECOMPRESSORS, ".arrow", ".zip")
+    is_file_name = path.suffix.lower() in (*_ROWS, *_DOCUMENTS, *COMPRESSED, ".arrow", ".zip")
     if is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         siblings = os.listdir(path.parent) if path.parent.is_dir() else []
         raise DataError(f"{name} does not exist.{suggest(path.name, siblings)}")
@@ -84,23 +86,19 @@ def _open(name: str, options: DataOptions) -> list[Source]:
 
 
 def _open_file(path: Path, options: DataOptions, *more_folders: Path) -> Source:
-    with open(path, "rb") as file:
-        head = file.read(8)
     folders = (path.absolute().parent, *more_folders)
-    if head.startswith(b"PAR1"):
+    if _kind(path) in _PARQUET:
         import datasets
 
         dataset = datasets.Dataset.from_parquet(glob.escape(str(path.absolute())), streaming=options.streaming)
         return Table(dataset, str(path), folders, [path.absolute()])
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or _kind(path) in (".tar", ".tgz"):
+    if _kind(path) in _UNREADABLE:
         raise DataError(f"{path} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
-    for magic, suffix in _COMPRESSED.items():
-        if head.startswith(magic) and path.suffix.lower() != suffix:
-            raise DataError(f"{path} is compressed. Add {suffix} to its name.")
-    if _kind(path) in (*_SEPARATORS, *_DOCUMENTS):
-        document = TextFile(path, folders)
-        if not looks_like_json(document.head()):
-            return document if _kind(path) in _DOCUMENTS else CsvFile(path, folders, _SEPARATORS[_kind(path)])
+    document = TextFile(path, folders)
+    if _kind(path) in _DOCUMENTS and not looks_like_json(document.head()):
+        return document
+    if _kind(path) in _SEPARATORS and not looks_like_json(document.head()):
+        return CsvFile(path, folders, _SEPARATORS[_kind(path)], options.prompt_columns or (*MAIN_KEYS, "caption"))
     return JsonFile(path, folders)
 
 
@@ -148,12 +146,14 @@ def _splits(folder: Path, files: list[Path], options: DataOptions) -> dict[str, 
     found = datasets.data_files.DataFilesDict.from_patterns(datasets.data_files.get_data_patterns(base), base)
     known = set(files)
     splits = {str(split): [Path(name) for name in names if Path(name) in known] for split, names in found.items()}
-    splits = {split: members for split, members in splits.items() if members}
-    unnamed = known.difference(*splits.values())
-    if unnamed and _kind(files[0]) in _DOCUMENTS:  # "train_station.txt" is a title
+    others = sorted(known.difference(*splits.values()))
+    if others and _kind(files[0]) in _DOCUMENTS:  # "train_station.txt" is a title
         return {"train": files}
-    # Where only the media are sorted into splits, or only the held-out rows are named, the rest is for training.
-    return {"train": sorted(unnamed)} | splits if unnamed else splits
+    for file in others:  # `datasets` looks at the names of folders or else at those of files, and drops the rest
+        words = set(re.split(r"[\W\d_]", str(file.relative_to(folder)).lower()))
+        named = [str(split) for split, spellings in datasets.data_files.SPLIT_KEYWORDS.items() if words & {*spellings}]
+        splits.setdefault(named[-1] if named else "train", []).append(file)
+    return {split: members for split, members in splits.items() if members}
 
 
 def _files_but_media(folder: Path) -> list[Path]:
@@ -163,7 +163,7 @@ def _files_but_media(folder: Path) -> list[Path]:
 
 def _kind(path: Path) -> str:
     """The ending of a file's name, under that of its compression."""
-    return (path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
 def _is_media(path: Path) -> bool:

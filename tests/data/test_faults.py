@@ -151,31 +151,28 @@ def test_a_text_model_refuses_images(folder):
 
 
 @pytest.mark.parametrize("chunk", [7, 2**16])
-def test_bad_rows_of_an_array_do_not_hide_the_rest(folder, monkeypatch, chunk):
+def test_an_array_is_split_wherever_a_read_ends(folder, monkeypatch, chunk):
     monkeypatch.setattr(json_file, "_CHUNK", chunk)
-    tricky = json.dumps({"text": 'a ]} \\ " [{ é'}, ensure_ascii=False)
-    rows = [tricky, '{"text": "C:\\data"}', "null", '{\n"text": "open\n}', '"a, b"', '{"text": "a",}', '"', tricky]
+    tricky = json.dumps({"text": 'a ]} \\ " [{ é', "score": float("nan")}, ensure_ascii=False)
+    rows = [tricky, "null", '"a, b"', '{"text": "a", "text": "b"}', tricky]
     (folder / "x.json").write_text("[\n" + ",\n".join(rows) + "\n]")
-    with pytest.raises(DataError, match=r"row 2 \(line 3\): bad JSON: Invalid \\escape at line 3"):
-        prepare(folder / "x.json", "qwen2")
     data = prepare(folder / "x.json", "qwen2", skip_bad_rows=True)
-    assert [(row.place.row, row.load()) for (row,) in data.dataset] == [(n, json.loads(tricky)) for n in (1, 8)]
-    assert data.summary.bad == 6
+    assert [(row.place.row, row.load()["text"]) for (row,) in data.dataset] == [(n, 'a ]} \\ " [{ é') for n in (1, 5)]
+    assert data.summary.bad == 3
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'[{"text": "a"}, {"text": "b', "row 2 .*ends inside this row"),
-        (b'[{"text": "a"},', "ends before its closing"),
-        (b"[" * 200_000, "limit of 64 levels"),
+        (b'[{"text": "a"}, {"text": "b', "row 2 .*cut short"),
+        (b'[{"text": "a"},', "cut short"),
+        (b'[{"text": "a"},\n{"text": "C:\\data"}]', r"row 2 \(line 2\): bad JSON.*Invalid \\escape"),
         (b"", "has no rows"),
         (b"[]", "has no rows"),
-        (b"\x1f\x8b\x08\x00", "is compressed"),
-        (b"PAR1 and no more", "cannot be read"),
+        (b'[{"a": ' + b"[" * 200_000, "recursion depth"),
         (b"question,answer\na,b\n", "no rows but bad ones"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_file_that_cannot_be_read_is_never_skipped(folder, content, message):
     (folder / "x.json").write_bytes(content)

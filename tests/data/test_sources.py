@@ -53,6 +53,11 @@ def test_csv_as_spreadsheets_save_it(folder):
     assert loaded(folder) == ROWS * 2
 
 
+def test_a_template_names_the_columns_of_a_csv_file(folder):
+    (folder / "x.csv").write_text("Frage;answer\nWer?;Mara\n")
+    assert loaded(folder / "x.csv", prompt_template="{Frage}") == [{"frage": "Wer?", "answer": "Mara"}]
+
+
 def test_a_cell_may_be_long_or_hold_json(folder):
     row = chat("<image>" + "x" * 140_000, "!", images=["a.png"])
     with open(folder / "x.csv", "w", newline="") as file:
@@ -81,7 +86,7 @@ def test_a_csv_file_that_is_ambiguous(folder, content, message):
 def test_compressed_files_and_patterns(folder, streaming):
     lines = write(folder / "x.jsonl", ROWS).read_bytes()
     packed = {
-        "1.jsonl.gz": gzip.compress(lines),
+        "1.jsonl.gz": gzip.compress(lines[:50]) + gzip.compress(lines[50:]),
         "2.json.bz2": bz2.compress(json.dumps(ROWS, indent=1).encode("utf-16")),
         "3.csv.xz": lzma.compress(as_csv().encode()),
         "4.jsonl.zst": pyarrow.compress(lines, "zstd", asbytes=True),
@@ -94,7 +99,7 @@ def test_compressed_files_and_patterns(folder, streaming):
     assert (folder.parent / "cache" / "sp_train" / "unpacked").exists() != streaming
     assert loaded(shutil.make_archive(folder / "x", "zip", folder, "x.jsonl"), streaming=streaming) == ROWS
     (folder / "cut.jsonl.gz").write_bytes(gzip.compress(lines + b" " * 99_999)[:-9])
-    with pytest.raises(DataError, match=r"cut\.jsonl\.gz.*ended before"):
+    with pytest.raises(DataError, match=r"cut\.jsonl\.gz.*Truncated"):
         loaded(folder / "cut.jsonl.gz")
     with pytest.raises(DataError, match="matches no data file"):
         loaded(folder / "*.parquet")
@@ -119,8 +124,13 @@ def test_a_folder_loses_no_file_without_a_word(folder, caplog):
     shutil.rmtree(folder / "images")
     write(folder / "chat_train.jsonl", [{"text": "chat"}])
     (folder / "notes.xlsx").touch()
-    assert loaded(folder) == [{"text": "chat"}]
-    assert "leaving out code.jsonl, math.jsonl, notes.xlsx" in caplog.text
+    write(folder / "chat_test.jsonl", [{"text": "held out"}])
+    assert loaded(folder) == [{"text": "chat"}, {"text": "code"}, {"text": "math"}]
+    assert "leaving out chat_test.jsonl, notes.xlsx" in caplog.text
+    (folder / "train").mkdir()  # from here on, `datasets` goes by the names of folders alone
+    write(folder / "train" / "more.jsonl", [{"text": "more"}])
+    assert sorted(row["text"] for row in loaded(folder)) == ["chat", "code", "math", "more"]
+    assert loaded(folder, split="test") == [{"text": "held out"}]
 
 
 def test_folders_that_datasets_lays_out(folder):

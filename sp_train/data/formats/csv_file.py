@@ -3,14 +3,14 @@
 import csv
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from sp_train.data import limits
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.formats.text_file import BLANK, Piece, TextFile, unix_lines
-from sp_train.data.rows.layouts import LAYOUT_KEYS, MAIN_KEYS
+from sp_train.data.formats.text_file import BLANK, Stretch, TextFile, unix_lines
+from sp_train.data.rows.layouts import LAYOUT_KEYS
 
 _MOST_TITLE_ROWS = 20
 _SEPARATORS = ",;\t|"
@@ -27,20 +27,21 @@ class _Header(NamedTuple):
 
 
 class CsvFile(TextFile):
-    def __init__(self, path: Path, folders: tuple[Path, ...], separator: str) -> None:
+    def __init__(self, path: Path, folders: tuple[Path, ...], separator: str, columns: Collection[str]) -> None:
+        """The header is the first row that names one of the `columns`."""
         super().__init__(path, folders)
         head = self.head().lstrip("\ufeff")
-        found = [header for other in (separator, *_SEPARATORS) for header in _headers(head, other)]
+        found = [header for other in (separator, *_SEPARATORS) for header in _headers(head, other, columns)]
         if not found:
             raise DataError(
-                f"{path} has no header row with a column named {', '.join(MAIN_KEYS)}. "
-                f"It starts with {head.strip()[:80]!r}. Name the columns, such as prompt and completion."
+                f"{path} has no header row with a column named {', '.join(columns)}. "
+                f"It starts with {head.strip()[:80]!r}. Name the columns so, or pass --prompt-template."
             )
         self._header = max(found, key=lambda header: (header.known, len(header.names)))
         if twice := [name for name in self._header.names if name in LAYOUT_KEYS and self._header.names.count(name) > 1]:
             raise DataError(f"{path} has two columns named {twice[0]!r}. Rename one.")
 
-    def split(self, file: TextIO) -> Iterator[Piece]:
+    def split(self, file: TextIO) -> Iterator[Stretch]:
         taken: list[str] = []
 
         def lines() -> Iterator[str]:
@@ -52,7 +53,7 @@ class CsvFile(TextFile):
             for number, cells in enumerate(_reader(lines(), self._header.separator)):
                 # Files that were joined end to end repeat their header.
                 is_row = number > self._header.number and any(names := _names(cells)) and names != self._header.names
-                yield "".join(taken), is_row
+                yield Stretch("".join(taken), is_row)
                 taken.clear()
         except csv.Error as error:
             raise BadRow(f"bad CSV: {error}") from None
@@ -71,11 +72,10 @@ class CsvFile(TextFile):
         return {name or f"column {number}": cell for number, (name, cell) in pairs if cell}
 
 
-def _headers(head: str, separator: str) -> Iterator[_Header]:
-    """The first row that names a sample's main column, under any title rows."""
+def _headers(head: str, separator: str, columns: Collection[str]) -> Iterator[_Header]:
     rows = itertools.islice(_reader(io.StringIO(head, newline=""), separator), _MOST_TITLE_ROWS + 1)
     for number, cells in enumerate(rows):
-        if any(name in MAIN_KEYS for name in _names(cells)):
+        if any(name in columns for name in _names(cells)):
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             yield _Header(_names(cells), separator + " " if spaced else separator, number)
             return

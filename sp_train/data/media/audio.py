@@ -4,10 +4,8 @@ Each block is decoded and processed alone, so a rank can make any part of a long
 values as any other would. Nothing is cut: the blocks add up to what the processor gives with its truncation off.
 """
 
-import json
 import math
 from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from importlib.metadata import version
@@ -162,9 +160,5 @@ def _kept(file: MediaFile, key: object, find: Callable[[], Any], seconds: Callab
     """What only decoding all of a file can `find`. The check before a run does that, and training then need not."""
     if not isinstance(file.content, Path):
         return find()
-    entry = cache.entry("sound", [cache.stamp(file.content), key, version("av")])
-    with suppress(OSError, ValueError):  # there is none, or it is damaged
-        return json.loads(entry.read_bytes())
-    if seconds(found := find()) >= KEPT_FROM_SECONDS:
-        cache.keep(entry, json.dumps(found).encode())
-    return found
+    entry = [cache.stamp(file.content), key, version("av")]
+    return cache.remembered("sound", entry, find, lambda found: seconds(found) >= KEPT_FROM_SECONDS)
