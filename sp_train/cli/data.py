@@ -11,15 +11,19 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from transformers.utils import has_file
 
 from sp_train.batch.unpadded import IGNORED
-from sp_train.data import DataOptions, add_data_arguments, data_options, load_processor, order
+from sp_train.cli.recipe import add_recipe_arguments, is_recipe, recipe_from
+from sp_train.data import DataOptions, load_processor, order
 from sp_train.data.check import judge
 from sp_train.data.encode import Sample, SampleEncoder
 from sp_train.data.prefixes import prefix_hashes, shared_tokens
 from sp_train.data.records import Row, Source
 from sp_train.data.report import Summary
 from sp_train.data.sources import all_rows, open_sources
+from sp_train.finetune.recipe import Recipe
+from sp_train.models.loading.source import ModelSource
 
 BAR = 40
 SHOWN_OF_A_SPAN = 600  # characters
@@ -31,20 +35,27 @@ Bundle = order.Bundle[np.ndarray]  # in place of each sample, its `prefix_hashes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source", nargs="+", metavar="FILE", help="a data file, a pattern, a folder, or a name on the hub"
-    )
-    parser.add_argument("--model", required=True, help="the model's name or folder; its weights are not loaded")
+    sources = "a recipe, or data: files, patterns, folders or names on the hub. Data after a recipe replaces its own"
+    parser.add_argument("source", nargs="*", metavar="RECIPE.yaml | FILE", help=sources)
     parser.add_argument("--json", action="store_true", help="print one JSON line per sample, and the rest to stderr")
     parser.add_argument("--show", type=int, default=1, metavar="ROW", help="show the first sample from this row on")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the processor's own code from the hub")
-    parser.add_argument("--dpo", dest="preference", action="store_true", help="read chosen and rejected answers")
-    add_data_arguments(parser)
+    add_recipe_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    path = args.source[0] if args.source and is_recipe(args.source[0]) else None
+    recipe = recipe_from(path, args, needs=("model", "data"), data=args.source[1:] if path else args.source)
+    name = recipe.model
+    if has_file(name, "adapter_config.json"):
+        name = ModelSource.read(name, recipe.trust_remote_code).processor_name
+    processor = load_processor(name, trust_remote_code=recipe.trust_remote_code)
     try:
-        return _check(args)
+        code = _check(recipe.train_data, SampleEncoder(processor, recipe.data_options), recipe, args)
+        if recipe.eval_data:
+            print("\nHeld-out data:", file=sys.stderr if args.json else sys.stdout)
+            encoder = SampleEncoder(processor, recipe.data_options.for_evaluation())
+            code |= _check(recipe.eval_data, encoder, recipe, args)
+        return code
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -88,10 +99,9 @@ class _Survey:
         return order.bundles(verdict, lambda _: next(remaining, _NO_HASHES), self._encoder.options)
 
 
-def _check(args: argparse.Namespace) -> int:
-    options = data_options(args)
-    named = open_sources(args.source, options)
-    encoder = SampleEncoder(load_processor(args.model, trust_remote_code=args.trust_remote_code), options)
+def _check(names: list[str], encoder: SampleEncoder, recipe: Recipe, args: argparse.Namespace) -> int:
+    options = encoder.options
+    named = open_sources(names, options)
     survey = _Survey(encoder, args)
     summary = survey.summary
     by_name = [list(survey.bundles(sources)) for sources in named]
@@ -115,7 +125,7 @@ def _check(args: argparse.Namespace) -> int:
             f"A run would stop at the {summary.bad:,} bad row(s). Fix them, or pass --skip-bad-rows.", file=sys.stderr
         )
         return 1
-    summary.require_samples(", ".join(args.source))
+    summary.require_samples(", ".join(names))
     return 0
 
 

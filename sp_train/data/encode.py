@@ -25,8 +25,6 @@ from sp_train.data.rows.conversation import Content, Conversation, Document, Pai
 from sp_train.data.rows.layouts import RowReader
 from sp_train.data.rows.references import KINDS
 
-IGNORE = IGNORED
-
 
 @dataclass(frozen=True)
 class Sample:
@@ -34,12 +32,6 @@ class Sample:
     labels: np.ndarray
     media: list[MediaItem] = field(default_factory=list)  # in the order of the text
     cut: bool = False
-
-    def token_types(self, key: str) -> np.ndarray:
-        types = np.zeros_like(self.input_ids)
-        for id_, value in {pair for item in self.media for pair in item.token_types[key].items()}:
-            types[self.input_ids == id_] = value
-        return types
 
 
 class SampleEncoder:
@@ -181,7 +173,7 @@ class SampleEncoder:
         for kind, token in self.media.placeholders.items():
             if text.count(token) != len(by_kind[kind]):
                 raise BadRow(f"the model's chat template places {text.count(token)} of {len(by_kind[kind])} {kind}(s)")
-        replacements = [[item.text for item in group] for group in by_kind.values()]
+        replacements = [self.media.texts(group) for group in by_kind.values()]
         (text,), (changes,) = self.processor.get_text_with_replacements([text], *replacements)
         remaining = {kind: iter(group) for kind, group in by_kind.items()}
         pieces, placed, copied = [], [], 0

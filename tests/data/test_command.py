@@ -74,3 +74,21 @@ def test_every_bad_row_is_listed(folder, model, capsys):
 def test_a_folder_with_no_processor(folder, capsys):
     assert main(["data", str(write(folder / "x.jsonl", ROWS)), "--model", str(folder)]) == 1
     assert "cannot be loaded" in capsys.readouterr().err
+
+
+def test_a_recipe_and_its_overrides_give_what_the_flags_do(folder, model, capsys):
+    def printed(*arguments):
+        assert main(["data", *map(str, arguments), "--json"]) == 0
+        return capsys.readouterr().out
+
+    train, held_out = write(folder / "x.jsonl", ROWS), write(folder / "y.jsonl", ROWS[:1])
+    data = {"train": str(train), "eval": str(held_out), "max_pixels": 256}
+    recipe = write(folder / "job.yaml", [{"model": model, "data": data, "training": {"max_steps": 3}}])
+    small = printed(train, held_out, "--model", model, "--max-pixels", 256)
+    assert printed(recipe) == small
+    assert (
+        small != printed(recipe, "--max-pixels", 512) == printed(train, held_out, "--model", model, "--max-pixels", 512)
+    )
+    assert printed(recipe, held_out) == printed(
+        "--data", held_out, "--data", held_out, "--model", model, "--max-pixels", 256
+    )

@@ -1,7 +1,8 @@
-"""Audio files and sound tracks under `finetune`, against one straight decode and the processor with no truncation."""
+"""Audio files and sound tracks under `finetune`, against one straight decode and the saved processor."""
 
 import base64
 import json
+import tempfile
 
 import numpy as np
 import pytest
@@ -89,8 +90,9 @@ def test_sound_and_picture_go_by_the_containers_clock(tmp_path, name, codec, tra
 
 
 def served(name, row, options, **inputs):
-    saved = served_processor(processor(name), DataOptions(**options))
-    saved.tokenizer.init_kwargs["truncation"] = False
+    with tempfile.TemporaryDirectory() as folder:
+        served_processor(processor(name), DataOptions(**options)).save_pretrained(folder)
+        saved = hf.AutoProcessor.from_pretrained(folder)
     return saved(text=[saved.apply_chat_template(row["messages"])], return_tensors="pt", **inputs)
 
 
@@ -106,7 +108,7 @@ def assert_heard_as_served(trained, wanted):
 
 @pytest.mark.parametrize("name", HEARING_FAMILIES)
 @pytest.mark.parametrize(("file", "end"), [("short.wav", None), ("long.wav", None), ("long.wav", 60.02)])
-def test_a_clip_of_any_length_is_what_the_processor_makes_of_it_uncut(media, tmp_path, name, file, end):
+def test_a_clip_of_any_length_is_what_the_saved_processor_makes_of_it(media, tmp_path, name, file, end):
     row = chat([{"type": "audio", "audio": str(media / file), "audio_end": end}, text("What?")], [text("That.")])
     trained = encode(tmp_path, row, name)
     samples = decoded_whole(media / file)[: end and round(end * 16000)]

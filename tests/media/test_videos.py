@@ -44,7 +44,7 @@ def opened(path, with_sound=False, **part):
 def taken(path, name="qwen3_vl", part=None, **options):
     """The numbers that the chosen frames show."""
     medium = media_part({"video": path.name, **(part or {})}, "video", "")
-    items = MediaReader(processor(name), DataOptions(**options)).vision.see(medium, Finder((path.parent,)), "train")
+    items = MediaReader(processor(name), DataOptions(**options)).vision.measure(medium, Finder((path.parent,)), "train")
     return [number_of(frame) for item in items for frame in decode(item.recording.frames)]
 
 

@@ -75,9 +75,6 @@ class AudioReader:
         blank = torch.empty(frames, self._frames_of(rest).shape[1], device="meta")
         return replace(rest, text=text, tensors=self._as_tensors(blank), recording=sound)
 
-    hear = measure
-    served_seconds = math.inf
-
     def read(self, sounds: Sequence[AudioClip]) -> Generator[dict[str, Tensor], None, None]:
         size = self._per_block[0]
 
