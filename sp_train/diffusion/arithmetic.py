@@ -61,7 +61,7 @@ def _elementwise(call: Call) -> Any:
 
 @rule(
     """to type_as type float double half bfloat16 bool long int cpu contiguous clone detach view_as_real empty_like
-    zeros_like ones_like full_like new_empty new_zeros new_ones new_full new_tensor embedding""",
+    zeros_like ones_like full_like new_empty new_zeros new_ones new_full embedding""",
     *(attribute.__get__ for attribute in (Tensor.data, Tensor.real, Tensor.imag)),  # type: ignore[attr-defined]
 )
 def _conversion(call: Call) -> Any:

@@ -68,11 +68,10 @@ def _attention(
 
     def on_this_rank(rows: TokenAxis, k: Tensor, v: Tensor) -> ShardedTensor:
         mask = reduce(torch.logical_and, [aligned(factor, rows, 4) for factor in factors]) if factors else None
-        arguments = aligned(query, rows, 4), k, v, mask, dropout_p, is_causal
+        options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         with own_randomness(query.device, rows.group.rank) if dropout_p else nullcontext():
-            return sharded(
-                functional.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa), rows
-            )
+            out = functional.scaled_dot_product_attention(aligned(query, rows, 4), k, v, attn_mask=mask, **options)
+        return sharded(out, rows)
 
     if axis.dim == 0:  # such as attention over time, when the places are sharded
         return on_this_rank(axis, aligned(key, axis, 4), aligned(value, axis, 4))
@@ -81,7 +80,7 @@ def _attention(
         return NotImplemented
 
     # Gathering a short text moves less than exchanging the video's queries would.
-    few_keys = keys.runs.length * (axis.group.size - 1) < queries.runs.length / 2
+    few_keys = keys.runs.length * max(axis.group.size - 1, 1) < queries.runs.length / 2
     if not is_causal and (few_keys or not isinstance(key, ShardedTensor)):
         return on_this_rank(queries, as_whole(key), as_whole(value))
     padding = _as_padding(factors)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sp_train.compat.subclass import map_instances, without_subclasses
 
-_REARRANGING = {"pad", "bool", "to", "view", "reshape", "unsqueeze", "transpose", "expand", "__getitem__"}
+_REARRANGING = {"pad", "bool", "to", "detach", "view", "view_as", "reshape", "unsqueeze", "expand", "__getitem__"}
 _PRODUCTS = {"__and__", "bitwise_and", "logical_and", "mul"}
 
 
@@ -21,37 +21,52 @@ class FactoredMask(Tensor):
     """A mask that is the logical and of its `factors`, which broadcast to its shape."""
 
     factors: tuple[Tensor, ...]
+    pending: bool  # whether the factors stand for a new tensor that has not been made
 
     @staticmethod
-    def of(*factors: Tensor) -> "FactoredMask":
+    def of(*factors: Tensor, pending: bool = False) -> "FactoredMask":
         shape = torch.broadcast_shapes(*(factor.shape for factor in factors))
         mask = factors[0].expand(shape).as_subclass(FactoredMask)
-        mask.factors = factors
+        mask.factors, mask.pending = factors, pending
         return mask
+
+    def dense(self) -> Tensor:
+        """Makes the tensor once and keeps it, so that a change in place holds."""
+        if self.pending:
+            product = reduce(torch.logical_and, self.factors)
+            self.factors, self.pending = (product.clone(memory_format=torch.contiguous_format),), False
+        return self.factors[0]
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        first = args[0] if args and isinstance(args[0], FactoredMask) else None
-        if first is not None:
-            with without_subclasses():
-                shape, is_boolean = first.shape, first.dtype == torch.bool
-                if name in ("size", "dim") or (name == "__get__" and not isinstance(func(first), Tensor)):
-                    return func(*args, **kwargs)
-            if name == "bool" and is_boolean:
-                return first
-            both = len(args) == 2 and isinstance(args[1], FactoredMask)
-            if name in _PRODUCTS and both and is_boolean and args[1].dtype == torch.bool:
-                return FactoredMask.of(*first.factors, *args[1].factors)
-            if name == "repeat" and len(first.factors) == 1:
-                repeated = func(torch.empty(shape, device="meta"), *args[1:], **kwargs).shape
-                if len(repeated) == len(shape) and all(n in (1, m) for n, m in zip(shape, repeated, strict=True)):
-                    return FactoredMask.of(first.factors[0].expand(repeated))
-        args, kwargs = map_instances(FactoredMask, lambda mask: reduce(torch.logical_and, mask.factors), (args, kwargs))
+        is_method = bool(args) and isinstance(args[0], FactoredMask)
+        if is_method and (result := _by_factors(name, func, args, kwargs)) is not NotImplemented:
+            return result
+        args, kwargs = map_instances(FactoredMask, FactoredMask.dense, (args, kwargs))
         result = func(*args, **kwargs)
-        rearranged = first is not None and name in _REARRANGING and type(result) is Tensor
-        return FactoredMask.of(result) if rearranged else result
+        return FactoredMask.of(result) if is_method and name in _REARRANGING and type(result) is Tensor else result
+
+
+def _by_factors(name: str, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The operations that need not make the tensor."""
+    mask, *rest = args
+    with without_subclasses():
+        if name in ("size", "dim") or (name == "__get__" and not isinstance(function(mask), Tensor)):
+            return function(*args, **kwargs)
+    if name == "bool" and mask.dtype == torch.bool:
+        return mask
+    if name == "transpose":
+        turned = (function(factor.expand(mask.shape), *rest, **kwargs) for factor in mask.factors)
+        return FactoredMask.of(*turned, pending=mask.pending)
+    if name in _PRODUCTS and len(args) == 2 and all(type(x) is FactoredMask and x.dtype == torch.bool for x in args):
+        return FactoredMask.of(*mask.factors, *rest[0].factors, pending=True)
+    if name == "repeat":
+        shape = function(torch.empty(mask.shape, device="meta"), *rest, **kwargs).shape
+        if len(shape) == mask.ndim and all(old in (1, new) for old, new in zip(mask.shape, shape, strict=True)):
+            return FactoredMask.of(*(factor.expand(shape) for factor in mask.factors), pending=True)
+    return NotImplemented
 
 
 def factors_of(mask: Tensor | None, ndim: int) -> list[Tensor]:

@@ -82,9 +82,9 @@ class _Calls:
         self.random_state = _random_state(model)
         for module in model.modules():  # checkpointing may have been switched on since the last call
             wrap_checkpoint(module, BlockCheckpoint, BlockCheckpoint)
-        steps = inputs.get("timestep")
-        by_token = type(steps) is Tensor and steps.ndim == 2 and steps.shape[1] > 1
-        return replaced(self.names, args, kwargs, {"timestep": split(steps, 1, self.sharding)} if by_token else {})
+        if not _has_a_step_for_each_token(inputs.get("timestep"), inputs.get("hidden_states")):
+            return args, kwargs
+        return replaced(self.names, args, kwargs, {"timestep": split(inputs["timestep"], 1, self.sharding)})
 
     @torch.compiler.disable
     def end(self, model: nn.Module, args: tuple, output: Any) -> Any:
@@ -99,6 +99,13 @@ class _Calls:
                 f"differently, so each would see another text. Begin training with {SEEDING}."
             )
         return map_instances(ShardedTensor, ShardedTensor.whole, output)
+
+
+def _has_a_step_for_each_token(steps: object, latents: object) -> bool:
+    """Their embedding is six times as large as the states. A step for each frame is small, and stays whole."""
+    if not (isinstance(steps, Tensor) and isinstance(latents, Tensor) and steps.ndim == 2 and steps.shape[1] > 1):
+        return False
+    return steps.shape[1] == latents.shape[1] if latents.ndim == 3 else steps.shape[1] > max(latents.shape[1:3])
 
 
 def _random_state(model: nn.Module) -> Tensor | None:

@@ -16,7 +16,8 @@ MOST_ROWS = 64  # that a reshape may merge into the token axis. Each adds a run 
 
 
 def _outline(x: Any) -> Any:
-    return torch.empty(x.shape, dtype=x.dtype, device="meta")
+    """A tensor of the whole shape, on which PyTorch works out an operation's shape."""
+    return torch.empty((), dtype=x.dtype, device="meta").expand(x.shape)
 
 
 def _with_own_tokens(shape: torch.Size, axis: TokenAxis) -> list[int]:

@@ -239,7 +239,8 @@ def _on_whole_tensors(call: Call) -> Any:
         target.local.copy_(target.axis.take(gathered[id(target)][1]))
         return None if result is None else target
     for x, whole in gathered.values():
-        if any(_shares_memory(part, whole) for part in (result if isinstance(result, tuple | list) else [result])):
+        parts = result if isinstance(result, tuple | list) else [result]
+        if any(_shares_memory(part, whole) for part in parts) and not _shares_memory(x.local, whole):
             copy = _Copy(call.name, ref(whole.untyped_storage()), write_detector(whole))
             _copies.setdefault(x.local.untyped_storage(), []).append(copy)
     return result
@@ -284,7 +285,7 @@ def _shape(call: Call) -> torch.Size:
 
 @rule("size numel nelement __len__")
 def _size(call: Call) -> Any:
-    return call.on(torch.empty(call.args[0].shape, device="meta"))
+    return call.on(torch.empty((), device="meta").expand(call.args[0].shape))
 
 
 @rule("data_ptr untyped_storage")

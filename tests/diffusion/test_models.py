@@ -1,8 +1,8 @@
 """Stock diffusers transformers against themselves unsharded: 35 tokens and 3 heads, on 2 and 3 ranks."""
 
+import argparse
 import copy
 import json
-from argparse import Namespace
 from functools import partial
 
 import pytest
@@ -138,7 +138,7 @@ class Largest(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **(kwargs or {}))
-        if isinstance(out, torch.Tensor) and not out.is_meta:
+        if isinstance(out, torch.Tensor) and not out.is_meta and not func.is_view:
             self.largest = max(self.largest, (out.untyped_storage().nbytes(), f"{func} {list(out.shape)}"))
         return out
 
@@ -189,7 +189,7 @@ def test_mistakes_are_named_on_every_rank(ranks):
 def check_unknown_models(folder):
     import diffusers
 
-    from sp_train.cli.verify import verify
+    from sp_train.cli.verify import add_arguments, verify
 
     class Counting(torch.nn.Linear):
         def forward(self, x):
@@ -216,7 +216,8 @@ def check_unknown_models(folder):
     ]:
         with pytest.raises(UnsupportedModelError, match=message):
             sp_train.parallelize(model)
-    return verify(Namespace(model=str(folder), strategy="ring", weights=False, data=None, adapters=None))
+    add_arguments(parser := argparse.ArgumentParser())
+    return verify(parser.parse_args([str(folder), "--strategy=ring"]))
 
 
 @slow

@@ -40,6 +40,13 @@ def squared_mask(x, w):
     return joint(x, w, (keys & keys.transpose(2, 3)).bool())
 
 
+def edited_mask(x, w):
+    mask = (FactoredMask.of(KEEP) if isinstance(x, ShardedTensor) else KEEP)[:, None, None].repeat(1, 1, TOKENS + 2, 1)
+    mask[:, :, 0].fill_(True)
+    mask[:, :, 3, :2] = False
+    return joint(x, w, mask)
+
+
 STAYS_SHARDED = {
     "broadcast": lambda x, w: 1 - x * w + w[:, :1] / (2 + x**2) + w[0, :, :1],
     "more axes": lambda x, w: torch.where(w[None] > 0, x, 0.5),
@@ -76,6 +83,7 @@ GATHERS = {
     "indices": lambda x, w: x[w > 0],
     "scores by hand": lambda x, w: (x @ x.mT).softmax(-1) @ x,
     "a bias": lambda x, w: joint(x, w, torch.cat([w, w[:, :2]], 1)[:, None, :, :1] * KEEP[:, None, None]),
+    "a mask that is changed in place": edited_mask,
     "a slight bias": lambda x, w: joint(x, w, KEEP[:, None, None].double()),
     "every key hidden": lambda x, w: joint(x, w, torch.full((2, 1, 1, TOKENS + 2), -1e4).double()),
     "causal behind a text": lambda x, w: joint(x, w, is_causal=True),

@@ -64,7 +64,7 @@ def _for_each(names: str, draw: Callable[[InputSampler], Any]) -> dict[str, Call
 
 
 _BY_NAME: dict[str, Callable[[InputSampler], Any]] = {
-    "hidden_states": lambda s: s.latents(),
+    **_for_each("hidden_states controlnet_cond", lambda s: s.latents()),
     "encoder_hidden_states": lambda s: s.text(),
     **_for_each("timestep timesteps", lambda s: s.steps(BATCH)),
     **_for_each("encoder_attention_mask encoder_hidden_states_mask encoder_mask", lambda s: s.mask()),

@@ -1,6 +1,5 @@
 """A small copy of a diffusers model, with inputs that it accepts. Sizes and arguments are recognised by their names."""
 
-import copy
 import inspect
 import math
 import re
@@ -15,7 +14,7 @@ from sp_train.compat.subclass import map_instances
 from sp_train.diffusion.model import refuse_other_attention
 from sp_train.verify.diffusion.families import family_of
 from sp_train.verify.diffusion.inputs import HEAD_DIM, HEADS, LAYOUTS, WIDTH, InputSampler
-from sp_train.verify.step import StepResult, compare
+from sp_train.verify.step import StepResult, compare, nudged_copy
 
 _HEADS = re.compile(r".*(num|n)_?(\w+_)?heads|dit_heads")
 _HEAD_DIM = re.compile(r".*(head_dim|dim_head)|d_kv")
@@ -51,7 +50,7 @@ def small_config(kind: type, config: Mapping[str, Any]) -> dict[str, Any]:
     """Three heads, so that they do not divide by two ranks, one width for everything, and two layers of each kind."""
     parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
     small = {p.name: p.default for p in parameters if p.default is not p.empty}
-    small |= {name: value for name, value in config.items() if not name.startswith("_") and value is not None}
+    small |= {name: value for name, value in config.items() if not name.startswith("_")}
     heads = small.get("num_attention_heads", small.get("n_heads"))
     for name, value in small.items():
         if _ROTARY_AXES.fullmatch(name) and isinstance(value, tuple | list):
@@ -127,12 +126,3 @@ def denoising_step(model: nn.Module, inputs: Mapping[str, Any]) -> StepResult:
 def rounding(small: SmallTransformer, case: str) -> float:
     """The difference that rounding alone explains. Some models round to bf16 inside, whatever their own dtype."""
     return 2 * compare(denoising_step(nudged_copy(small.model), small.cases[case]), small.steps[case]).worst
-
-
-def nudged_copy(plain: nn.Module) -> nn.Module:
-    nudged, generator = copy.deepcopy(plain), torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for weight in nudged.parameters():
-            steps = torch.randint(-1, 2, weight.shape, generator=generator, dtype=torch.int8).to(weight.device)
-            weight.mul_(1 + steps * torch.finfo(torch.float32).eps)
-    return nudged

@@ -1,0 +1,274 @@
+"""Fine-tunes Wan with LoRA by flow matching, with each video's tokens divided among the ranks.
+
+    deepspeed recipes/wan_lora.py --model Wan-AI/Wan2.1-T2V-14B-Diffusers --data videos.jsonl --output wan-lora
+
+Each row of the data is {"video": "clips/a.mp4", "caption": "..."}. Run the same command again to resume.
+docs/diffusion.md has the details.
+"""
+
+import argparse
+import hashlib
+import shutil
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import deepspeed
+import numpy as np
+import torch
+import torch.distributed as dist
+from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
+from peft import LoraConfig, get_peft_model_state_dict
+from PIL import Image, ImageOps
+from safetensors.torch import load_file, save_file
+
+import sp_train
+from sp_train.comm.device import current_device
+from sp_train.comm.failures import on_every_rank
+from sp_train.data.cache import digest, stamp
+from sp_train.data.errors import BadRow, DataError
+from sp_train.data.media.files import Finder
+from sp_train.data.media.frames import decode
+from sp_train.data.media.videos import open_videos
+from sp_train.data.options import DataOptions
+from sp_train.data.rows.references import Medium, PartOptions
+from sp_train.data.sources import all_rows, open_sources
+from sp_train.settings import read_config
+
+ADAPTED = ["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]
+CAPTIONS = ("caption", "prompt", "text")  # the first of these keys counts
+TEXT_TOKENS = 512  # as the pipeline pads a prompt
+MAY_CHANGE = ("steps", "save_every", "output", "cache", "data", "deepspeed", "local_rank")  # when a run resumes
+
+
+def parse_arguments(argv):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+    def add(flag, default, about, **more):
+        parser.add_argument(flag, default=default, type=type(default), help=f"{about} (default: {default})", **more)
+
+    parser.add_argument("--model", required=True, help="a text-to-video Wan pipeline, by its name or folder")
+    parser.add_argument("--data", required=True, help="a JSON Lines, CSV or Parquet file of videos and captions")
+    parser.add_argument("--output", required=True, type=Path, help="the folder for the adapter and the checkpoint")
+    parser.add_argument("--cache", type=Path, help="the folder for latents (default: OUTPUT/latents)")
+    parser.add_argument("--size", type=int, help="ranks that share each video (default: all)")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the launcher passes it
+    add("--deepspeed", str(Path(__file__).with_name("wan-lora.json")), "the DeepSpeed JSON")
+    add("--part", "transformer", "which of Wan 2.2's two experts", choices=["transformer", "transformer_2"])
+    add("--frames", 81, "the most frames taken from the start of a video")
+    add("--fps", 16.0, "frames taken from each second")
+    add("--height", 480, "of a landscape video")
+    add("--width", 832, "of a landscape video")
+    add("--lora-rank", 32, "of the adapter")
+    add("--learning-rate", 1e-4, "of AdamW")
+    add("--shift", 3.0, "above 1, more of the training is at high noise")
+    add("--steps", 1000, "of the optimizer")
+    add("--save-every", 100, "steps between checkpoints")
+    add("--seed", 0, "of the adapter, the order and the noise")
+    args = parser.parse_args(argv)
+    for name in ("frames", "fps", "height", "width", "lora_rank", "learning_rate", "shift", "steps", "save_every"):
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    args.cache = args.cache or args.output / "latents"
+    return args
+
+
+@dataclass(frozen=True)
+class Clip:
+    row: str  # where it is in the data, for messages
+    medium: Medium
+    finder: Finder
+    caption: str
+    latents: Path  # named by all that they depend on
+
+
+def read_clips(args):
+    clips = []
+    for row in all_rows(open_sources(args.data, DataOptions())[0]):
+        try:
+            values, finder = row.load(), Finder(row.source.folders)
+            values = values if isinstance(values, dict) else {}
+            video, caption = values.get("video"), next((values[key] for key in CAPTIONS if key in values), None)
+            video = video.get("bytes") or video.get("path") if isinstance(video, dict) else video  # as in Parquet
+            if not (video and isinstance(video, str | bytes) and isinstance(caption, str)):
+                raise BadRow('it needs a "video", which is a path, and a "caption", which is text')
+            times = {
+                key: float(values[key]) for key in ("video_start", "video_end") if values.get(key) not in (None, "")
+            }
+            content = finder.find(video, "video").content
+        except (BadRow, ValueError) as error:
+            raise DataError(f"{row}: {error}") from error
+        if isinstance(content, Path):
+            source = [stamp(path) for path in (sorted(content.iterdir()) if content.is_dir() else [content])]
+        else:
+            source = hashlib.sha256(content).hexdigest()
+        name = digest([source, times, caption, args.model, args.frames, args.fps, args.height, args.width])
+        medium = Medium("video", video, PartOptions(**times))
+        clips.append(Clip(str(row), medium, finder, caption, args.cache / f"{name}.safetensors"))
+    if not clips:
+        raise DataError(f"{args.data} has no rows.")
+    return clips
+
+
+def read_pixels(clip, args, frames_per_latent):
+    """`[3, frames, height, width]`, from -1 to 1. A portrait video stays one. The rest is cropped at the centre."""
+    (video,) = open_videos(clip.medium, clip.finder, args.fps)
+    count = min(args.frames, int((len(video.numbers) - 1) * args.fps / video.fps + 1e-6) + 1)
+    count -= (count - 1) % frames_per_latent
+    frames = decode(video.frame(video.numbers[round(index * video.fps / args.fps)]) for index in range(count))
+    pictures = []
+    for frame in frames:
+        size = (args.height, args.width) if frame.shape[0] > frame.shape[1] else (args.width, args.height)
+        pictures.append(np.asarray(ImageOps.fit(Image.fromarray(frame), size, Image.Resampling.LANCZOS)))
+    return torch.from_numpy(np.stack(pictures)).to(current_device()).permute(3, 0, 1, 2).float().div_(127.5).sub_(1)
+
+
+@dataclass
+class Encoder:
+    """The VAE and the text encoder, which are loaded only if some latents are missing."""
+
+    args: argparse.Namespace
+
+    @cached_property
+    def pipeline(self):
+        vae = AutoencoderKLWan.from_pretrained(self.args.model, subfolder="vae", dtype=torch.float32)
+        parts = {"vae": vae, "transformer": None, "transformer_2": None}
+        return WanPipeline.from_pretrained(self.args.model, dtype=torch.bfloat16, **parts).to(current_device())
+
+    @torch.no_grad()
+    def encode(self, clip):
+        vae = self.pipeline.vae
+        if any(
+            side % (multiple := 2 * vae.config.scale_factor_spatial) for side in (self.args.height, self.args.width)
+        ):
+            raise DataError(f"--height and --width must be multiples of {multiple} for this model.")
+        try:
+            pixels = read_pixels(clip, self.args, vae.config.scale_factor_temporal)
+        except BadRow as error:
+            raise DataError(f"{clip.row}: {error}") from error
+        latents = vae.encode(pixels[None]).latent_dist.mode().cpu()
+        mean, std = (torch.tensor(x).view(-1, 1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
+        text, _ = self.pipeline.encode_prompt(clip.caption, None, False, max_sequence_length=TEXT_TOKENS)
+        draft = clip.latents.with_suffix(f".{dist.get_rank()}")
+        save_file({"video": ((latents - mean) / std).contiguous(), "text": text.cpu().contiguous()}, draft)
+        draft.replace(clip.latents)
+
+
+def cache_latents(args):
+    """The ranks share the encoding out. An error on one is raised on all."""
+    clips = on_every_rank(partial(read_clips, args))[0]
+    missing = on_every_rank(lambda: [clip for clip in clips if not clip.latents.exists()])[0]
+    encoder, rank, world = Encoder(args), dist.get_rank(), dist.get_world_size()
+    args.cache.mkdir(parents=True, exist_ok=True)
+    for start in range(0, len(missing), world):
+        on_every_rank(
+            lambda start=start: [encoder.encode(clip) for clip in missing[start : start + world][rank::world]]
+        )
+    if not all(on_every_rank(lambda: all(clip.latents.exists() for clip in clips))):
+        raise DataError(f"{args.cache} is not the same folder on every node. Pass a shared one as --cache.")
+    return clips
+
+
+def noise_range(args):
+    """Wan 2.2's first expert takes the noise above a boundary, and its second the rest. Earlier models take all."""
+    boundary = WanPipeline.load_config(args.model).get("boundary_ratio")
+    if boundary is None and args.part == "transformer_2":
+        raise sp_train.SequenceParallelError(f"{args.model} has one transformer. Leave out --part.")
+    return (0.0, boundary) if args.part == "transformer_2" else (boundary or 0.0, 1.0)
+
+
+def flow_matching_loss(model, clips, number, args, levels, dtype):
+    """For the run's sample of this number. Its video, noise and time step depend on nothing else."""
+    epoch, place = divmod(number, len(clips))
+    sample = load_file(clips[np.random.default_rng([args.seed, epoch]).permutation(len(clips))[place]].latents)
+    generator = np.random.default_rng([args.seed, epoch, place, 1])
+    even = generator.uniform(*(level / (args.shift - (args.shift - 1) * level) for level in levels))
+    level = args.shift * even / (1 + (args.shift - 1) * even)
+    noise = torch.from_numpy(generator.standard_normal(sample["video"].shape, dtype=np.float32))
+    video, text, noise = (x.to(current_device()) for x in (sample["video"], sample["text"], noise))
+    timestep = torch.tensor([1000 * level], dtype=torch.float32, device=video.device)
+    velocity = model(torch.lerp(video, noise, level).to(dtype), timestep, text.to(dtype), return_dict=False)[0]
+    return torch.nn.functional.mse_loss(velocity.float(), noise - video)
+
+
+def load_transformer(args, dtype):
+    model = WanTransformer3DModel.from_pretrained(args.model, subfolder=args.part, dtype=dtype)
+    if model.config.in_channels != model.config.out_channels:
+        raise sp_train.UnsupportedModelError(f"{args.model} starts from an image. This recipe trains text-to-video.")
+    torch.manual_seed(args.seed)
+    model.requires_grad_(False)
+    model.add_adapter(LoraConfig(r=args.lora_rank, lora_alpha=args.lora_rank, target_modules=ADAPTED))
+    model.enable_gradient_checkpointing()
+    return model.train()
+
+
+def start_engine(model, args, config):
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    tables = dict(model.rope.named_buffers())
+    optimizer = torch.optim.AdamW(trained, lr=args.learning_rate, weight_decay=0.0)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    for name, table in tables.items():  # the pipeline keeps the rotary tables in fp32, and the engine may not
+        setattr(model.rope, name, table.to(engine.device))
+    return engine
+
+
+def resume(engine, folder, run):
+    if not (folder / "latest").exists():
+        return
+    _, saved = engine.load_checkpoint(folder, load_module_strict=False)
+    if changed := [name for name in run if saved["run"][name] != run[name]]:
+        raise sp_train.SequenceParallelError(
+            f"{folder} is from a run with other {', '.join(changed)}. Change that back, or pass another --output."
+        )
+
+
+def save(engine, folder, run, output):
+    """A checkpoint to resume from, without the frozen weights, and the adapter as the pipeline loads it."""
+    tag = f"step-{engine.global_steps}"
+    engine.save_checkpoint(folder, tag, {"run": run}, exclude_frozen_parameters=True)
+    trained = {name: weight for name, weight in engine.module.named_parameters() if weight.requires_grad}
+    with deepspeed.zero.GatheredParameters(list(trained.values())):
+        adapter = {name: weight.detach().cpu().clone() for name, weight in trained.items()}
+    if dist.get_rank() == 0:
+        WanPipeline.save_lora_weights(output, get_peft_model_state_dict(engine.module, adapter))
+        for older in set(folder.glob("step-*")) - {folder / tag}:
+            shutil.rmtree(older)
+    dist.barrier()
+
+
+def main(argv=None):
+    args = parse_arguments(argv)
+    config = read_config(args.deepspeed)
+    sp_train.enable(config, size=args.size)
+    levels, clips = noise_range(args), cache_latents(args)
+
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    dtype = next((dtype for name, dtype in half.items() if config.get(name, {}).get("enabled")), torch.float32)
+    engine = start_engine(sp_train.parallelize(load_transformer(args, dtype)), args, config)
+    groups = sp_train.data_parallel_group()
+    group, count = dist.get_rank(groups), dist.get_world_size(groups)
+    each = engine.gradient_accumulation_steps()  # videos for each group in a step
+    if engine.train_micro_batch_size_per_gpu() != 1:
+        raise sp_train.SequenceParallelError("Set train_micro_batch_size_per_gpu to 1, since videos differ in length.")
+
+    run = {f"--{name.replace('_', '-')}": value for name, value in vars(args).items() if name not in MAY_CHANGE}
+    run |= {"videos or captions": digest([clip.latents.name for clip in clips]), "videos in a step": count * each}
+    resume(engine, args.output / "checkpoint", run)
+    for step in range(engine.global_steps, args.steps):
+        total = torch.zeros((), device=engine.device)
+        for number in range(step * each * count + group, (step + 1) * each * count, count):
+            loss = flow_matching_loss(engine, clips, number, args, levels, dtype)
+            engine.backward(loss)
+            engine.step()
+            total += loss.detach()
+        dist.all_reduce(total, group=groups)
+        if dist.get_rank() == 0:
+            print(f"step {step + 1}: loss {total.item() / (count * each):.4f}", flush=True)
+        if (step + 1) % args.save_every == 0 and step + 1 < args.steps:
+            save(engine, args.output / "checkpoint", run, args.output)
+    save(engine, args.output / "checkpoint", run, args.output)
+
+
+if __name__ == "__main__":
+    main()
+    dist.destroy_process_group()
