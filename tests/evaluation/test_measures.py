@@ -1,0 +1,44 @@
+"""Reading a letter out of a reply, and which rows share a batch."""
+
+import pytest
+
+from sp_train.evaluation import EvaluationOptions
+from sp_train.evaluation.measures import chosen_letter, without_reasoning
+from sp_train.evaluation.plan import Cost, plan_batches
+
+CHOICES = {"A": "An owl", "B": "A cod", "C": "An elk", "D": "B"}
+REPLIES = {
+    "B": "B",
+    " (c).": "C",
+    "B. A cod": "B",
+    "**C**": "C",
+    "a cod.": "B",
+    "A cod swims by, so the answer is B.": "B",
+    "Answer: **C**": "C",
+    "Option A, no. The correct answer is (C) an elk": "C",
+    "<think>The answer is A.</think>\n\nB": "B",
+    "So it is \\boxed{C}": "C",
+    "<answer>B</answer>": "B",
+    "It must be (B), the cod.": "B",
+    "A bird flies by.": None,
+    "The answer is A bird.": None,
+    "E": None,
+    "": None,
+}
+
+
+@pytest.mark.parametrize("reply", REPLIES)
+def test_the_letter_that_a_reply_names(reply):
+    assert chosen_letter(without_reasoning(reply), CHOICES) == REPLIES[reply]
+
+
+def rows_of(subjects, shares=True, **options):
+    return [[cost.row for cost in batch] for batch in plan_batches(subjects, EvaluationOptions(**options), shares, 1)]
+
+
+def test_a_long_video_has_all_its_questions_in_one_batch_and_short_rows_fill_others():
+    video = [Cost(row, True, 2, 100_000, 200_000, 100_050, 100_050 if row == 0 else 50) for row in range(8)]
+    short = [[Cost(row, True, 2, 400, 800, 410, 410)] for row in range(8, 13)]
+    assert rows_of([*short, video], batch_tokens=1000) == [[*range(8)], [8, 9], [10, 11], [12]]
+    assert rows_of([video], batch_size=5) == [[0, 1, 2, 3, 4], [5, 6, 7]]
+    assert rows_of([video], shares=False) == [[row] for row in range(8)]
