@@ -8,13 +8,14 @@ import torch
 from huggingface_hub import constants
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from transformers import PreTrainedTokenizerFast
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 import sp_train
 
-from .comparing import agreement, timed
+from .comparing import Figure, agreement, timed
 from .contenders import OURS, UNSHARED
-from .workloads import build, llama, text
+from .workloads import build, dimensions, llama, text
 
 ROLLOUTS = 8
 
@@ -22,17 +23,50 @@ ROLLOUTS = 8
 def grpo(setup):
     """Decoding costs both contenders about the same, so longer rollouts gain less."""
     prompt, length = setup.tokens // 4, setup.tokens // 64
-    with tempfile.TemporaryDirectory() as folder:
-        trainers = {
-            name: trainer_for(setup, folder, prompt, length, share_prefixes=name == OURS) for name in (OURS, UNSHARED)
-        }
-        results = {name: first_step(trainer) for name, trainer in trainers.items()}
-        steps = {name: partial(step, trainer) for name, trainer in trainers.items()}
-        label = f"A whole GRPO step: {ROLLOUTS} rollouts of {length} tokens after a prompt of {prompt:,}"
-        yield timed("grpo", label, setup, steps, agreement(setup, results))
+    for key, name, config in (("grpo", "Llama", llama(setup.scale)), ("grpo-hybrid", "hybrid", hybrid(setup.scale))):
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = partial(trainer_for, setup, config, folder, prompt, length)
+            trainers = {OURS: trainer(), UNSHARED: trainer(share_prefixes=False)}
+            results = {who: first_step(each) for who, each in trainers.items()}
+            steps = {who: partial(step, each) for who, each in trainers.items()}
+            label = f"A whole GRPO step of the {name}: {ROLLOUTS} rollouts of {length} tokens after {prompt:,}"
+            yield timed(key, label, setup, steps, agreement(setup, results))
+    yield collectives(setup)
 
 
-def trainer_for(setup, folder, prompt, length, **settings):
+def hybrid(scale):
+    """Qwen3.5's pattern: three gated delta nets, and then attention."""
+    heads = {"linear_num_key_heads": scale.heads // 2, "linear_num_value_heads": scale.heads}
+    widths = {"linear_key_head_dim": scale.dim, "linear_value_head_dim": scale.dim, "num_hidden_layers": 4}
+    return AutoConfig.for_model("qwen3_5_text", **dimensions(scale, **heads, **widths))
+
+
+def collectives(setup):
+    """Counts those of a third new token, for six layers."""
+    config, counts = llama(setup.scale, num_hidden_layers=6), {}
+    prompts = text([64] * ROLLOUTS, setup.scale.vocabulary)["input_ids"].to(setup.device)
+    for name, by_rows in ((OURS, True), ("with the keys divided", False)):
+        sp_train.enable(size=setup.ranks, decode_by_rows=by_rows)
+        model = sp_train.parallelize(build(config, setup.attention, setup.device, setup.dtype)).eval()
+        totals = []
+        for new in (2, 3):
+            with _Collectives() as meter:
+                model.generate(prompts, max_new_tokens=new, min_new_tokens=new, use_cache=True)
+            totals.append(meter.count)
+        counts[name] = totals[1] - totals[0]
+    label = "Collectives for each decoded token, at six layers"
+    return Figure("decoding", label, counts[OURS], "collectives", counts, form="{:.0f}")
+
+
+class _Collectives(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.namespace == "c10d"
+        return func(*args, **kwargs or {})
+
+
+def trainer_for(setup, config, folder, prompt, length, **settings):
     constants.HF_HUB_OFFLINE = True  # TRL would report each trainer that it makes
     import datasets
     import trl
@@ -61,7 +95,7 @@ def trainer_for(setup, folder, prompt, length, **settings):
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     (ids,) = text([prompt], setup.scale.vocabulary)["input_ids"].tolist()
     return trl.GRPOTrainer(
-        build(llama(setup.scale), setup.attention, setup.device, setup.dtype),
+        build(config, setup.attention, setup.device, setup.dtype),
         lambda completion_ids, **_: [sum(rollout) % 17 for rollout in completion_ids],
         args,
         datasets.Dataset.from_dict({"prompt": [" ".join(map(str, ids))]}),
@@ -72,7 +106,7 @@ def trainer_for(setup, folder, prompt, length, **settings):
 def first_step(trainer):
     """Sets the trainer up. Returns the loss, and a gradient that has come through every layer."""
     gradients = []
-    weight = trainer.model.model.layers[0].self_attn.k_proj.weight
+    weight = trainer.model.model.layers[0].mlp.up_proj.weight
     torch.manual_seed(0)
     with register_optimizer_step_pre_hook(lambda *_: gradients.append(weight.grad.float().cpu().clone())):
         return trainer.train().training_loss, *gradients

@@ -3,20 +3,24 @@
 import json
 import math
 import runpy
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
+import trl
 from PIL import Image
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tests.data.helpers import write_video
+from tests.evaluation.cases import stock_inputs, video_rows, write_rows
 from tests.models.test_costs import Operations
 from tests.support.parity import assert_exact
 from tests.support.processors import save_tiny_model
 from tests.support.training import fresh_engines, whole_weights
+from tests.support.videos import count_decoded
 
 pytestmark = pytest.mark.slow
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -72,37 +76,61 @@ def test_vision_dpo_learns_as_one_rank_does_without_whole_logits(ranks, tmp_path
     assert (tmp_path / "out2" / "adapter_model.safetensors").exists()
 
 
-def grpo(folder, plain):
-    words = "--use_cpu --bf16 False --learning_rate 4 --max_grad_norm 0 --optim sgd --max_steps 2 --logging_steps 1"
-    words += " --lora_rank 2 --frames 4 --max_completion_length 6 --save_strategy no"
-    paths = "--model", folder / "model", "--data", folder / "questions.jsonl", "--output_dir", folder / f"out{plain}"
-    load, tokens = AutoModelForImageTextToText.from_pretrained, []
+def grpo(folder, *more):
+    """The LoRA weights before and after one step, its rollouts, and the frames that this rank decodes and encodes."""
+    words = "--use_cpu --bf16 False --learning_rate 1 --max_grad_norm 0 --optim sgd --max_steps 1 --logging_steps 1"
+    words += " --lora_rank 2 --frames 8 --frame_side 16 --max_completion_length 6 --save_strategy no"
+    paths = "--model", folder / "model", "--data", folder / "questions.jsonl", "--output_dir", folder / "out"
+    score, rollouts, before, patches = trl.GRPOTrainer._generate_and_score_completions, {}, {}, []
 
-    def counted(name, attn_implementation):
-        model = load(name, attn_implementation="sdpa" if plain else attn_implementation)
-        model.model.visual.patch_embed.register_forward_hook(lambda _, args, output: tokens.append(len(output)))
-        return model
+    def noted(trainer, inputs):
+        before.update({name: weight.clone() for name, weight in whole_weights(trainer.model).items()})
+        rollouts.update(score(trainer, inputs), rows=[item["row"] for item in inputs])
+        return {key: value for key, value in rollouts.items() if key != "rows"}
 
-    with mock.patch.object(AutoModelForImageTextToText, "from_pretrained", counted):
-        trainer = run("grpo_video.py", *paths, "--size", dist.get_world_size(), *words.split())
-    rewards = [entry["reward"] for entry in trainer.state.log_history if "loss" in entry]
-    return (
-        {name: weight for name, weight in whole_weights(trainer.model).items() if "lora_B" in name},
-        rewards,
-        sum(tokens),
-    )
+    def count(module, args):
+        patches.extend([len(args[0])] if type(module).__name__.endswith("PatchEmbed") else [])
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(trl.GRPOTrainer, "_generate_and_score_completions", noted))
+        stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(count))
+        decoded = count_decoded(lambda *target: stack.enter_context(mock.patch.object(*target)))
+        trainer = run("grpo_video.py", *paths, "--size", dist.get_world_size(), *words.split(), *more)
+    return before, whole_weights(trainer.model), rollouts, decoded, sum(patches)
 
 
-def test_video_grpo_learns_as_the_plain_trainer_does_and_encodes_each_frame_once(ranks, tmp_path):
+def plain_step(folder, before, rollouts):
+    """The policy gradient of those rollouts, one at a time, with the saved processor on the video's file."""
+    processor = AutoProcessor.from_pretrained(folder / "out")
+    base = AutoModelForImageTextToText.from_pretrained(folder / "model")
+    model, patches = peft.PeftModel.from_pretrained(base, folder / "out", is_trainable=True), 0
+    model.load_state_dict(before, strict=False)
+    for number, row in enumerate(rollouts["rows"]):
+        inputs, new = stock_inputs(processor, folder, row), rollouts["completion_ids"][number]
+        new, patches = new[rollouts["completion_mask"][number].bool()], patches + len(inputs["pixel_values_videos"])
+        assert torch.equal(inputs["input_ids"][0], rollouts["prompt_ids"][number][rollouts["prompt_mask"][number] > 0])
+        for key, more in (("input_ids", new), ("attention_mask", new * 0 + 1), ("mm_token_type_ids", new * 0)):
+            inputs[key] = torch.cat([inputs[key], more[None]], 1)
+        logprobs = model(**inputs).logits[0, -len(new) - 1 : -1].log_softmax(-1).gather(1, new[:, None])
+        (logprobs.sum() * rollouts["advantages"][number] / rollouts["completion_mask"].sum()).backward()
+    return {name: weight.grad for name, weight in model.named_parameters() if "lora_B" in name}, patches
+
+
+def test_video_grpo_takes_the_plain_policy_gradient_and_reads_each_video_once(ranks, tmp_path):
     save_tiny_model("qwen3_vl", tmp_path / "model")
-    write_video(tmp_path / "clip.mp4")
-    rows = [{"video": "clip.mp4", "question": f"What is {word}?", "answer": "the quick brown fox"} for word in "AB"]
-    (tmp_path / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    rows = [row | {"answer": "the quick brown fox"} for row in video_rows(tmp_path)[:2]]
+    write_rows(tmp_path / "questions.jsonl", rows)
 
-    ((wanted, wanted_rewards, wanted_patches),) = ranks(1, grpo, tmp_path, plain=True)
-    results = ranks(2, grpo, tmp_path, plain=False)
-    for weights, rewards, _ in results:
-        assert_exact(weights, wanted)  # they start at zero
-        assert rewards == pytest.approx(wanted_rewards)
-    assert sum(patches for *_, patches in results) == wanted_patches / 8
-    assert (tmp_path / "outFalse" / "adapter_model.safetensors").exists()
+    results = ranks(2, grpo, tmp_path, "--num_generations", 4)
+    before, _, rollouts, *_ = results[0]
+    wanted, patches = plain_step(tmp_path, before, rollouts)
+    for _, after, _, decoded, _ in results:
+        assert_exact({name: after[name] for name in wanted}, wanted)  # they start at zero
+        assert len(decoded) == len(set(decoded))
+    assert sum(own for *_, own in results) == 2 * patches / 4  # once for the rollouts, and once for the step
+
+    # In two micro-batches, among which TRL shuffles the rollouts.
+    halves = "--per_device_train_batch_size", 4, "--gradient_accumulation_steps", 2, "--steps_per_generation", 2
+    (before, after, rollouts, *_), _ = ranks(2, grpo, tmp_path, "--num_generations", 4, *halves, "--beta", 0.1)
+    wanted, _ = plain_step(tmp_path, before, rollouts)
+    assert_exact({name: after[name] for name in wanted}, wanted)
