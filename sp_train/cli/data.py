@@ -7,21 +7,23 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
-from transformers.utils import has_file
 
 from sp_train.batch.unpadded import IGNORED
 from sp_train.cli.recipe import add_recipe_arguments, is_recipe, recipe_from
-from sp_train.data import DataOptions, load_processor, order
+from sp_train.data import DataError, DataOptions, load_processor, order
 from sp_train.data.check import judge
 from sp_train.data.encode import Sample, SampleEncoder
 from sp_train.data.prefixes import prefix_hashes, shared_tokens
 from sp_train.data.records import Row, Source
 from sp_train.data.report import Summary
 from sp_train.data.sources import all_rows, open_sources
+from sp_train.errors import SequenceParallelError
 from sp_train.finetune.recipe import Recipe
 from sp_train.models.loading.source import ModelSource
 
@@ -45,10 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path = args.source[0] if args.source and is_recipe(args.source[0]) else None
     recipe = recipe_from(path, args, needs=("model", "data"), data=args.source[1:] if path else args.source)
-    name = recipe.model
-    if has_file(name, "adapter_config.json"):
-        name = ModelSource.read(name, recipe.trust_remote_code).processor_name
-    processor = load_processor(name, trust_remote_code=recipe.trust_remote_code)
+    processor = _processor(recipe)
     try:
         code = _check(recipe.train_data, SampleEncoder(processor, recipe.data_options), recipe, args)
         if recipe.eval_data:
@@ -59,6 +58,16 @@ def run(args: argparse.Namespace) -> int:
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+def _processor(recipe: Recipe) -> Any:
+    load = partial(load_processor, trust_remote_code=recipe.trust_remote_code)
+    try:
+        return load(recipe.model)
+    except DataError:
+        with suppress(SequenceParallelError):  # an adapter may leave the processor to its base model
+            return load(ModelSource.read(recipe.model, recipe.trust_remote_code).processor_name)
+        raise
 
 
 class _Survey:
