@@ -27,6 +27,7 @@ TWINS = [
     ({"instruction": "Shorten.", "text": STORY, "output": "Mara rang"}, f"Shorten.\n\n{STORY}", "Mara rang"),
     ({"problem": "2+2?", "solution": "4", "level": "Level 1", "tags": ["sums", "easy"], "id": 7}, "2+2?", "4"),
     ({"messages": chat("Who?")["messages"], "response": "Mara", "notes": STORY}, "Who?", "Mara"),
+    ({"messages": [], "question": "Who?", "document": "doc_17", "answer": "Mara"}, "Who?", "Mara"),
     # Columns that only repeat others
     ({"prompt": f"{STORY} Who?", "context": STORY, "completion": "Mara"}, f"{STORY} Who?", "Mara"),
     ({"instruction": "Who?", "output": "Mara", "prompt": "### Task: Who?\n### Answer: Mara"}, "Who?", "Mara"),
@@ -83,6 +84,18 @@ def test_a_column_that_would_be_left_out_stops_the_run(folder, value):
     assert_same(batches(path, "qwen2", ignore_keys=["Extra"])[0], twin)
 
 
+def test_a_prompt_beside_unanswered_turns_stops_the_run(folder):
+    row = {"messages": [{"role": "system", "content": "Be brief."}], "question": "Who?", "answer": "Mara"}
+    with pytest.raises(DataError, match="--ignore-keys question"):
+        encode(folder, row, "qwen2")
+
+
+def test_an_ignored_column_takes_nothing_from_the_turns(folder):
+    row = {"prompt": [*EARLIER, *chat("Who?")["messages"]], "completion": "Mara"}
+    found = encode(folder, row | {"content": STORY, "weight": 3}, "qwen2", ignore_keys=["content", "weight"])
+    assert_same(found, encode(folder, row, "qwen2"))
+
+
 def test_an_answer_that_could_name_two_options_or_none_stops_the_run(folder):
     with open(folder / "x.csv", "w", newline="") as file:
         csv.writer(file).writerows([["question", "choices", "answer"], ["How many?", json.dumps(["1", "2"]), 1]])
@@ -93,9 +106,16 @@ def test_an_answer_that_could_name_two_options_or_none_stops_the_run(folder):
 
 
 def test_a_prompt_template(folder):
-    row = {"Story": STORY, "chart": "b.png", "q": "Which?", "options": ["owl", "cod"], "answer": 1, "why": STORY * 2}
-    template = "{chart}{story}{hint?}\nQ: {q}\n{options}\nUse {{braces}} or {}."
-    twin = chat(f"<image>{STORY}\nQ: Which?\nA. owl\nB. cod\nUse {{braces}} or {{}}.", "B", image="b.png")
+    row = {
+        "Story": STORY,
+        "chart": "b.png",
+        "q": "Which?",
+        "options": ["owl", "cod"],
+        "answer": 1,
+        "image_note": "Why.",
+    }
+    template = "{chart}{story}{hint?}{image_note}\nQ: {q}\n{options}\nUse {{braces}} or {}."
+    twin = chat(f"<image>{STORY}Why.\nQ: Which?\nA. owl\nB. cod\nUse {{braces}} or {{}}.", "B", image="b.png")
     assert_same(encode(folder, row, "qwen2_5_vl", prompt_template=template), encode(folder, twin, "qwen2_5_vl"))
     with pytest.raises(DataError, match=r"names `stroy`, which this row lacks\. Did you mean 'story'"):
         encode(folder, row, "qwen2", prompt_template="{stroy}")
@@ -111,17 +131,14 @@ def test_questions_have_the_prompts_that_transformers_would_serve(folder, name):
         {**ASK, "options": ["A. owl", "B. cod"]},
         chat("Hi", "Hello", "Who?", "<think>Hm.</think>Mara"),
         chat("Hi", "Hello", "Who?"),
+        chat("Hi", "Hello", "Who?", ""),
     ]
-    prompts = [chat(FISH), chat(FISH), rows[3], rows[3]]
+    prompts = [chat(FISH), chat(FISH), rows[3], rows[3], rows[3]]
     options = DataOptions(max_length=8)
     encoder, (sources,) = SampleEncoder(ours, options), open_sources(write(folder / "x.jsonl", rows), options)
     questions = [Question(row, encoder) for row in all_rows(sources)]
-    assert [(each.id, each.reference) for each in questions] == [
-        ("q1", "B"),
-        (None, None),
-        (None, "Mara"),
-        (None, None),
-    ]
+    assert [each.reference for each in questions] == ["B", None, "Mara", None, None]
+    assert (questions[0].id, questions[1].id) == ("q1", None)
     assert questions[0].choices == questions[1].choices == {"A": "owl", "B": "cod"}
     for question, prompt in zip(questions, prompts, strict=True):
         served = ours.apply_chat_template(prompt["messages"], add_generation_prompt=True, tokenize=False)

@@ -9,6 +9,7 @@ from typing import Any
 
 from sp_train.data.errors import AmbiguousRow, BadRow
 from sp_train.data.rows.fields import Fields
+from sp_train.data.rows.references import kind_of_file
 from sp_train.data.rows.values import as_text, decoded, first_of
 
 CHOICE_KEYS = ("options", "choices", "candidates", "endings")
@@ -110,7 +111,10 @@ def _labelled(value: Any) -> dict[str, Any] | None:
         return None
     options = {str(label): text for label, text in value.items() if text is not None}
     is_labelled = all(re.fullmatch(r"[A-Za-z]|\d+", label) for label in options)
-    return options if is_labelled and _are_texts(list(options.values())) else None
+    texts = list(options.values())
+    return (
+        options if is_labelled and len(texts) > 1 and _are_texts(texts) and not any(map(kind_of_file, texts)) else None
+    )
 
 
 def _choices(options: dict[str, Any], from_text: bool) -> Choices:

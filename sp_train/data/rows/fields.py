@@ -10,6 +10,7 @@ from sp_train.data.report import Note
 from sp_train.data.rows.references import LIST_KEYS, kind_of_file
 from sp_train.data.rows.values import as_text, decoded, fields_of
 
+_STRUCTURE = {"role", "from", "content", "value", "text", "type"}  # of turns, even if a column of the name is ignored
 _PROSE_WORDS = 6
 _WORD = re.compile(r"\S*[^\W\d_]\S*")
 _SENTENCE_END = re.compile(r"([a-z]{2}[.!]|\?)(\s|$)")
@@ -23,16 +24,20 @@ class Fields:
     def __init__(self, value: Any, ignore_keys: Collection[str], notes: set[Note]) -> None:
         self._ignore = {key.strip().lower() for key in ignore_keys}
         self.notes = notes
-        self.values = self.of(value, "a row")
+        self.values = {key: item for key, item in fields_of(value, "a row").items() if key not in self._ignore}
         self._read = set(LIST_KEYS)
 
     def of(self, value: Any, what: str) -> dict[str, Any]:
         """The fields of an object in the row, such as a turn, without those of --ignore-keys."""
-        return {key: item for key, item in fields_of(value, what).items() if key not in self._ignore}
+        ignored = self._ignore - _STRUCTURE
+        return {key: item for key, item in fields_of(value, what).items() if key not in ignored}
 
     @property
     def unread(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self._read and not _is_empty(value)}
+
+    def has_value(self, *keys: str) -> bool:
+        return any(not _is_empty(self.values.get(key, "")) for key in keys)
 
     def has(self, *keys: str) -> bool:
         return any(key in self.values for key in keys)
@@ -81,12 +86,12 @@ def _content_in(value: Any, key: str, used: str) -> str | None:
     """What a value holds that a model could need, and that is not in `used` already."""
     value = decoded(value, strict=False)
     if isinstance(value, bytes):
-        return "a file"
+        return "a media file"
     if isinstance(value, str):
         if value.strip() in used:
             return None
-        if kind := kind_of_file(value):
-            return f"a file of the kind {kind}"
+        if kind_of_file(value):
+            return "a media file"
         return "text" if is_prose(value) else None
     if isinstance(value, dict):
         return next(filter(None, (_content_in(item, str(name), used) for name, item in value.items())), None)

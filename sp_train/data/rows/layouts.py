@@ -19,11 +19,12 @@ from sp_train.data.rows.prompts import (
     holds_turns,
     prompt_from_columns,
     prompt_from_template,
+    text_of,
     with_choices,
 )
 from sp_train.data.rows.references import KINDS, LIST_KEYS, listed_media
 from sp_train.data.rows.tools import connect, read_tools
-from sp_train.data.rows.turns import REASONING_KEYS, marked_kinds, place_media, read_turns, role_of, tidy
+from sp_train.data.rows.turns import IN_PROMPT, REASONING_KEYS, marked_kinds, place_media, read_turns, role_of, tidy
 from sp_train.data.rows.values import as_flag, as_text, common_start, decoded
 
 _TURNS = ("messages", "conversations", "conversation")
@@ -61,24 +62,28 @@ class RowReader:
         turns = _whole_conversation(row)
         if turns is None and not self._has_prompt(row):
             return _document(row)
-        choices = None
-        from_columns = turns is None
-        if not turns or role_of(row.of(turns[-1], "a turn")) == "user":  # the answer is in a column
-            choices = read_choices(row)
-            keys = ("output", *_ANSWERS) if row.has("instruction") else _ANSWERS
-            answer = row.take(*keys, *(CORRECT_KEYS if choices else ()))
-            turns = self._prompt(row, turns, choices, answer)
-            if answer not in (None, "") or (needs_answer and from_columns):
-                turns += _answer(row, answer, choices)
-        conversation = self._conversation(row, turns, choices, needs_answer)
-        if from_columns:
-            self._refuse_left_out(row, conversation)
+        last = row.of(turns[-1], "a turn") if turns else {}
+        if turns and role_of(last) in ("assistant", "call"):
+            is_blank = not text_of(last, row) and len(last) <= 2  # as test sets leave the answer
+            return self._conversation(row, turns[:-1] if is_blank and not needs_answer else turns, None, needs_answer)
+
+        choices = read_choices(row)
+        keys = ("output", *_ANSWERS) if row.has("instruction") else _ANSWERS
+        answer = row.take(*keys, *(CORRECT_KEYS if choices else ()))
+        prompt = self._prompt(row, turns, choices, answer)
+        has_answer = answer not in (None, "")
+        if needs_answer and not has_answer and turns is None:
+            raise BadRow(f"no answer: the row has nothing under {', '.join(_ANSWERS)}")
+        messages = prompt + _answer(row, answer, choices) if has_answer else prompt
+        conversation = self._conversation(row, messages, choices, needs_answer)
+        if has_answer or turns is None:
+            self._refuse_left_out(row, [conversation], has_messages=turns is not None)
         return conversation
 
     def _has_prompt(self, row: Fields) -> bool:
         """Otherwise the row is plain text. A `prompt` beside a `text` and no answer is what generated that text."""
-        if row.has("text", "segments") and not row.has(*_ANSWERS, *CHOICE_KEYS):
-            return row.has("instruction", *QUESTION_KEYS)
+        if row.has("text", "segments") and not row.has_value(*_ANSWERS, *CHOICE_KEYS):
+            return row.has_value("instruction", *QUESTION_KEYS)
         return row.has(*PROMPT_KEYS) or bool(self.options.prompt_template)
 
     def _prompt(self, row: Fields, turns: list[Any] | None, choices: Choices | None, answer: Any) -> list[Any]:
@@ -89,13 +94,19 @@ class RowReader:
             turns = prompt_from_template(template, row, choices)
         else:
             turns = with_choices(prompt_from_columns(row, answer), choices, row)
-        return [*_history(row), *(row.of(turn, "a turn") | {"weight": 0} for turn in turns)]
+        return [*_history(row), *(row.of(turn, "a turn") | {IN_PROMPT: True} for turn in turns)]
 
-    def _refuse_left_out(self, row: Fields, *sides: Conversation) -> None:
-        if not self.options.prompt_template and row.unread:  # a template says which columns count
-            texts = [text for side in sides for turn in side.turns for text in (turn.text, turn.reasoning)]
-            paths = [path for side in sides for path in side.paths]
-            row.refuse_unread_content("\n".join(texts + paths))
+    def _refuse_left_out(self, row: Fields, sides: list[Conversation], has_messages: bool) -> None:
+        texts = [text for side in sides for turn in side.turns for text in (turn.text, turn.reasoning)]
+        used = "\n".join(texts + [path for side in sides for path in side.paths])
+        if not has_messages and not self.options.prompt_template:  # a template says which columns count
+            row.refuse_unread_content(used)
+        for key, value in row.unread.items() if has_messages else ():
+            if key in PROMPT_KEYS and isinstance(value, str) and value.strip() not in used:
+                raise AmbiguousRow(
+                    f"the row has its prompt as turns, and more of one under `{key}`. Write that into a turn, "
+                    f"or pass --ignore-keys {key}"
+                )
 
     def _conversation(
         self, row: Fields, messages: list[Any], choices: Choices | None, needs_answer: bool = True
@@ -147,8 +158,8 @@ class RowReader:
             answers = [_answer(row, answer, choices) for answer in (chosen, rejected)]
             sides = [side if own else prompt + side for side, own in zip(answers, has_own_prompt, strict=True)]
         pair = [self._conversation(row, side, choices) for side in sides]
-        if messages is None and not all(has_own_prompt):
-            self._refuse_left_out(row, *pair)
+        if not all(has_own_prompt):
+            self._refuse_left_out(row, pair, has_messages=messages is not None)
         _label_the_difference(*pair)
         return Pair(*pair)
 
@@ -187,7 +198,7 @@ def _whole_conversation(row: Fields) -> list[Any] | None:
             turns += [{"role": role, "content": message[role]} for role in ("human", "assistant")]
         else:
             turns.append(row.of(message, f"turn {len(turns) + 1}"))
-    return turns
+    return turns if turns or not row.has(*PROMPT_KEYS) else None
 
 
 def _history(row: Fields) -> list[Any]:

@@ -7,14 +7,14 @@ from sp_train.data.errors import AmbiguousRow, BadRow
 from sp_train.data.options import PLACEHOLDER
 from sp_train.data.rows.choices import CHOICE_KEYS, Choices
 from sp_train.data.rows.fields import Fields, is_prose
-from sp_train.data.rows.references import KINDS, kind_of_file
+from sp_train.data.rows.references import KINDS, LIST_KEYS, kind_of_file
 from sp_train.data.rows.turns import TEXT_KEYS, role_of
 from sp_train.data.rows.values import as_list, as_text, decoded
 from sp_train.errors import suggest
 
-_CONTEXT_KEYS = ("context", "passage", "article", "document", "text")
+_PASSAGE_KEYS = ("passage", "article", "document")  # some sets keep only an id under these
 QUESTION_KEYS = ("problem", "query", "question")
-PROMPT_KEYS = ("instruction", "prompt", *_CONTEXT_KEYS, "input", *QUESTION_KEYS)  # in the order of the prompt
+PROMPT_KEYS = ("instruction", "prompt", "context", *_PASSAGE_KEYS, "text", "input", *QUESTION_KEYS)  # in order
 _ALPACA_PREAMBLE = "Below is an instruction"
 
 
@@ -39,7 +39,8 @@ def prompt_from_columns(row: Fields, answer: Any) -> list[Any]:
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             texts[key] = "\n\n".join(as_text(item, f"`{key}`") for item in row.take(key))
         elif not holds_turns(value):
-            texts[key] = row.text(key)
+            if key not in _PASSAGE_KEYS or is_prose(str(value)):
+                texts[key] = row.text(key)
         elif all(isinstance(turn, dict) and role_of(row.of(turn, "a turn")) for turn in as_turns(value, "user")):
             turns += as_turns(row.take(key), "user")
     for key in ("text", "prompt"):
@@ -47,7 +48,7 @@ def prompt_from_columns(row: Fields, answer: Any) -> list[Any]:
             del texts[key]
     whole = texts.get("prompt", "")  # it often includes the other columns
     parts = [text for key, text in texts.items() if key == "prompt" or not (text in whole and is_prose(text))]
-    said = [_text_of(turn, row) for turn in turns]
+    said = [text_of(turn, row) for turn in turns]
     return with_text(turns, "\n\n".join(text for text in dict.fromkeys(parts) if text and text not in said), row)
 
 
@@ -63,7 +64,7 @@ def with_text(turns: list[Any], text: str, row: Fields, separator: str = "\n\n")
 
 
 def with_choices(turns: list[Any], choices: Choices | None, row: Fields) -> list[Any]:
-    if choices is None or (turns and choices.are_in(_text_of(turns[-1], row))):
+    if choices is None or (turns and choices.are_in(text_of(turns[-1], row))):
         return turns
     return with_text(turns, "\n".join(choices.lines), row, "\n")
 
@@ -92,7 +93,8 @@ def _as_parts(value: Any, key: str) -> list[Any]:
     """A column as a part of the prompt. The items of a list get a line each."""
     parts: list[Any] = []
     for item in as_list(value):
-        if kind := next((kind for kind in KINDS if key.startswith(kind)), None) or kind_of_file(item):
+        is_file = key in LIST_KEYS or isinstance(item, bytes)
+        if kind := next((kind for kind in KINDS if is_file and key.startswith(kind)), None) or kind_of_file(item):
             parts.append({"type": kind, kind: item})
         elif isinstance(item, bytes):
             raise BadRow(f"`{key}` holds a file of an unknown kind. Name the column image, video or audio")
@@ -114,7 +116,7 @@ def _restates_the_row(key: str, texts: dict[str, str], answer: Any) -> bool:
     return key == "text" and has_answer
 
 
-def _text_of(turn: Any, row: Fields) -> str:
+def text_of(turn: Any, row: Fields) -> str:
     fields = row.of(turn, "a turn")
     content = next((fields[key] for key in TEXT_KEYS if key in fields), "")
     items = [item.get("text") or item.get("value") if isinstance(item, dict) else item for item in as_list(content)]

@@ -35,9 +35,11 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TEXT_KEYS = ("content", "value", "text")
 _LEARN_KEYS = ("train", "training", "loss_weight")  # other trainers learn even a user's turn that has one of these
 _MASK_KEYS = ("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "trainable", *_LEARN_KEYS)
+IN_PROMPT = "(in the prompt)"  # a key that marks a turn of a `prompt` column, which is never learnt
 _CALL_KEYS = ("tool_calls", "function_call")
 _CALL_PARTS = ("tool_call", "function_call", "tool_use")
 _TURN_KEYS = {"role", "from", "name", "tool_call_id", *TEXT_KEYS, *_CALL_KEYS, *REASONING_KEYS, *_MASK_KEYS, *LIST_KEYS}
+_TURN_KEYS.add(IN_PROMPT)
 _TAGGED_FILE = re.compile(r"<(img|image|video|audio)>([^<>]+)</\1>")  # as Qwen-VL and ms-swift write a path
 _REFUSED = {
     **dict.fromkeys(("train_detail", "training_detail", "train_details"), "A turn is learnt whole, or has `weight` 0"),
@@ -119,7 +121,7 @@ def _turn(message: dict[str, Any], where: str, markers: set[str], row: Fields) -
 
 def _is_labelled(message: dict[str, Any], role: str, where: str) -> bool:
     if role in ("assistant", "call"):
-        return all(as_flag(message[key], key) for key in _MASK_KEYS if key in message)
+        return IN_PROMPT not in message and all(as_flag(message[key], key) for key in _MASK_KEYS if key in message)
     for key in _LEARN_KEYS:
         if key in message and as_flag(message[key], key):
             raise BadRow(f"{where} has `{key}` set, but only the assistant's turns are learnt. Remove it")
