@@ -36,7 +36,11 @@ def _serve(rank, world, port, pipe):
     import sp_train
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", rank=rank, world_size=world, timeout=timedelta(seconds=DEADLINE))
+    simulated = "SP_TRAIN_SIMULATED_LIBRARY" in os.environ
+    if simulated:
+        torch.npu.set_device(rank)
+    backend = "hccl" if simulated else "gloo"
+    dist.init_process_group(backend, rank=rank, world_size=world, timeout=timedelta(seconds=DEADLINE))
     with contextlib.suppress(EOFError):
         while True:
             job = pipe.recv_bytes()
