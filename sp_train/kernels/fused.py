@@ -117,9 +117,12 @@ class Fused:
             self._warn(device, f"is slower when it is compiled, at {values:,} values a call")
         else:
             verdict.passed = True
+            _say_once(logging.INFO, f"on {device.type}, {self.function.__qualname__} runs compiled")
 
     def _warn(self, device: torch.device, problem: str) -> None:
-        _warn_once(f"On {device.type}, {self.function.__qualname__} {problem}. It runs as eager operators.")
+        _say_once(
+            logging.WARNING, f"On {device.type}, {self.function.__qualname__} {problem}. It runs as eager operators."
+        )
 
 
 @functools.cache
@@ -258,5 +261,5 @@ def _first_line(error: Exception) -> str:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
+def _say_once(level: int, message: str) -> None:
+    logger.log(level, message)

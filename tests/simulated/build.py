@@ -25,5 +25,6 @@ def environment():
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), str(ROOT), os.getenv("PYTHONPATH")])),
         "SP_TRAIN_SIMULATED_LIBRARY": str(library),
+        "ASCEND_HOME_PATH": str(SITE),  # DeepSpeed looks there for the version of CANN
         "DS_ACCELERATOR": "npu",
     }

@@ -42,8 +42,10 @@ def waits_in_layers(model):
         end()
         output.register_hook(begin)
 
+    own = type(layers[0]).__call__
+
     # Around each call, so that a recomputation does not run them again.
-    def call(layer, *args, own=type(layers[0]).__call__, **kwargs):
+    def call(layer, *args, **kwargs):
         if layer is layers[0]:
             before_first(layer, args)
         output = own(layer, *args, **kwargs)
@@ -116,10 +118,10 @@ def compiled_step():
     with (
         mock.patch("torch.compile", compiler),
         mock.patch.object(fused, "ACCELERATOR_FEWEST_VALUES", 100),
-        mock.patch.object(logging.getLogger("sp_train"), "warning") as warning,
+        mock.patch.object(logging.getLogger("sp_train"), "log") as log,
     ):
         step(text_config(), "sp_auto", compile=True, deterministic=True, tile_tokens=7)
-    assert compiler.call_count >= 4 and warning.mock_calls == []
+    assert compiler.call_count >= 4 and {call.args[0] for call in log.mock_calls} == {logging.INFO}
 
 
 def test_a_function_that_is_first_used_in_backward_is_checked_without_a_deadlock(on_device):
