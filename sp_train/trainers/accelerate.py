@@ -1,5 +1,6 @@
 """Makes one Accelerator see each group as one process. Other Accelerators are left alone."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -31,6 +32,9 @@ def install() -> None:
     patch(operations, "recursively_apply", _apply)
     for name in ("gather", "gather_for_metrics", "pad_across_processes", "reduce"):
         patch(Accelerator, name, _by_own_count)
+    for module in ("accelerate.accelerator", "transformers.trainer"):
+        for name in ("save_fsdp_model", "save_fsdp_optimizer", "load_fsdp_model", "load_fsdp_optimizer"):
+            patch(importlib.import_module(module), name, _by_rank)
 
 
 @contextmanager
@@ -46,6 +50,12 @@ def counting_groups(group: Group | None) -> Iterator[None]:
 def _by_own_count(original: Callable[..., Any], accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
     with counting_groups(accelerator.sp_broadcast.group if isinstance(accelerator, GroupAccelerator) else None):
         return original(accelerator, *args, **kwargs)
+
+
+def _by_rank(original: Callable[..., Any], plugin: Any, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+    """FSDP's files are named and written by `process_index`, which every rank of a group shares."""
+    with shadowed(accelerator, "sp_counts_ranks", True):
+        return original(plugin, accelerator, *args, **kwargs)
 
 
 def _gather_tensors(original: Callable[[Any], Any], tensors: Any) -> Any:
@@ -72,7 +82,10 @@ def _gather_objects(original: Callable[[Any], list[Any]], objects: Any) -> list[
 
 
 def _apply(original: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`reduce` calls nothing else that can be patched. A sum over the ranks has each group's value `size` times."""
+    """`reduce` calls nothing else that can be patched. It comes here again for each tensor of a nested value.
+
+    A sum over the ranks has each group's value `size` times.
+    """
     result = original(function, *args, **kwargs)
     group, is_leaf = _counted.get(), isinstance(result, Tensor)
     if group is None or not is_leaf or kwargs.get("reduction") != "sum":
@@ -87,14 +100,15 @@ class GroupAccelerator(Accelerator):
     sp_host_keys: tuple[str, ...]  # the entries of a batch that stay on the host
     sp_splitter: Callable[[], Splitter | None]
     sp_before_loading: Callable[[], None]
+    sp_counts_ranks = False
 
     @property
     def num_processes(self) -> int:
-        return self.sp_broadcast.group.count
+        return super().num_processes if self.sp_counts_ranks else self.sp_broadcast.group.count
 
     @property
     def process_index(self) -> int:
-        return self.sp_broadcast.group.index
+        return super().process_index if self.sp_counts_ranks else self.sp_broadcast.group.index
 
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> AbstractContextManager[Any]:
         state = SimpleNamespace(num_processes=self.num_processes, process_index=self.process_index, device=self.device)

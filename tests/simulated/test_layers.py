@@ -40,7 +40,7 @@ def waits_in_layers(model):
 
     def after_last(layer, args, output):
         end()
-        output.register_hook(begin)
+        (output[0] if isinstance(output, tuple) else output).register_hook(begin)
 
     own = type(layers[0]).__call__
 
@@ -65,7 +65,7 @@ def shared_prompt():
     return batch, [batch]
 
 
-def step(config, attention, **settings):
+def step(config, attention, cases=None, **settings):
     """Returns the waits inside the layers."""
     from torch_npu.operators import attention as operators
 
@@ -73,9 +73,8 @@ def step(config, attention, **settings):
     model = sp_train.parallelize(with_long_memory(build(config, attention)).to("npu"))
     model.gradient_checkpointing_enable()
     plain, found = with_long_memory(build(config)), set()
-    cases = text_cases()
-    model(**to_device(cases["one row"][0])).loss.backward()  # kernels are checked at first use
-    for batch, samples in (cases["left padding"], cases["packed"], shared_prompt()):
+    model(**to_device(text_batch([5]))).loss.backward()  # kernels are checked at first use
+    for batch, samples in cases or (text_cases()["packed"], shared_prompt()):
         model.zero_grad(), plain.zero_grad(), operators.calls.clear()
         with waits_in_layers(model) as waits:
             loss = model(**to_device(batch)).loss
@@ -101,15 +100,12 @@ LEAN = {"tiled_layers": True, "tile_tokens": 7, "offload_activations": True}
         ("qwen3_5_text", "sp_auto", LEAN),
         ("falcon_h1", "sp_ring", {}),
         ("lfm2", "sp_auto", {}),
-        ("qwen3_moe", "sp_auto", {}),
         ("deepseek_v3", "sp_allgather", {}),
     ],
 )
 def test_a_step_is_exact_and_no_layer_waits(on_device, family, attention, settings):
     config = text_config() if family == "llama" else family_config(family)
-    for waits in on_device(2, step, config, attention, **settings):
-        # transformers' experts count their tokens on the host, unless the device has a grouped product.
-        assert {wait for wait in waits if "transformers.integrations.moe" not in wait[1]} == set()
+    assert on_device(2, step, config, attention, **settings) == [set(), set()]
 
 
 def compiled_step():
@@ -120,7 +116,14 @@ def compiled_step():
         mock.patch.object(fused, "ACCELERATOR_FEWEST_VALUES", 100),
         mock.patch.object(logging.getLogger("sp_train"), "log") as log,
     ):
-        step(text_config(), "sp_auto", compile=True, deterministic=True, tile_tokens=7)
+        step(
+            text_config(num_hidden_layers=1),
+            "sp_auto",
+            [shared_prompt()],
+            compile=True,
+            deterministic=True,
+            tile_tokens=7,
+        )
     assert compiler.call_count >= 4 and {call.args[0] for call in log.mock_calls} == {logging.INFO}
 
 

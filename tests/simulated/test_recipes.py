@@ -14,6 +14,8 @@ import transformers
 import yaml
 from transformers.video_utils import load_video
 
+from sp_train.finetune.engine import engine_config, zero_stage
+from sp_train.finetune.recipe import read_recipe
 from tests.finetune import jobs
 from tests.finetune.lesson import weights
 from tests.simulated.build import environment
@@ -111,10 +113,10 @@ def test_it_trains_on_what_is_served_and_resumes(on_device, tmp_path, monkeypatc
     assert sorted(trained) == sorted(served_tokens(unbroken, model, messages, monkeypatch))
     assert seen[0]["dtype"] == torch.bfloat16 and seen[0]["sums"] == {torch.float32}
     assert "npu_fusion_attention_grad" in seen[0]["operators"]
-    assert ("Stage3" in seen[0]["engine"]) == ("1m" in recipe)
+    assert ("Stage3" in seen[0]["engine"]) == (zero_stage(engine_config(read_recipe(str(job), {}).deepspeed)) == 3)
     assert losses(unbroken)[1] < losses(unbroken)[0]
 
-    if "qwen3" in recipe and "128k" not in recipe:  # that one is resumed under the launcher
+    if overrides or "lora" in recipe:  # plain ZeRO-2 is resumed under the launcher
         jobs.stop_after(1, 2, job, "--output", resumed)
         jobs.succeed(2, job, "--output", resumed)
         torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)

@@ -79,6 +79,7 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  bool isPinnedPtr(const void*) const override { return true; }
   Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
   at::Generator getNewGenerator(DeviceIndex index) const override { return at::make_generator<Generator>(index); }
   void resizePrivateUse1Bytes(const Storage& storage, size_t bytes) const override {

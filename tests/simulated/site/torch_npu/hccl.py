@@ -26,6 +26,8 @@ def collective(operator, *args, **kwargs):
     if not all(x.is_contiguous() for x in tensors):
         raise RuntimeError(f"{operator._opname}: tensors must be contiguous")
     host_args = tree_map(host_twin, list(args))
+    if operator._opname in ("_allgather_base_", "_reduce_scatter_base_"):  # unlike gloo, it ignores the shapes
+        host_args[:2] = (x.view(-1) for x in host_args[:2])
     place = [argument.name for argument in operator._schema.arguments].index("process_group")
     host_args[place] = host_group(dist.ProcessGroup.unbox(args[place])).boxed()
     originals = {id(twin): x for x, twin in zip(leaves, tree_leaves(host_args), strict=True) if is_on_device(x)}

@@ -79,6 +79,11 @@ def max_memory_allocated(device=None):
     return torch.ops.simulated.peak(False)
 
 
+def mem_get_info(device=None):
+    total = get_device_properties().total_memory
+    return total - memory_allocated(), total
+
+
 def reset_peak_memory_stats(device=None):
     torch.ops.simulated.peak(True)
 

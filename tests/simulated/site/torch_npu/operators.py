@@ -41,7 +41,7 @@ def log_wait(why):
 
 
 def to_device(x, device):
-    result = torch.empty_like(x, device=device)
+    result = aten.empty_like(x, device=device)
     on_host(result).copy_(x)
     return result
 
@@ -65,7 +65,7 @@ def launch(operator, *args, **kwargs):
 
     # The dispatcher hands over a wrapped number as a Python number.
     args = [
-        torch.tensor(x, dtype=torch.float64 if type(x) is float else None)
+        aten.scalar_tensor(x, dtype={float: torch.float64, int: torch.int64, bool: torch.bool}[type(x)])
         if type(x) in (int, float, bool) and str(argument.type) == "Tensor"
         else x
         for x, argument in zip(args, schema.arguments, strict=False)
@@ -73,7 +73,7 @@ def launch(operator, *args, **kwargs):
     host_args, host_kwargs = tree_map(host_twin, (args, kwargs))
     for argument in schema.arguments:
         if argument.is_out and is_on_device(out := kwargs[argument.name]) and not out.numel():
-            host_kwargs[argument.name] = torch.empty(0, dtype=out.dtype)  # the operator will resize it
+            host_kwargs[argument.name] = aten.empty([0], dtype=out.dtype)  # the operator will resize it
     random = torch.Tag.nondeterministic_seeded in operator.tags
     with drawing_from(host_kwargs.pop("generator", None)) if random else nullcontext():
         result = operator(*host_args, **host_kwargs)
@@ -152,6 +152,7 @@ def register():
     every.fallback(launch, "PrivateUse1")
     standard.impl("convolution_overrideable", partial(launch, aten.convolution.default), "PrivateUse1")
     standard.impl("convolution_backward_overrideable", convolution_backward, "PrivateUse1")
+    standard.impl("_grouped_mm", partial(launch, aten._grouped_mm.default), "PrivateUse1")
     standard.impl("histc", histc, "PrivateUse1")
     standard.impl("record_stream", lambda x, stream: None, "PrivateUse1")
     with warnings.catch_warnings(action="ignore"):
