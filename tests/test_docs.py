@@ -14,6 +14,7 @@ import transformers
 
 import sp_train
 from sp_train.settings import Settings
+from tests.finetune.lesson import write_chats
 from tests.support.processors import save_tiny_model
 from tests.support.training import fresh_engines
 
@@ -52,6 +53,7 @@ def names_for(page, folder):
         "dataset": [{"input_ids": ids + shift, "labels": ids + shift} for shift in range(2)],
         "batch": {"input_ids": ids[None], "labels": ids[None]},
         "tokenizer": transformers.AutoTokenizer.from_pretrained(name),
+        "chats": str(folder / "chats.jsonl"),
         "prompts": ["Once upon a time", "Hello"],
         "model": runpy.run_path(str(ROOT / "recipes/diffusion_transformer.py"))["DiffusionTransformer"](),
         "pixels": torch.randn(1, 9, 12),
@@ -75,6 +77,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     save_tiny_model("llama", folder / "text")
     save_tiny_model("qwen3_vl", folder / "vision")
+    write_chats(folder / "chats.jsonl", rows=2)
     return folder
 
 

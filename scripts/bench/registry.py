@@ -1,6 +1,6 @@
 """The benchmark's rows, by name and in the order in which they run."""
 
-from . import grpo, layers, prefixes, reading, rows
+from . import fusion, grpo, layers, prefixes, reading, rows
 
 ROWS = {
     row.__name__: row
@@ -8,6 +8,7 @@ ROWS = {
         rows.document,
         rows.padded,
         rows.tail,
+        fusion.compiled,
         prefixes.shared,
         prefixes.questions,
         grpo.grpo,

@@ -11,6 +11,7 @@ from sp_train.errors import SequenceParallelError, suggest
 
 COMMANDS = {
     "finetune": "fine-tune a model on conversations, across ranks",
+    "evaluate": "answer held-out questions, and score the answers",
     "merge": "fold an adapter into its base model",
     "data": "check a data set before a run",
     "verify": "compare a sharded model with the plain one, in loss and gradients",

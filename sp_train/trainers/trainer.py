@@ -104,7 +104,7 @@ def make_group_aware(trainer: Any) -> None:
             sharding.parts.model._weight_conversions = None
 
     if trainer.is_fsdp_enabled:
-        _reduce_in_fp32(trainer.accelerator.state.fsdp_plugin, trainer.args)
+        _reduce_in_fp32(trainer.accelerator.state.fsdp_plugin)
     if trainer.args.torch_compile:  # `GroupAccelerator` leaves the model as a whole uncompiled
         set_compile(True, timed=not sharding.settings.deterministic)
 
@@ -119,9 +119,9 @@ def make_group_aware(trainer: Any) -> None:
     trainer.accelerator.sp_before_loading = lambda: trainer.sp_shard_models()
 
 
-def _reduce_in_fp32(plugin: Any, args: Any) -> None:
-    """Accelerate would sum the gradients in bf16, unless the user has given a policy."""
-    if plugin.mixed_precision_policy is not None and "mixed_precision_policy" not in args.fsdp_config:
+def _reduce_in_fp32(plugin: Any) -> None:
+    """Accelerate would sum the gradients in bf16, and the Trainer has no argument for that."""
+    if plugin.mixed_precision_policy is not None:
         plugin.mixed_precision_policy = dataclasses.replace(plugin.mixed_precision_policy, reduce_dtype=torch.float32)
 
 

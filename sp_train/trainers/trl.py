@@ -79,7 +79,10 @@ def _patch_loading(_: ModuleType) -> None:
     @functools.wraps(original)
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
         chosen = kwargs.get("attn_implementation") or getattr(kwargs.get("config"), "_attn_implementation", None)
-        model, construction = original(cls, *args, **kwargs), _construction.get()
+        construction = _construction.get()
+        if construction and construction.attention and kwargs.get("device_map") == "auto":
+            kwargs["device_map"] = None  # TRL's default on NPUs. It would spread each rank's copy over all of them.
+        model = original(cls, *args, **kwargs)
         if construction and construction.attention and not chosen:
             _shard_if_supported(model, construction.attention)
         return model

@@ -14,7 +14,7 @@ def rules():
 
     x = torch.arange(4.0).to("npu", non_blocking=True).requires_grad_()
     assert torch.empty(3, device="npu").isnan().all()
-    with pytest.raises(RuntimeError, match="(one|same) device"):
+    with pytest.raises(RuntimeError, match=r"(one|same) device"):
         x + torch.ones(4)
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         dist.all_reduce(torch.ones(1))

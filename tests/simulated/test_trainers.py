@@ -55,9 +55,12 @@ def test_the_trainer(on_device, tmp_path, plain, world, options):
         assert_same_training(weights, plain, START)
 
 
-def test_fsdp2_resumes_and_saves_a_plain_model(on_device, tmp_path, plain):
-    on_device(2, train, tmp_path, 2, save_strategy="steps", save_steps=1, **FSDP2)
-    on_device(2, train, tmp_path, 2, str(tmp_path / "checkpoint-1"), **FSDP2)
+def test_fsdp2_resumes_and_saves_a_plain_model(on_device, tmp_path):
+    adam = {"optim": "adamw_torch", "adam_epsilon": 1e-2, "learning_rate": 0.05}
+    build(CONFIG).save_pretrained(tmp_path / "start")
+    plain = train(tmp_path, None, **adam)
+    on_device(2, train, tmp_path, 2, save_strategy="steps", save_steps=1, **adam, **FSDP2)
+    on_device(2, train, tmp_path, 2, str(tmp_path / "checkpoint-1"), **adam, **FSDP2)
     assert_same_training(whole_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")), plain, START)
 
 

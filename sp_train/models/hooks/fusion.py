@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from sp_train.compat.hub_kernels import kernel_function
 from sp_train.compat.patching import intercept, shadowed
 from sp_train.compat.torch import module_hooks
-from sp_train.kernels.fused import Fused, fused, may_compile
+from sp_train.kernels.fused import fused, may_compile
 
 Forward = Callable[..., Any]
 ROTARY_FUNCTION = re.compile(r"apply_\w*(rotary|rope)\w*")
@@ -78,12 +78,11 @@ class _Gate:
     gate: Tensor
 
     def __mul__(self, up: Tensor) -> Tensor:
-        return _gated(self.activation, self.gate, up)
+        return fused(_gated)(self.activation, self.gate, up)
 
     __rmul__ = __mul__
 
 
-@Fused
 def _gated(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
     return activation(gate) * up
 

@@ -88,10 +88,15 @@ def reset_peak_memory_stats(device=None):
     torch.ops.simulated.peak(True)
 
 
+def _typed(dtype):
+    return lambda values: torch.tensor(values, dtype=dtype, device="npu")
+
+
 def _constant(value):
     return lambda *args, **kwargs: value
 
 
+ByteTensor, FloatTensor, LongTensor = map(_typed, (torch.uint8, torch.float32, torch.int64))
 default_stream, manual_seed_all = current_stream, manual_seed
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 is_available = is_initialized = is_bf16_supported = _constant(True)
