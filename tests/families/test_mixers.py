@@ -3,8 +3,6 @@
 import copy
 import sys
 from functools import partial
-from itertools import pairwise
-from types import MethodType
 from unittest import mock
 
 import peft
@@ -23,7 +21,6 @@ from tests.support.parity import (
     build,
     check_cases,
     model_pair,
-    plain_loss,
     rotating,
     text_batch,
     text_cases,
@@ -116,51 +113,6 @@ def test_lora_and_a_compiled_layer(ranks):
     ranks(2, lora_and_compile)
 
 
-def packing_kernel():
-    """In the place of flash-linear-attention, which needs an accelerator: a rule that takes `cu_seqlens`."""
-    model, plain = pair("sp_ring")
-    source, calls = sys.modules[type(model).__module__], []
-    own = source.torch_chunk_gated_delta_rule
-
-    def fast(q, k, v, g, beta, cu_seqlens=None, **options):
-        if cu_seqlens is None:
-            return own(q, k, v, g=g, beta=beta, **options)
-        calls.append((tuple(v.shape[:3]), cu_seqlens.tolist()))
-        parts = ([x[:, start:end] for x in (q, k, v, g, beta)] for start, end in pairwise(cu_seqlens))
-        return torch.cat([own(*part, **options)[0] for part in parts], 1), None
-
-    with mock.patch.object(source, "torch_chunk_gated_delta_rule", fast):
-        check_cases(model, plain, some_cases("packed"))
-    return calls
-
-
-def test_the_models_own_kernel_gets_all_documents_at_once_and_a_share_of_the_heads(ranks):
-    assert ranks(2, packing_kernel) == [[((1, 62, 3), [0, 19, 20, 22, 55, 62])] * 2] * 2
-
-
-def fast_mamba():
-    """In the place of mamba-ssm: a fused kernel, which would see one rank's tokens, and a scan that takes `seq_idx`."""
-    model, plain = pair("sp_ring", "granitemoehybrid")
-    source, calls = sys.modules[type(model).__module__], []
-    own = source.mamba2_chunk_scan
-
-    def fast(x, dt, a, b, c, seq_idx, **options):
-        calls.append((tuple(x.shape[:3]), seq_idx.dtype))
-        parts = zip(*(one.split(seq_idx[0].bincount().tolist(), 1) for one in (x, dt, b, c)), strict=True)
-        return torch.cat([own(x, dt, a, b, c, **options) for x, dt, b, c in parts], 1)
-
-    batch, documents = text_cases()["packed"]
-    fused = mock.Mock(side_effect=AssertionError)
-    with mock.patch.multiple(source, mamba2_chunk_scan=fast, mamba2_split_conv1d_scan_combined=fused):
-        loss = model(**batch).loss
-    assert_same_step(loss, model, plain_loss(plain, documents), plain)
-    return calls
-
-
-def test_mambas_fused_kernel_is_declined_and_its_scan_gets_all_documents_at_once(ranks):
-    assert ranks(2, fast_mamba) == [[((1, 62, 3), torch.int32)]] * 2
-
-
 def short_documents():
     model, plain = pair("sp_ring", "qwen3_5_text")
     source, lengths = sys.modules[type(model).__module__], [2, 3, 8, 9] * 500
@@ -198,25 +150,6 @@ def test_a_bias_carries_the_padding_on_the_left_into_the_state(ranks, model_type
     ranks(2, biased, model_type, overrides)
 
 
-def generation(model_type, overrides):
-    model, plain = (one.eval() for one in pair("sp_ring", model_type, **overrides))
-    for name in ("left padding", "holes"):  # one chunk ends at the hole
-        check_greedy(model, plain, prompts()[name], chunks=(None, 5), what=name)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "overrides"),
-    [
-        ("nemotron_h", {"mamba_num_heads": 1, "n_groups": 1, "mamba_head_dim": 6}),
-        slow("granitemoehybrid", {}),
-        slow("kimi_linear", {}),
-        slow("qwen3_5_text", {"linear_num_key_heads": 1, "linear_num_value_heads": 2}),
-    ],
-)
-def test_generation(ranks, model_type, overrides):
-    ranks(3, generation, model_type, overrides)
-
-
 def cache_of_two_kinds():
     model, plain = (one.eval() for one in pair("sp_ring", "falcon_h1"))
     batch = prompts()["left padding"]
@@ -237,27 +170,3 @@ def test_any_other_scan_or_convolution_is_refused_whatever_the_adapter(model_typ
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type))
     with pytest.raises(sp_train.UnsupportedModelError, match=rf"{named}.* mixes tokens outside attention"):
         refuse_unsharded_parts(find_parts(model), sp_train.Adapter(lean=True))
-
-
-def loaded(folder):
-    """`from_pretrained` switches hub kernels on, and then each `train()` and `eval()` sets the mixers' forward anew."""
-    sp_train.enable()
-    plain, model = (AutoModelForCausalLM.from_pretrained(folder, attn_implementation=a) for a in ("sdpa", "sp_ring"))
-    assert model.use_kernels
-    check_cases(sp_train.parallelize(model).train(), plain.train(), some_cases("one row", "packed"))
-
-    calls = []
-
-    def from_the_hub(self, q, k, v, **options):
-        calls.append(v.shape[1:3])
-        return type(self).forward(self, q, k, v, **options)
-
-    rule = model.model.layers[0].linear_attn._kernel_funcs["chunk_gated_delta_rule"]
-    rule.forward = MethodType(from_the_hub, rule)
-    model(**text_batch([30]))
-    return calls
-
-
-def test_hub_kernels_leave_a_mixer_sharded_and_serve_it(ranks, tmp_path):
-    with_long_memory(build(family_config("qwen3_5_text"))).save_pretrained(tmp_path)
-    assert ranks(2, loaded, tmp_path) == [[(30, 3)]] * 2

@@ -142,6 +142,8 @@ def in_the_interpreter():
     compare(select.TRITON, torch.float16, False, Scores(0.3), with_sinks=False, queries=4)
     compare(select.TRITON, torch.float32, True, Scores(0.3), with_sinks=False, heads=70, queries=4, budget=70)
     compare(select.TRITON, torch.float16, True, Scores(0.3, softcap=2.0), with_sinks=True, queries=4)
+    with mock.patch.object(fused, "count_slabs", return_value=4):  # some queries have no key in a slab
+        compare(select.TRITON, torch.float32, False, Scores(0.3), with_sinks=False, queries=4, budget=70)
     kind = select.IndexedKind(torch.device("cpu"), torch.float16, heads=4, kv_heads=2, dim=8, width=16)
     assert select.passes(select.check_attention, select.TRITON, kind)
     with mock.patch.object(scoring, "cannot_launch", return_value=None):
@@ -159,7 +161,16 @@ def test_triton_in_its_interpreter():
 
 
 SHARED_MEMORY = {80: 163 * 2**10, 90: 227 * 2**10}  # that one program may have, on an A100 and on an H100
-WIDE = {"lse": "*fp32", "dkv": "*fp32", "weights": "*fp32", "indices": "*i32", "bounds": "*i32", "scale": "fp32"}
+WIDE = {
+    "lse": "*fp32",
+    "dkv": "*fp32",
+    "weights": "*fp32",
+    "indices": "*i32",
+    "edges": "*i32",
+    "dq": "*fp32",
+    "bounds": "*i32",
+    "scale": "fp32",
+}
 
 
 def compile_for(capability, program, options, **types):

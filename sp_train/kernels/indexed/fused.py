@@ -15,6 +15,7 @@ from sp_train.kernels.indexed.contract import IndexedKernel, Selection, value_di
 
 SMALLEST_BLOCK = 16  # of a matrix product
 KEY_BLOCK_BYTES = 2**15  # a block of chosen keys, so that two of them and the queries fit into shared memory
+SLAB_BYTES = 24 * 2**20  # of keys with their gradients: half of the L2 cache of an H100
 SUMMED_VALUES = 20 * 2**10  # of a block of heads' output, which stays in registers
 
 
@@ -44,8 +45,34 @@ class Triton(IndexedKernel):
         selection: Selection,
         scores: Scores,
     ) -> Tensor:
-        tensors = (x.contiguous() for x in (dout, q, kv, out, lse, selection.indices))
-        return indexed_backward(*tensors, dkv, scores.scale, scores.softcap or 0.0)
+        indices, slabs = selection.indices, count_slabs(q, kv, selection.indices.shape[1])
+        if slabs > 1:
+            indices = indices.sort().values
+            borders = torch.arange(slabs + 1, dtype=torch.int32, device=q.device) * -(-len(kv) // slabs)
+            edges = torch.searchsorted(indices, borders.repeat(len(q), 1), out_int32=True)
+        else:
+            edges = torch.arange(2, dtype=torch.int32, device=q.device).repeat(len(q), 1) * indices.shape[1]
+        dq = torch.zeros_like(q, dtype=dkv.dtype)
+        tensors = (x.contiguous() for x in (dout, q, kv, out, lse, indices, edges))
+        indexed_backward(*tensors, dq, dkv, scores.scale, scores.softcap or 0.0)
+        return dq.to(q.dtype)
+
+
+def count_slabs(q: Tensor, kv: Tensor, budget: int) -> int:
+    """Backward serves all queries on one *slab* of the keys before the next, so that its adds stay in the L2 cache.
+
+    But each slab reads the queries again. Where that would cost more than half of what it saves, there is only one.
+    """
+    key_bytes, query_bytes = backward_bytes(q, kv)
+    slabs = -(-len(kv) * kv.shape[2] * (kv.itemsize + 4) // SLAB_BYTES)
+    return slabs if 2 * slabs * query_bytes <= budget * key_bytes else 1
+
+
+def backward_bytes(q: Tensor, kv: Tensor) -> tuple[int, int]:
+    """What backward reads and writes for a chosen key, and for a query. An add in fp32 does both."""
+    return kv.shape[1] * kv.shape[2] * (kv.itemsize + 8), q.shape[1] * (
+        q.shape[2] * (q.itemsize + 8) + 2 * value_dim(q, kv) * q.itemsize
+    )
 
 
 def cannot_launch(q: Tensor) -> str | None:
@@ -104,10 +131,10 @@ def _block_within(size: int) -> int:
     return _block(size // 2 + 1)
 
 
-def _launch_attention(program: Any, q: Tensor, kv: Tensor, softcap: float, *arguments: Any) -> None:
+def _launch_attention(program: Any, q: Tensor, kv: Tensor, softcap: float, slabs: int, *arguments: Any) -> None:
     options = attention_options(q, kv, softcap)
     with torch.cuda.device_of(q):
-        program[len(q) * -(-options["GROUP"] // options["BLOCK_HEADS"]), kv.shape[1]](*arguments, **options)
+        program[len(q) * -(-options["GROUP"] // options["BLOCK_HEADS"]), slabs, kv.shape[1]](*arguments, **options)
 
 
 @torch.library.custom_op("sp_train::indexed_forward", mutates_args=())
@@ -115,11 +142,11 @@ def indexed_forward(q: Tensor, kv: Tensor, indices: Tensor, scale: float, softca
     from sp_train.kernels.indexed.programs import attention_forward
 
     out, lse = _empty_outputs(q, kv)
-    _launch_attention(attention_forward, q, kv, softcap, q, kv, indices, out, lse, scale, indices.shape[1])
+    _launch_attention(attention_forward, q, kv, softcap, 1, q, kv, indices, out, lse, scale, indices.shape[1])
     return out, lse
 
 
-@torch.library.custom_op("sp_train::indexed_backward", mutates_args=("dkv",))
+@torch.library.custom_op("sp_train::indexed_backward", mutates_args=("dq", "dkv"))
 def indexed_backward(
     dout: Tensor,
     q: Tensor,
@@ -127,15 +154,16 @@ def indexed_backward(
     out: Tensor,
     lse: Tensor,
     indices: Tensor,
+    edges: Tensor,
+    dq: Tensor,
     dkv: Tensor,
     scale: float,
     softcap: float,
-) -> Tensor:
+) -> None:
     from sp_train.kernels.indexed.programs import attention_backward
 
-    dq, budget = torch.empty_like(q), indices.shape[1]
-    _launch_attention(attention_backward, q, kv, softcap, dout, q, kv, out, lse, indices, dq, dkv, scale, budget)
-    return dq
+    arguments = dout, q, kv, out, lse, indices, edges, dq, dkv, scale, indices.shape[1]
+    _launch_attention(attention_backward, q, kv, softcap, edges.shape[1] - 1, *arguments)
 
 
 @torch.library.custom_op("sp_train::indexer_scores", mutates_args=())
@@ -159,5 +187,5 @@ def _empty_scores(q: Tensor, k: Tensor, *_: Any) -> Tensor:
 
 
 indexed_forward.register_fake(_empty_outputs)
-indexed_backward.register_fake(lambda dout, q, *_: torch.empty_like(q))
+indexed_backward.register_fake(lambda *_: None)
 fused_scores.register_fake(_empty_scores)

@@ -40,21 +40,21 @@ def _dot(first, second, total=None):
 
 @triton.jit
 @no_type_check
-def _own_heads(KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_HEADS: tl.constexpr):
+def _own_heads(kv_head, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_HEADS: tl.constexpr):
     """This program's query, its heads among `[queries * heads]`, and which of them exist."""
     blocks = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
     query = tl.program_id(0).to(tl.int64) // blocks
     in_group = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    return query, (query * KV_HEADS + tl.program_id(1)) * GROUP + in_group, in_group < GROUP
+    return query, (query * KV_HEADS + kv_head) * GROUP + in_group, in_group < GROUP
 
 
 @triton.jit
 @no_type_check
-def _chosen_rows(indices, query, budget, start, KV_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr):
+def _chosen_rows(indices, start, end, kv_head, KV_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr):
     """A block of the query's keys among `[keys * kv_heads]`, and which of them exist."""
     turns = start + tl.arange(0, BLOCK_KEYS)
-    keys = tl.load(indices + query * budget + turns, mask=turns < budget, other=-1)
-    return keys.to(tl.int64) * KV_HEADS + tl.program_id(1), keys >= 0
+    keys = tl.load(indices + turns, mask=turns < end, other=-1)
+    return keys.to(tl.int64) * KV_HEADS + kv_head, keys >= 0
 
 
 @triton.jit
@@ -73,7 +73,8 @@ def attention_forward(
     LATENT: tl.constexpr, SOFTCAP: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr,
 ):  # fmt: skip
-    query, heads, real = _own_heads(KV_HEADS, GROUP, BLOCK_HEADS)
+    kv_head = tl.program_id(2)
+    query, heads, real = _own_heads(kv_head, KV_HEADS, GROUP, BLOCK_HEADS)
     q_rows, out_rows = heads * (A + B * LATENT), heads * (A * LATENT + B)
     q_a = _load(q, q_rows, real, A, BLOCK_A)
     out_b = tl.zeros((BLOCK_HEADS, BLOCK_B), tl.float32)
@@ -84,7 +85,7 @@ def attention_forward(
     total = tl.zeros((BLOCK_HEADS,), tl.float32)
 
     for start in range(0, budget, BLOCK_KEYS):
-        keys, chosen = _chosen_rows(indices, query, budget, start, KV_HEADS, BLOCK_KEYS)
+        keys, chosen = _chosen_rows(indices + query * budget, start, budget, kv_head, KV_HEADS, BLOCK_KEYS)
         a = _load(kv, keys * (A + B), chosen, A, BLOCK_A)
         b = _load(kv + A, keys * (A + B), chosen, B, BLOCK_B)
         logits = _dot(q_a, tl.trans(a))
@@ -109,13 +110,18 @@ def attention_forward(
 @triton.jit(do_not_specialize=["budget"])
 @no_type_check
 def attention_backward(
-    dout, q, kv, out, lse, indices, dq, dkv, scale, budget,
+    dout, q, kv, out, lse, indices, edges, dq, dkv, scale, budget,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
     LATENT: tl.constexpr, SOFTCAP: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr,
 ):  # fmt: skip
-    """Many queries choose one key, so its gradient is added atomically, in fp32."""
-    query, heads, real = _own_heads(KV_HEADS, GROUP, BLOCK_HEADS)
+    """Serves the keys in one slab, which lie between two `edges` of the indices. Gradients are added in fp32."""
+    kv_head = tl.program_id(2)
+    query, heads, real = _own_heads(kv_head, KV_HEADS, GROUP, BLOCK_HEADS)
+    edges += query * (tl.num_programs(1) + 1) + tl.program_id(1)
+    begin, end = tl.load(edges), tl.load(edges + 1)
+    if begin == end:
+        return
     q_rows, out_rows = heads * (A + B * LATENT), heads * (A * LATENT + B)
     q_a, dout_b = _load(q, q_rows, real, A, BLOCK_A), _load(dout + A * LATENT, out_rows, real, B, BLOCK_B)
     mean = tl.sum(dout_b.to(tl.float32) * _load(out + A * LATENT, out_rows, real, B, BLOCK_B), 1)
@@ -126,8 +132,8 @@ def attention_backward(
         dq_b = tl.zeros((BLOCK_HEADS, BLOCK_B), tl.float32)
     normalizer = tl.load(lse + heads, mask=real, other=0.0)
 
-    for start in range(0, budget, BLOCK_KEYS):
-        keys, chosen = _chosen_rows(indices, query, budget, start, KV_HEADS, BLOCK_KEYS)
+    for start in range(begin, end, BLOCK_KEYS):
+        keys, chosen = _chosen_rows(indices + query * budget, start, end, kv_head, KV_HEADS, BLOCK_KEYS)
         a = _load(kv, keys * (A + B), chosen, A, BLOCK_A)
         b = _load(kv + A, keys * (A + B), chosen, B, BLOCK_B)
         logits, dweights = _dot(q_a, tl.trans(a)), _dot(dout_b, tl.trans(b))
@@ -149,9 +155,9 @@ def attention_backward(
             dq_b, d_b = _dot(dlogits, b, dq_b), _dot(tl.trans(dlogits), q_b, d_b)
         _store(dkv + A, keys * (A + B), chosen, d_b, B, True)
 
-    _store(dq, q_rows, real, dq_a, A, False)
+    _store(dq, q_rows, real, dq_a, A, True)
     if LATENT:
-        _store(dq + A, q_rows, real, dq_b, B, False)
+        _store(dq + A, q_rows, real, dq_b, B, True)
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "first_key", "terms"])

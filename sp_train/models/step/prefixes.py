@@ -7,9 +7,14 @@ from transformers import PreTrainedModel
 from sp_train.batch.paths import padding_before
 from sp_train.batch.prefixes import PrefixTree, find_tree, may_share
 from sp_train.batch.unpadded import UnpaddedBatch
+from sp_train.comm.groups import Group
+from sp_train.models.adapters import Adapter, registered_adapter
+from sp_train.models.families.tested import tested_adapter
 from sp_train.models.mixers.layer import reads_left_padding
+from sp_train.models.parts import find_parts
 from sp_train.models.sharding import Inputs, Sharding
 from sp_train.models.step.inputs import PACKING, whole_positions
+from sp_train.settings import Settings
 
 # Arguments that change no token's hidden state, or only through its position and its document.
 _ACCOUNTED_FOR = {
@@ -54,6 +59,13 @@ def why_not_shared(sharding: Sharding) -> str | None:
     if bidirectional or getattr(config, "is_causal", None) is False:
         return "attention sees later tokens"
     return "dropout is on" if sharding.drops_out(sharding.parts.backbone) else None
+
+
+def why_model_cannot_share(model: PreTrainedModel, share_prefixes: bool = True) -> str | None:
+    """`why_not_shared`, before the model is parallelized. A type that is yet to be checked is taken to pass."""
+    config = model.config
+    adapter = registered_adapter(config.model_type) or tested_adapter(config) or Adapter(shares_prefixes=True)
+    return why_not_shared(Sharding(find_parts(model), adapter, Settings(share_prefixes=share_prefixes), Group(), []))
 
 
 def repeated_rows(sharding: Sharding, inputs: Inputs, unpadded: UnpaddedBatch, copies: int) -> Tensor:

@@ -1,0 +1,131 @@
+"""What indexed attention costs one rank: its time, the bytes that it receives, and its memory.
+
+The model knows no indexer's choices, so it takes the worst: no two queries choose alike, and each chosen key comes from
+memory. Only within a slab of the backward do keys stay in the cache, whatever was chosen.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from sp_train.kernels.indexed.contract import value_dim
+from sp_train.kernels.indexed.fused import attention_options, backward_bytes, count_slabs
+from sp_train.layout.cost import CPU, Hardware
+from sp_train.memory.tiles import tile_tokens
+from sp_train.models.hooks.rebinding import names_used
+from sp_train.models.indexed.attention import ALIGNMENT, BUILD_MASK
+from sp_train.models.indexed.indexer import is_indexer
+
+# Round figures. The Triton programs use flash-attn 2's instructions, and not Hopper's own.
+PRODUCT_SHARE = 0.6  # of the rate of dense attention
+CACHE_SPEEDUP = 2.1  # of the L2 cache over memory
+GATHER_PASSES = 3  # how many times as many bytes the PyTorch kernel moves, since it copies the keys
+INDEX, FP32 = 4, 4  # bytes
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    budget: int  # keys that a query attends to
+    pool: int  # tokens that the indexer scores as one
+    heads: int  # 0 in a layer that takes an earlier layer's choice
+    dim: int
+
+
+def indexer_of(attention: nn.Module, config: PreTrainedConfig) -> IndexerShape | None:
+    """None for a module of dense attention."""
+    if BUILD_MASK not in names_used(attention):
+        return None
+
+    def setting(*names: str, default: int) -> int:
+        return next((getattr(config, name) for name in names if hasattr(config, name)), default)
+
+    scores = any(map(is_indexer, attention.modules()))
+    return IndexerShape(
+        budget=setting("indexer_budget", "index_topk", default=2048),
+        pool=setting("indexer_compress_ratio", "index_kpool", default=1),
+        heads=setting("indexer_n_heads", "index_n_heads", default=64) if scores else 0,
+        dim=setting("indexer_head_dim", "index_head_dim", default=128),
+    )
+
+
+class IndexedCost(NamedTuple):
+    """Of one layer on one rank. Sizes are in bytes."""
+
+    forward_seconds: float  # the indexer's included. Recomputation repeats them, unless attention is kept.
+    backward_seconds: float
+    forward_received: float
+    backward_received: float
+    kept: float  # the indices, which `keep_attention` keeps beside the output
+    operands: float  # q and all ranks' keys and values, from the recomputation to the backward
+    buffers: float  # at the peak, beside the operands, the output and its gradient
+
+
+def indexed_cost(
+    indexer: IndexerShape, q: Tensor, kv: Tensor, latent: int, hardware: Hardware, bandwidth: float
+) -> IndexedCost:
+    """For one document. Only the shapes and the dtype of the tensors count.
+
+    Args:
+        q: This rank's `[tokens, heads, dim]`.
+        kv: All ranks' `[tokens, kv_heads, dim + value dim]`.
+        latent: The width that those are expanded from, or 0.
+        bandwidth: Bytes a second that a rank receives from its group.
+    """
+    (own, heads, _), tokens, size = q.shape, len(kv), q.itemsize
+    budget, tile = min(indexer.budget, tokens), tile_tokens(1, "cpu" if hardware is CPU else "cuda")
+    operands, absorbing = q.nbytes, 0.0
+    if latent:
+        width = latent + 1 + -(latent + 1) % ALIGNMENT
+        absorbing = 2 * own * heads * width * kv.shape[2] / hardware.flops
+        q, kv = q.new_empty(own, heads, width), q.new_empty(tokens, 1, width)
+    at_once = q[: max(tile // q[0].numel(), 1)] if latent else q
+
+    passes = GATHER_PASSES if hardware is CPU else 1
+    forward = absorbing + passes * attention_seconds(q, kv, budget, None, hardware)
+    backward = passes * attention_seconds(q, kv, budget, count_slabs(q, kv, budget), hardware)
+    backward += (forward + 2 * absorbing) * bool(latent)
+    scores = own * tokens / indexer.pool / 2 * bool(indexer.heads)
+    forward += scores * (2 * indexer.heads * indexer.dim / hardware.flops + 2 * FP32 / hardware.memory_bandwidth)
+
+    others = 1 - own / tokens
+    received = (
+        (kv.nbytes + tokens / indexer.pool * indexer.dim * size * bool(indexer.heads)) * others,
+        kv.nbytes * others,
+    )
+    indices = own * budget * INDEX
+    choosing = min(tile, 2 * scores) * FP32 + own * indexer.heads * indexer.dim * (FP32 + size)
+    # The keys' gradients in fp32 and then narrow, the queries' likewise, and the indices while they are sorted.
+    gradients = (
+        (kv.numel() + at_once.numel()) * (FP32 + size) + 3 * at_once.nbytes * bool(latent) + operands * bool(latent)
+    )
+    return IndexedCost(
+        forward_seconds=forward + received[0] / bandwidth,
+        backward_seconds=backward + received[1] / bandwidth,
+        forward_received=received[0],
+        backward_received=received[1],
+        kept=indices * bool(indexer.heads),
+        operands=operands + kv.nbytes,
+        buffers=max(choosing, gradients + indices * len(at_once) / own),
+    )
+
+
+def shaped(*shape: int, dtype: torch.dtype) -> Tensor:
+    """An argument of `indexed_cost`."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def attention_seconds(q: Tensor, kv: Tensor, budget: int, slabs: int | None, hardware: Hardware) -> float:
+    """Of the Triton forward, or with a number of `slabs`, of its backward. Products, cache or memory set the pace."""
+    options, pairs = attention_options(q, kv, 0.0), len(q) * budget
+    head_blocks = -(-options["GROUP"] // options["BLOCK_HEADS"])  # each reads the keys again, the later ones from cache
+    rows, widths = kv.shape[1] * head_blocks * options["BLOCK_HEADS"], q.shape[2] + value_dim(q, kv)
+    flops = pairs * rows * widths * (5 if slabs else 2)
+    key_bytes, query_bytes = (
+        backward_bytes(q, kv) if slabs else (kv.nbytes // len(kv), q.shape[1] * widths * q.itemsize)
+    )
+    from_memory = (len(kv) if slabs and slabs > 1 else pairs) * key_bytes + len(q) * (slabs or 1) * query_bytes
+    from_cache = pairs * head_blocks * key_bytes / CACHE_SPEEDUP
+    return max(flops / (PRODUCT_SHARE * hardware.flops), max(from_memory, from_cache) / hardware.memory_bandwidth)
