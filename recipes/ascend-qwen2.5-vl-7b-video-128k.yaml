@@ -1,6 +1,6 @@
 # qwen2.5-vl-7b-video-128k.yaml on Ascend NPUs. It has not run on them.
 # Hardware: one node of eight 64 GB NPUs, as predicted by
-#   sp-train plan recipes/models/qwen2.5-vl-7b.json --tokens 128K --devices 8 --size 8 --memory 64GB --zero 2 --freeze-vision
+#   sp-train plan recipes/ascend-qwen2.5-vl-7b-video-128k.yaml --devices 8 --memory 64GB --kernel ascend --model recipes/models/qwen2.5-vl-7b.json
 extends: qwen2.5-vl-7b-video-128k.yaml
 output: outputs/ascend-qwen2.5-vl-7b-video-128k
 deepspeed: ../configs/ascend-zero2.json

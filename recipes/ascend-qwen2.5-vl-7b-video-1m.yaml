@@ -1,6 +1,6 @@
 # qwen2.5-vl-7b-video-1m.yaml on Ascend NPUs. It has not run on them.
 # Hardware: four nodes of eight 64 GB NPUs, as predicted by
-#   sp-train plan recipes/models/qwen2.5-vl-7b.json --tokens 1M --devices 32 --size 32 --memory 64GB --zero 2 --freeze-vision
+#   sp-train plan recipes/ascend-qwen2.5-vl-7b-video-1m.yaml --devices 32 --memory 64GB --kernel ascend --model recipes/models/qwen2.5-vl-7b.json
 extends: qwen2.5-vl-7b-video-1m.yaml
 output: outputs/ascend-qwen2.5-vl-7b-video-1m
 deepspeed: ../configs/ascend-zero2.json

@@ -1,6 +1,6 @@
 # Gemma3-12B on documents of up to 480 pages, one image a page, 256 tokens each. The model is gated: `hf auth login`.
 # Hardware: one node of eight 80 GB GPUs, as predicted by
-#   sp-train plan recipes/models/gemma-3-12b.json --tokens 128K --devices 8 --size 8 --memory 80GB --zero 3 --freeze-vision
+#   sp-train plan recipes/gemma3-12b-documents.yaml --devices 8 --memory 80GB --model recipes/models/gemma-3-12b.json
 model: google/gemma-3-12b-it
 output: outputs/gemma3-12b-documents
 size: 8

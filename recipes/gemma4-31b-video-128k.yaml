@@ -1,7 +1,7 @@
 # Gemma 4 31B on videos of up to 128K tokens: 25 minutes at one frame a second.
 # With a Gemma 4 that has an audio tower, `use_audio_in_video: true` under `data:` adds the sound, at 25 tokens a second.
 # Hardware: two nodes of eight 80 GB GPUs, as predicted by
-#   sp-train plan recipes/models/gemma-4-31b.json --tokens 128K --devices 16 --size 16 --memory 80GB --zero 3 --freeze-vision
+#   sp-train plan recipes/gemma4-31b-video-128k.yaml --devices 16 --memory 80GB --model recipes/models/gemma-4-31b.json
 model: google/gemma-4-31B-it
 output: outputs/gemma4-31b-video-128k
 size: 16

@@ -1,6 +1,6 @@
 # Llama-3.1-8B on long text, packed into rows of 128K tokens. The model is gated: `hf auth login`.
 # Hardware: one node of eight 80 GB GPUs, as predicted by
-#   sp-train plan recipes/models/llama-3.1-8b.json --tokens 128K --devices 8 --size 8 --memory 80GB --zero 2
+#   sp-train plan recipes/llama3.1-8b-text-128k.yaml --devices 8 --memory 80GB --model recipes/models/llama-3.1-8b.json
 model: meta-llama/Llama-3.1-8B-Instruct
 output: outputs/llama3.1-8b-text-128k
 size: 8

@@ -1,6 +1,6 @@
 # Qwen2.5-VL-7B on videos of up to 128K tokens: 16 minutes at one frame a second.
 # Hardware: one node of eight 80 GB GPUs, as predicted by
-#   sp-train plan recipes/models/qwen2.5-vl-7b.json --tokens 128K --devices 8 --size 8 --memory 80GB --zero 2 --freeze-vision
+#   sp-train plan recipes/qwen2.5-vl-7b-video-128k.yaml --devices 8 --memory 80GB --model recipes/models/qwen2.5-vl-7b.json
 model: Qwen/Qwen2.5-VL-7B-Instruct
 output: outputs/qwen2.5-vl-7b-video-128k
 size: 8

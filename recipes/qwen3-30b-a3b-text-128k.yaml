@@ -1,6 +1,6 @@
 # Qwen3-30B-A3B on conversations of up to 128K tokens. Each node's eight GPUs divide a sequence, and the 128 experts.
 # Hardware: two nodes of eight 80 GB GPUs, as predicted by
-#   sp-train plan recipes/models/qwen3-30b-a3b.json --tokens 128K --devices 16 --size 8 --memory 80GB --ep-size 8
+#   sp-train plan recipes/qwen3-30b-a3b-text-128k.yaml --devices 16 --memory 80GB --model recipes/models/qwen3-30b-a3b.json
 model: Qwen/Qwen3-30B-A3B-Instruct-2507
 output: outputs/qwen3-30b-a3b-text-128k
 size: 8

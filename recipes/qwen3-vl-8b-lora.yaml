@@ -1,6 +1,6 @@
 # LoRA on the language model of Qwen3-VL-8B, on two devices, with videos of up to 64K tokens.
 # Hardware: two 80 GB GPUs, as predicted by
-#   sp-train plan recipes/models/qwen3-vl-8b.json --tokens 64K --devices 2 --size 2 --memory 80GB --zero 2 --freeze-vision --lora-rank 32
+#   sp-train plan recipes/qwen3-vl-8b-lora.yaml --devices 2 --memory 80GB --model recipes/models/qwen3-vl-8b.json
 extends: qwen3-vl-8b-video-128k.yaml
 output: outputs/qwen3-vl-8b-lora
 size: 2

@@ -1,6 +1,6 @@
 # Qwen3-VL-8B on videos of up to 128K tokens: 20 minutes at one frame a second.
 # Hardware: one node of eight 80 GB GPUs, as predicted by
-#   sp-train plan recipes/models/qwen3-vl-8b.json --tokens 128K --devices 8 --size 8 --memory 80GB --zero 2 --freeze-vision
+#   sp-train plan recipes/qwen3-vl-8b-video-128k.yaml --devices 8 --memory 80GB --model recipes/models/qwen3-vl-8b.json
 model: Qwen/Qwen3-VL-8B-Instruct
 output: outputs/qwen3-vl-8b-video-128k
 size: 8

@@ -1,6 +1,6 @@
 # qwen3-vl-8b-video-1m.yaml on one node in place of four. Layers run by tiles, and most wait in host memory.
 # Hardware: one node of eight 80 GB GPUs and 512 GB of host memory, as predicted by
-#   sp-train plan recipes/models/qwen3-vl-8b.json --tokens 1M --devices 8 --size 8 --memory 80GB --host-memory 512GB --zero 3 --freeze-vision
+#   sp-train plan recipes/qwen3-vl-8b-video-1m-one-node.yaml --devices 8 --memory 80GB --host-memory 512GB --model recipes/models/qwen3-vl-8b.json
 extends: qwen3-vl-8b-video-1m.yaml
 output: outputs/qwen3-vl-8b-video-1m-one-node
 size: 8

@@ -1,6 +1,6 @@
 # Extends SmolLM2-135M from 8K to 32K positions with YaRN, on long documents. For another model, change the lengths.
 # Hardware: two 24 GB GPUs, as predicted by
-#   sp-train plan recipes/models/smollm2-135m.json --tokens 32K --devices 2 --size 2 --memory 24GB --zero 2
+#   sp-train plan recipes/smollm2-135m-yarn.yaml --devices 2 --memory 24GB --model recipes/models/smollm2-135m.json
 model: HuggingFaceTB/SmolLM2-135M
 output: outputs/smollm2-135m-yarn
 size: 2

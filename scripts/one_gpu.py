@@ -4,35 +4,48 @@
     python scripts/one_gpu.py strategies step  # some stages
     python scripts/one_gpu.py --cpu            # the same code at tiny sizes over gloo, to see that it runs
 
-It runs the `gpu` tests, then `finetune` and every strategy between NCCL ranks that share the card, and then four
-measures in bf16 at the shape of an 8B model. It fails if a stage fails, but not if a measure misses its mark.
+It first gives each kernel the ragged calls of a million-token job. Then it runs the `gpu` tests, `finetune` and every
+strategy between NCCL ranks that share the card, and four measures in bf16 at the shape of an 8B model. It needs no
+network. It fails if a stage fails, but not if a measure misses its mark or a stage lacks a package and is skipped.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs without being installed
 # Before torch loads. Ranks are forked, so this process must look for the GPU without waking it.
 os.environ.update(OMP_NUM_THREADS="1", PYTORCH_NVML_BASED_CUDA_CHECK="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(HF_HUB_OFFLINE="1")
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from sp_train.comm.launch import join
 from tests.support.ranks import free_port
 
 ROOT = Path(__file__).resolve().parents[1]
 # (attention name, head_degree) on four ranks: each strategy, and both grids of two dimensions.
 LAYOUTS = [("sp_ulysses", None), ("sp_allgather", None), ("sp_ring", None), ("sp_allgather", 2), ("sp_ring", 2)]
+MEASURES = "attention", "step", "memory", "rehearsal"
+
+
+def ragged(device, folder):
+    from tests.gpu.ragged import check_ragged_calls
+
+    tokens = 2501 if device.type == "cpu" else 998_500
+    return "passed", f"one head on {tokens:,} tokens, at odd offsets: {', '.join(check_ragged_calls(tokens, device))}"
 
 
 def gpu_tests(device, folder):
@@ -42,7 +55,8 @@ def gpu_tests(device, folder):
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu", *files], cwd=ROOT, capture_output=True)
     printed = done.stdout.decode()
     assert done.returncode == 0, printed + done.stderr.decode()
-    return "passed", printed.splitlines()[-1]
+    summary = printed.splitlines()[-1]
+    return "passed" if re.search(r"\d passed", summary) else "skipped", summary
 
 
 def strategies(device, folder):
@@ -79,12 +93,13 @@ def measure(name):
     return stage
 
 
-# Name -> (what each rank does, how many ranks, and the seconds after which it counts as hung).
+# Name -> what each rank does, how many ranks, the seconds after which it counts as hung, and the packages it needs.
 STAGES = {
-    "tests": (gpu_tests, 1, 420),
-    "finetune": (finetune, 2, 180),
-    "strategies": (strategies, 4, 180),
-    **{name: (measure(name), 1, 240) for name in ("attention", "step", "memory", "rehearsal")},
+    "ragged": (ragged, 1, 240, []),
+    "tests": (gpu_tests, 1, 420, ["pytest"]),
+    "finetune": (finetune, 2, 300, ["transformers", "deepspeed", "datasets", "torchvision"]),
+    "strategies": (strategies, 4, 300, ["transformers", "torchvision"]),
+    **{name: (measure(name), 1, 300, ["transformers", "deepspeed"]) for name in MEASURES},
 }
 
 
@@ -97,7 +112,7 @@ def play_rank(stage, rank, world, kind, port, folder):
     os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1")
     device = torch.device("cpu") if kind == "cpu" else torch.device(kind, 0)
     if stage is not gpu_tests:  # they start their own ranks
-        dist.init_process_group(dist.get_default_backend_for_device(device))
+        join(timeout=600, cpu=kind == "cpu")
     else:
         for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"):
             del os.environ[name]
@@ -108,9 +123,12 @@ def play_rank(stage, rank, world, kind, port, folder):
         (folder / "outcome").write_text(json.dumps(outcome))
 
 
-def run_stage(name, kind):
+def run_stage(name, kind, patience):
     """Returns a verdict and its details. A rank that fails has printed why."""
-    stage, world, limit = STAGES[name]
+    stage, world, limit, packages = STAGES[name]
+    if missing := [package for package in packages if not find_spec(package)]:
+        return "skipped", f"it needs {', '.join(missing)}"
+    limit *= patience
     context, port, deadline = multiprocessing.get_context("fork"), free_port(), time.monotonic() + limit
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -122,7 +140,7 @@ def run_stage(name, kind):
                 if any(rank.exitcode for rank in ranks):
                     break
                 if not wait(running, timeout=deadline - time.monotonic()):
-                    return "FAILED", f"still running after {limit} s"
+                    return "FAILED", f"still running after {limit:.0f} s"
             if failed := [number for number, rank in enumerate(ranks) if rank.exitcode]:
                 return "FAILED", f"on rank {failed[0]}, whose error is printed above"
             return json.loads((folder / "outcome").read_text())
@@ -136,6 +154,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)} (default: all)")
     parser.add_argument("--cpu", action="store_true", help="tiny sizes on CPU ranks")
+    parser.add_argument("--patience", type=float, default=1, help="multiplies each stage's time limit (default: 1)")
     args = parser.parse_args()
     if unknown := [name for name in args.stages if name not in STAGES]:
         parser.error(f"there is no stage {unknown[0]!r}. The stages are {', '.join(STAGES)}.")
@@ -146,7 +165,7 @@ def main():
     for name in args.stages or STAGES:
         print(f"Running {name}", file=sys.stderr, flush=True)
         started = time.monotonic()
-        verdict, details = run_stage(name, "cpu" if args.cpu else "cuda")
+        verdict, details = run_stage(name, "cpu" if args.cpu else "cuda", args.patience)
         verdicts.append(verdict)
         lines.append(f"{name:11} {verdict:8} {time.monotonic() - started:4.0f} s  {details}")
     print(f"On {'the CPU' if args.cpu else torch.cuda.get_device_name()}, with torch {torch.__version__}:")

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 import sp_train
 from sp_train.comm.groups import Group
-from sp_train.planning.job import Job, Savings
+from sp_train.planning.job import Job, ZeroOptions
 from sp_train.planning.rehearsal import play
 from sp_train.planning.search import USABLE, Budget, options
 from sp_train.planning.shape import shape_of
@@ -37,7 +37,7 @@ class Sizes:
 
 
 SIZES = {
-    "cuda": Sizes(SCALES["accelerator"], (2**15, 2**17), 2**16, 4096, 2**20),
+    "cuda": Sizes(SCALES["accelerator"], (2**15, 124_900), 2**16, 4096, 2**20),
     "cpu": Sizes(SCALES["smoke"], (128, 512), 256, 64, 2048),
 }
 
@@ -102,18 +102,23 @@ def rehearsal(device):
     config = published | dimensions(sizes.scale, num_hidden_layers=6) if cpu else published
 
     def job(layers):
-        return Job(shape_of(AutoConfig.for_model(**config | {"num_hidden_layers": layers})), devices=8, cpu=cpu)
+        return Job(
+            shape_of(AutoConfig.for_model(**config | {"num_hidden_layers": layers})),
+            devices=8,
+            cpu=cpu,
+            compiles=not cpu,
+        )
 
     layers, (fewer, more) = config["num_hidden_layers"], FEW_LAYERS
     # Every layer does the same, so that a few stand for all.
-    savings = Savings(zero=3, offload_activations=True)
-    budget = Budget(45e9 / USABLE, None, [8], [savings], offloads_every_layer=True)
+    zero_options = ZeroOptions(zero=3, offload_activations=True)
+    budget = Budget(45e9 / USABLE, None, [8], [zero_options], offloads_every_layer=True)
     option = options(job(layers), budget, sizes.rehearsal)[0]
     short, long = (play.measure(job(count), option, sizes.rehearsal, device) for count in FEW_LAYERS)
     seconds = long.seconds + (layers - more) * (long.seconds - short.seconds) / (more - fewer)
     peak = long.peak  # offloaded layers add nothing to it, and room is held for the whole model's states
     figure = (
-        f"a rank of 8 on {sizes.rehearsal:,} tokens of Qwen3, as {option.layout} with {option.savings}, scaled from "
-        f"{fewer} and {more} layers to {layers}, without communication: {seconds:.3g} s in {peak / 1e9:.3g} GB"
+        f"a rank of 8 on {sizes.rehearsal:,} tokens of Qwen3, as {option.layout} with {option.zero_options}, "
+        f"scaled from {fewer} and {more} layers to {layers}, with nothing sent: {seconds:.3g} s in {peak / 1e9:.3g} GB"
     )
     return figure, "300 s in 45 GB", seconds < 300 and peak < 45e9

@@ -13,6 +13,7 @@ from sp_train.kernels.contract import Kernel, Scores, deterministic
 from sp_train.kernels.cudnn import Cudnn
 from sp_train.kernels.efficient import Efficient
 from sp_train.kernels.flash_attn import Flash2, Flash3, Flash4
+from sp_train.kernels.matmul import Matmul
 from sp_train.kernels.reference import Reference
 from sp_train.kernels.timing import Timings, measure, remembered
 from sp_train.kernels.torch_cpu import TorchCpu
@@ -22,12 +23,12 @@ logger = logging.getLogger("sp_train")
 
 KERNELS: dict[str, Kernel] = {
     kernel.name: kernel()
-    for kernel in (Flash2, Flash3, Flash4, Cudnn, TorchCuda, Efficient, TorchCpu, Ascend, Reference)
+    for kernel in (Flash2, Flash3, Flash4, Cudnn, TorchCuda, Efficient, Matmul, TorchCpu, Ascend, Reference)
 }
 KERNEL_NAMES = tuple(KERNELS)
 # By device type, in the order that holds under `deterministic` and in a near tie.
 FUSED = {
-    "cuda": ("flash4", "flash3", "torch_cuda", "cudnn", "flash2", "efficient"),
+    "cuda": ("flash4", "flash3", "torch_cuda", "cudnn", "flash2", "efficient", "matmul"),
     "npu": ("ascend",),
     "cpu": ("torch_cpu",),
 }

@@ -23,6 +23,7 @@ MOST_CHUNKS = 8
 TIE = 1.01  # times this close are within the model's error, and fewer bytes on the wire then decide
 ROOMY = 8  # times the spare memory, where memory is not short
 FP32 = 4
+MULTIPROCESSORS, BLOCK_ROWS = 132, 128  # of an H100, and the rows of one head that each takes at a time
 # Lost to calls that do not fill the device. A ring cuts a shard into pieces, and each piece has ragged edges.
 IDLE_WAVES, IDLE_WAVES_OF_A_RING = 0.25, 2.5
 
@@ -52,7 +53,16 @@ class Hardware:
 
 
 ACCELERATOR = Hardware(
-    5.5e14, 2e11, 2.5e10, 1e11, 2.6e12, 1e-4, overlaps=True, wave=132 * 128, tile_passes=24, spare_memory=2**31
+    5.5e14,
+    2e11,
+    2.5e10,
+    1e11,
+    2.6e12,
+    1e-4,
+    overlaps=True,
+    wave=MULTIPROCESSORS * BLOCK_ROWS,
+    tile_passes=24,
+    spare_memory=2**31,
 )
 CPU = Hardware(1e11, 2e9, 1e9, 1e9, 1e10, 5e-4, overlaps=False)
 

@@ -11,8 +11,8 @@ from sp_train.layout.placement import Layout
 from sp_train.memory.policy import LayerPolicy
 from sp_train.memory.tiles import tile_tokens
 from sp_train.models.media.encoding import ACCELERATOR_CHUNK, CPU_CHUNK
-from sp_train.planning.attention import attention_buffers, saved_operands
-from sp_train.planning.job import FP32, Job, Mix
+from sp_train.planning.attention import attention_memory
+from sp_train.planning.job import FP32, Job, LayerMemoryPolicy
 from sp_train.planning.shape import LayerShape
 
 NORM_BACKWARD = 7  # fp32 copies of its input that are alive in an RMS norm's backward, the saved ones included
@@ -26,34 +26,36 @@ class Activations:
     offloaded: float
 
 
-def activations(job: Job, layout: Layout, tokens: int, mix: Mix | None = None) -> Activations:
+def activations(job: Job, layout: Layout, tokens: int, layer_memory: LayerMemoryPolicy | None = None) -> Activations:
     shape, size = job.shape, job.element_size
-    mix = mix or Mix(not layout.overlap, keep_attention=len(shape.layers))
+    layer_memory = layer_memory or LayerMemoryPolicy(not layout.overlap, keep_attention=len(shape.layers))
     own = math.ceil(tokens / layout.size)
     embedded = own if shape.adapter.lean else tokens  # or else the model's two ends run on the whole sequence
     saved, peak = _tower(job, tokens * job.media_share / (layout.size if shape.adapter.media else 1))
     saved += sum(2 * own * attention.dim * size for attention in shape.attentions)  # rotary tables
     saved += _norm(job, embedded, shape.layer_embeddings)
-    peak = max(peak, NORM_BACKWARD * embedded * shape.layer_embeddings * FP32)
+    peak = max(peak, _norm_backward(job, embedded, shape.layer_embeddings))
     # A tied output layer's gradient waits for the embedding's.
-    waiting = shape.vocabulary * shape.hidden * size * (shape.tied and not job.lora_rank)
+    waiting = shape.vocabulary * shape.hidden * size * (shape.tied and job.trains_layers)
 
-    if job.lora_rank and mix.offload_activations:  # a frozen embedding's output is a leaf, which autograd holds on to
+    if (
+        not job.trains_layers and layer_memory.offload_activations
+    ):  # a frozen embedding's output is a leaf, which autograd holds on to
         saved += embedded * shape.hidden * size
     passing = _embeddings(job, embedded)
 
     offloaded = prefetched = 0.0
     needs: dict[tuple[LayerShape, LayerPolicy], tuple[float, float]] = {}
-    for pair in zip(shape.layers, mix.policies(shape), strict=True):
+    for pair in zip(shape.layers, layer_memory.per_layer(shape), strict=True):
         if pair not in needs:
-            needs[pair] = _layer(job, *pair, layout, own, mix.tiled_layers)
+            needs[pair] = _layer(job, *pair, layout, own, layer_memory.tiled_layers)
         kept, working = needs[pair]
-        peak = max(peak, saved + waiting + kept + working + prefetched * (not mix.tiled_layers))
+        peak = max(peak, saved + waiting + kept + working + prefetched * (not layer_memory.tiled_layers))
         if attention := pair[0].attention:  # in forward, which matters where tiles have made backward lean
             peak = max(peak, saved + passing + kept + own * attention.inputs * size)
         prefetched = kept * pair[1].offload
         saved, offloaded = saved + kept - prefetched, offloaded + prefetched
-    return Activations(saved, max(peak, saved + _loss(job, own, embedded, mix.tiled_layers)), offloaded)
+    return Activations(saved, max(peak, saved + _loss(job, own, embedded, layer_memory.tiled_layers)), offloaded)
 
 
 def _embeddings(job: Job, tokens: int) -> float:
@@ -74,9 +76,8 @@ def _layer(
     output = operands = attending = 0.0
     if attention:
         output = own * (attention.outputs * size + attention.heads * FP32)  # with its log-sum-exp
-        operands = saved_operands(job, attention, layout, own, keeps_output)
-        # The gradients of the residual stream and of the output, and attention's own buffers.
-        attending = states + output + attention_buffers(job, attention, layout, own, keeps_output)
+        operands, buffers = attention_memory(job, attention, layout, own, keeps_output)
+        attending = states + output + buffers  # with the gradients of the residual stream and of the output
         if layout.head_degree > 1 and not keeps_output:  # the exchanged output is among the operands
             attending -= output
     norm = _branch_input(job, own)
@@ -88,12 +89,16 @@ def _layer(
         return held + output + later, max(states + _mlp_backward(job, layer, own), attending - later)
     kept, repeated = states + output * keeps_output, output * (not keeps_output)
     if not tiled:
-        held -= states * (size == FP32)  # in fp32, the first norm's input is the checkpoint
+        held -= states * (size == FP32 or job.compiles)  # the first norm then saves the checkpoint itself
         in_mlp = states + later_norms + _tiled_mlp(job, layer, own)
-        in_norm = states + max(layer.norms - 2, 0) * norm + (NORM_BACKWARD - 1) * own * job.shape.hidden * FP32
+        in_norm = (
+            states
+            + max(layer.norms - 2, 0) * norm
+            + _norm_backward(job, own, job.shape.hidden) * (1 - 1 / NORM_BACKWARD)
+        )
         return kept, repeated + held + max(attending, in_mlp, in_norm)
 
-    tile, trained = _tile(job, own, 6 * layer.mlp), 0 if job.lora_rank else layer.parameters
+    tile, trained = _tile(job, own, 6 * layer.mlp), job.gathered_parameters(layer) * job.trains_layers
     in_tile = _before_attention(job, layer, tile) + _mlp_saved(job, layer, tile) + _mlp_backward(job, layer, tile)
     in_tiles = 2 * states + output + trained * FP32 + max(in_tile, trained * size)
     mixing = 2 * states + _mixer(job, layer, own) if layer.mixer else 0  # it runs on all tokens, as attention does
@@ -124,26 +129,40 @@ def _mixer(job: Job, layer: LayerShape, tokens: int) -> float:
 
 def _norm(job: Job, tokens: float, width: int) -> float:
     """What a norm keeps for backward: its input in fp32, then for the weights' sake its result, unscaled and scaled."""
-    unscaled = 0 if job.lora_rank else FP32 if job.shape.scales_in_fp32 else job.element_size
+    if job.compiles:  # only its input and its result
+        return 2 * tokens * width * job.element_size
+    unscaled = 0 if not job.trains_layers else FP32 if job.shape.scales_in_fp32 else job.element_size
     return tokens * width * (FP32 + unscaled + job.element_size)
+
+
+def _norm_backward(job: Job, tokens: float, width: int) -> float:
+    """At its peak. Compiled, it holds only its input and two gradients."""
+    return tokens * width * (3 * job.element_size if job.compiles else NORM_BACKWARD * FP32)
 
 
 def _mlp_saved(job: Job, layer: LayerShape, tokens: int) -> float:
     """The gate, its activation, the up projection and their product. Experts get a copy of the token, and make two.
 
-    Divided experts are taken to receive as many tokens on each rank. Their results arrive as one more copy.
+    Divided experts are taken to receive as many tokens on each rank. Both exchanges leave one more copy. LoRA on
+    experts is added to a copy of their weights.
     """
-    return (
-        tokens
-        * (4 * layer.mlp + (3 + (job.ep_size > 1)) * layer.experts_per_token * job.shape.hidden)
-        * job.element_size
-    )
+    inner = 3 if job.compiles else 4  # the activation is not saved
+    copies = (3 + 2 * (job.ep_size > 1)) * layer.experts_per_token
+    return (tokens * (inner * layer.mlp + copies * job.shape.hidden) + _adapted_experts(job, layer)) * job.element_size
 
 
 def _mlp_backward(job: Job, layer: LayerShape, tokens: int) -> float:
+    """With the gradient of its largest weight."""
     size, hidden = job.element_size, job.shape.hidden
-    weights = 0 if job.lora_rank else job.held_of(layer) * 2 / 3 if layer.experts_per_token else hidden * layer.mlp
+    if layer.experts_per_token:
+        weights = (job.gathered_parameters(layer) if job.trains_layers else _adapted_experts(job, layer)) * 2 / 3
+    else:
+        weights = hidden * layer.mlp * job.trains_layers
     return (tokens * (2 * layer.mlp + hidden) + weights) * size
+
+
+def _adapted_experts(job: Job, layer: LayerShape) -> float:
+    return layer.expert_parameters / job.ep_size if job.adapter_parameters.experts else 0
 
 
 def _tiled_mlp(job: Job, layer: LayerShape, own: int) -> float:
@@ -151,8 +170,8 @@ def _tiled_mlp(job: Job, layer: LayerShape, own: int) -> float:
     size, hidden = job.element_size, job.shape.hidden
     if layer.experts_per_token:
         return _mlp_saved(job, layer, own) + _mlp_backward(job, layer, own)
-    tile, weights = _tile(job, own, 6 * layer.mlp), 0 if job.lora_rank else 3 * hidden * layer.mlp
-    in_tiles = (tile * (6 * layer.mlp + hidden) + weights) * size
+    tile, weights = _tile(job, own, 6 * layer.mlp), 3 * hidden * layer.mlp * job.trains_layers
+    in_tiles = (tile * ((6 - job.compiles) * layer.mlp + hidden) + weights) * size
     if tile < own:  # the input's gradient is put together, and the weights' are summed in fp32
         in_tiles += own * hidden * size + weights * FP32
     return in_tiles
@@ -163,13 +182,15 @@ def _loss(job: Job, own: int, normed: int, tiled: bool) -> float:
     shape, size = job.shape, job.element_size
     # With a few labels fewer, there may be fewer tiles and so larger ones.
     tile = min(own, tile_tokens(shape.vocabulary, job.device_type)) if shape.adapter.tiled_loss else normed
-    logits, weights = tile * shape.vocabulary, 0 if job.lora_rank else shape.vocabulary * shape.hidden
+    logits, weights = tile * shape.vocabulary, shape.vocabulary * shape.hidden * job.trains_layers
     # Logits and their copy in fp32, which becomes their gradient; then only that, and the tile's weight gradient.
-    in_tile = max(logits * (FP32 + size), (logits + weights) * size) + weights * FP32 * (tile < own)
+    in_tile = max(logits * ((size if job.compiles else FP32) + size), (logits + weights) * size) + weights * FP32 * (
+        tile < own
+    )
     if tiled:
         return 3 * normed * shape.hidden * size + in_tile
     in_head = _norm(job, normed, shape.hidden) + own * shape.hidden * size + in_tile
-    return max(in_head, NORM_BACKWARD * normed * shape.hidden * FP32)
+    return max(in_head, _norm_backward(job, normed, shape.hidden))
 
 
 def _tower(job: Job, tokens: float) -> tuple[float, float]:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from sp_train.layout.placement import Layout
 from sp_train.planning.activations import activations
-from sp_train.planning.job import FP32, Job, Mix, Savings
+from sp_train.planning.job import FP32, Job, LayerMemoryPolicy, ZeroOptions
 
+QUANTIZED = 0.5625  # bytes of a 4-bit weight, with its share of a scale
 MICRO_BATCHES = 2  # whose pixels are alive: the running one and the next, whatever the accumulation
 READERS, READER_BYTES = 4, 100e6  # threads of a rank that decode, and what one holds of a 1080p video
 
@@ -48,47 +49,57 @@ class _States(NamedTuple):
     host: float = 0.0
 
 
-def memory(job: Job, layout: Layout, savings: Savings, mix: Mix, tokens: int) -> Memory:
-    states = _under_fsdp(job) if savings.fsdp else _under_zero(job, savings, mix, tokens / layout.size)
-    held, media = activations(job, layout, tokens, mix), _media(job, layout, tokens)
+def memory(job: Job, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, tokens: int) -> Memory:
+    states = (
+        _under_fsdp(job) if zero_options.fsdp else _under_zero(job, zero_options, layer_memory, tokens / layout.size)
+    )
+    held, media = activations(job, layout, tokens, layer_memory), _media(job, layout, tokens)
     return Memory(*states[:4], held.saved, held.peak, states.host + held.offloaded + media, media)
 
 
 def _under_fsdp(job: Job) -> _States:
-    """The shards are in fp32, so they need no master copy. What is gathered is in the dtype that layers compute in."""
-    shape, size, sharded = job.shape, job.element_size, FP32 / job.devices
-    layer = max(map(job.held_of, shape.layers))
+    """Trained shards are in fp32, so they need no master copy. What is gathered is in the layers' dtype."""
+    shape, size = job.shape, job.element_size
+    layer = max(map(job.gathered_parameters, shape.layers))
     ends = shape.parameters - sum(layer.parameters for layer in shape.layers)
-    # One layer runs, while the next arrives in a buffer from which it is copied.
-    weights = (1 + job.reference) * shape.parameters * sharded + (ends + 3 * layer) * size
-    gradients = job.trained_parameters * sharded + max(shape.vocabulary * shape.hidden, layer) * (size + FP32)
-    return _States(weights, gradients, 2 * job.trained_parameters * sharded)
+    gathered = (ends + 3 * layer) * size  # one layer runs, while the next arrives in a buffer from which it is copied
+    if job.lora_rank:  # every rank has the dense adapters whole, and its own experts' adapters
+        trained = (job.adapter_parameters.dense + job.adapter_parameters.experts / job.ep_size) * FP32
+        return _States(shape.parameters * size / job.devices + gathered + trained, trained, 2 * trained)
+    weights = (1 + job.reference) * shape.parameters * FP32 / job.devices + gathered
+    trained = job.trained_parameters * FP32 / job.devices
+    return _States(weights, trained + max(shape.vocabulary * shape.hidden, layer) * (size + FP32), 2 * trained)
 
 
-def _under_zero(job: Job, savings: Savings, mix: Mix, own_tokens: float) -> _States:
+def _under_zero(job: Job, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, own_tokens: float) -> _States:
     shape, size, trained = job.shape, job.element_size, job.trained_parameters
 
     def share(stage: int) -> float:
-        return 1 / job.devices if savings.zero >= stage else 1
+        return 1 / job.devices if zero_options.zero >= stage else 1
 
     copies = 2 if job.reference and not job.lora_rank else 1  # LoRA's reference is the model without its adapters
-    weights = (copies * shape.parameters + job.adapter_parameters) * size * share(3)
-    gradients = trained * size * share(2)
+    weights = (copies * shape.parameters + sum(job.adapter_parameters)) * size * share(3)
+    if job.quantized:  # experts are no linear layers, and stay as they are
+        linear = sum(layer.parameters - layer.expert_parameters for layer in shape.layers)
+        weights -= linear * (size - QUANTIZED) * share(3)
+    gradients = trained * (FP32 if zero_options.fp32_sums and zero_options.zero >= 2 else size) * share(2)
     optimizer = trained * 3 * FP32 * share(1)  # a master copy and two moments
     update = trained * FP32 * share(1)
     host = 0.0
-    if savings.offload_states:
+    if zero_options.offload_states:
         host, gradients, optimizer, update = optimizer + update, 0, 0, 0
-        if savings.zero == 3:
+        if zero_options.zero == 3:
             host, weights = host + weights, 0
 
-    # A parameter is gathered whole, and its gradient is whole until it has been reduced.
+    # A parameter is gathered whole, and its gradient is whole until it has been reduced, by way of a copy in fp32.
     largest = max(shape.vocabulary * shape.hidden, shape.layer_parameters)
-    if savings.zero == 3:
+    if zero_options.zero == 3:
         weights += (largest + shape.layer_parameters) * size
-    if savings.zero >= 2 and not job.lora_rank:
-        gradients += largest * size
-    if savings.zero == 3 and mix.tiled_layers:  # a layer is then gathered whole, by a hook that holds its gradient
+    if zero_options.zero >= 2 and job.trains_layers:
+        gradients += largest * (size + FP32 * (zero_options.fp32_sums and size < FP32))
+    if (
+        zero_options.zero == 3 and layer_memory.tiled_layers
+    ):  # a layer is then gathered whole, by a hook that holds its gradient
         gradients += own_tokens * shape.hidden * size
     return _States(weights, gradients, optimizer, update, host)
 

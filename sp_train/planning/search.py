@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 
 from sp_train.layout.cost import MOST_CHUNKS, TIE
 from sp_train.layout.placement import Layout
-from sp_train.planning.job import Job, Mix, Savings
+from sp_train.memory.policy import KEYS_PER_WIDTH, memory_is_short
+from sp_train.planning.job import Job, LayerMemoryPolicy, ZeroOptions
 from sp_train.planning.memory import Memory, memory
-from sp_train.planning.speed import Speed, speed
+from sp_train.planning.speed import Speed, chosen_layout, speed
+from sp_train.settings import Settings
 
 USABLE = 0.9  # of a device's memory; the rest is for its runtime, the collectives' buffers and fragmentation
 STEP = 1024  # the longest context is a multiple of this
@@ -20,83 +22,125 @@ class Budget:
     device: float  # bytes
     host: float | None  # for each node
     sizes: Sequence[int]  # rising
-    savings: Sequence[Savings]  # the mildest first
-    offloads_every_layer: bool = False  # or else as few as need be, where the savings offload activations
+    zero_options: Sequence[ZeroOptions]  # the mildest first
+    offloads_every_layer: bool = False  # or else as few as need be, where activations are offloaded
+    keeps_activations: bool = True  # whether memory that is left over is spent on layers that are not recomputed
 
     def fits_device(self, needed: Memory) -> bool:
         return needed.total <= USABLE * self.device
 
     def admits(self, job: Job, needed: Memory) -> bool:
-        return self.fits_device(needed) and (self.host is None or needed.host * job.node_ranks <= self.host)
+        return self.fits_device(needed) and (self.host is None or needed.host * job.ranks_per_node <= self.host)
 
 
 @dataclass(frozen=True)
 class Option:
     layout: Layout
-    savings: Savings
-    mix: Mix
+    zero_options: ZeroOptions
+    layer_memory: LayerMemoryPolicy
     memory: Memory
     speed: Speed
     repeats_attention: bool  # in the recomputation of some layers
 
     @classmethod
-    def of(cls, job: Job, layout: Layout, savings: Savings, mix: Mix, tokens: int) -> "Option":
-        needed = memory(job, layout, savings, mix, tokens)
-        pace = speed(job, layout, savings, mix, needed, tokens)
-        return cls(layout, savings, mix, needed, pace, mix.keep_attention < len(job.shape.layers))
+    def of(
+        cls, job: Job, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, tokens: int
+    ) -> "Option":
+        needed = memory(job, layout, zero_options, layer_memory, tokens)
+        pace = speed(job, layout, zero_options, layer_memory, needed, tokens)
+        return cls(
+            layout, zero_options, layer_memory, needed, pace, layer_memory.keep_attention < len(job.shape.layers)
+        )
 
     @property
-    def strained(self) -> bool:
-        return self.savings.offloads or self.repeats_attention
+    def needs_offload(self) -> bool:
+        """Or repeats attention. Options that do neither come first, whatever their predicted speed."""
+        return self.zero_options.offloads or self.repeats_attention
 
 
 def options(job: Job, budget: Budget, tokens: int) -> list[Option]:
-    """Each layout that fits, with the mildest savings that it needs and its fastest mix. The best comes first."""
+    """Each layout that fits, with the least offload that it needs and its fastest policy. The best comes first."""
     found = []
     for variants in (variants for size in budget.sizes for variants in _layouts(job, size)):
         tried: list[Option] = []
-        for savings in budget.savings:
-            mixes = {layout: _fastest_mix(job, budget, layout, savings, tokens) for layout in variants}
-            tried += [Option.of(job, layout, savings, mix, tokens) for layout, mix in mixes.items() if mix]
+        for zero_options in budget.zero_options:
+            policies = {layout: _fastest_policy(job, budget, layout, zero_options, tokens) for layout in variants}
+            tried += [
+                Option.of(job, layout, zero_options, layer_memory, tokens)
+                for layout, layer_memory in policies.items()
+                if layer_memory
+            ]
             if not all(option.repeats_attention for option in tried):
                 break
-        found += sorted(tried, key=_slowness)[:1]
-    found.sort(key=_slowness)
+        found += sorted(tried, key=_preference)[:1]
+    found.sort(key=_preference)
     tied = [
         option
         for option in found
-        if option.strained == found[0].strained
+        if option.needs_offload == found[0].needs_offload
         and TIE * option.speed.tokens_per_second >= found[0].speed.tokens_per_second
     ]
     # Real links are shared, and slower than their data sheets. So fewer bytes settle a tie.
     return sorted(tied, key=lambda option: option.speed.attention_bytes + option.speed.zero_bytes) + found[len(tied) :]
 
 
-def leanest(job: Job, budget: Budget, tokens: int, keep_attention: int = 0) -> tuple[Layout, Savings, Memory]:
+def as_configured(
+    job: Job, settings: Settings, strategy: str, zero_options: ZeroOptions, tokens: int, device: float, packed: bool
+) -> Option:
+    """What a run would do under these settings, on devices of so many bytes. It may not fit."""
+    shape, size = job.shape, settings.group_size(job.devices, "with --size")
+    tiled = settings.tiled_layers
+    if tiled is None:  # a `packed` row may hold only short documents, which get no tiles
+        keys = sum(min(kind.window or tokens, tokens / 2) * n for kind, n in shape.attentions.items())
+        cheap = keys / shape.attentions.total() >= KEYS_PER_WIDTH * shape.hidden and not packed
+        states = tokens / size * shape.hidden * job.element_size
+        short = job.cpu or memory_is_short(states, len(shape.layers), device)
+        tiled = shape.adapter.tiled_layers and cheap and short
+    counts = settings.keep_attention, settings.offload_activations, settings.keep_activations
+    layer_memory = LayerMemoryPolicy(
+        tiled, *(len(shape.layers) if n is True else min(n, len(shape.layers)) for n in counts)
+    )
+    zero_options = replace(zero_options, offload_activations=bool(layer_memory.offload_activations))
+    return Option.of(
+        job, chosen_layout(job, settings, strategy, size, tokens, tiled), zero_options, layer_memory, tokens
+    )
+
+
+def least_memory(job: Job, budget: Budget, tokens: int, keep_attention: int = 0) -> tuple[Layout, ZeroOptions, Memory]:
     """The choice that needs the least of a device, whether it fits or not."""
 
-    def needs(layout: Layout, savings: Savings) -> Memory:
-        mix = Mix(not layout.overlap, keep_attention, len(job.shape.layers) * savings.offload_activations)
-        return memory(job, layout, savings, mix, tokens)
+    def needs(layout: Layout, zero_options: ZeroOptions) -> Memory:
+        layer_memory = LayerMemoryPolicy(
+            not layout.overlap, keep_attention, len(job.shape.layers) * zero_options.offload_activations
+        )
+        return memory(job, layout, zero_options, layer_memory, tokens)
 
-    choices = ((layout, savings, needs(layout, savings)) for layout, savings in _lean_choices(job, budget))
+    choices = (
+        (layout, zero_options, needs(layout, zero_options)) for layout, zero_options in _smallest_choices(job, budget)
+    )
     return min(choices, key=lambda choice: choice[2].total)
 
 
 def longest(job: Job, budget: Budget) -> int:
     """The most tokens that fit, or 0."""
-    choices = list(_lean_choices(job, budget))
+    choices = list(_smallest_choices(job, budget))
     return _most_tokens(lambda tokens: any(_least_offload(job, budget, *choice, 0, tokens) for choice in choices))
 
 
 def micro_batch_tokens(job: Job, budget: Budget, option: Option, tokens: int) -> int:
     """The most tokens that a group can take at once under an option that fits `tokens`."""
-    chosen = option.layout, option.savings, option.mix
+    chosen = option.layout, option.zero_options, option.layer_memory
     return max(_most_tokens(lambda more: budget.admits(job, memory(job, *chosen, more))), tokens)
 
 
-def _slowness(option: Option) -> tuple[bool, float]:
-    return option.strained, -option.speed.tokens_per_second
+def with_spare_memory(job: Job, budget: Budget, option: Option, tokens: int) -> Option:
+    """The same option, in which as many layers keep their activations as fit."""
+    layer_memory = _keeping_activations(job, budget, option.layout, option.zero_options, option.layer_memory, tokens)
+    return Option.of(job, option.layout, option.zero_options, layer_memory, tokens)
+
+
+def _preference(option: Option) -> tuple[bool, float]:
+    return option.needs_offload, -option.speed.tokens_per_second
 
 
 def _most(limit: int, fits: Callable[[int], object]) -> int:
@@ -108,46 +152,57 @@ def _most_tokens(fit: Callable[[int], bool]) -> int:
     return STEP * _most(MOST_STEPS, lambda steps: fit(steps * STEP))
 
 
-def _fastest_mix(job: Job, budget: Budget, layout: Layout, savings: Savings, tokens: int) -> Mix | None:
+def _fastest_policy(
+    job: Job, budget: Budget, layout: Layout, zero_options: ZeroOptions, tokens: int
+) -> LayerMemoryPolicy | None:
     """Memory goes first to attention's outputs, then to sparing offload, and last to sparing recomputation."""
     layers = len(job.shape.layers)
 
-    def keeping(outputs: int) -> Mix | None:
-        return _least_offload(job, budget, layout, savings, outputs, tokens)
+    def keeping(outputs: int) -> LayerMemoryPolicy | None:
+        return _least_offload(job, budget, layout, zero_options, outputs, tokens)
 
-    if (mix := keeping(layers)) is None:
+    if (layer_memory := keeping(layers)) is None:
         return keeping(0) and keeping(_most(layers, keeping))
-    if mix.offload_activations:
-        return mix
+    if layer_memory.offload_activations or not budget.keeps_activations:
+        return layer_memory
+    return _keeping_activations(job, budget, layout, zero_options, layer_memory, tokens)
 
+
+def _keeping_activations(
+    job: Job, budget: Budget, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, tokens: int
+) -> LayerMemoryPolicy:
     def fits(kept: int) -> bool:
-        return budget.admits(job, memory(job, layout, savings, replace(mix, keep_activations=kept), tokens))
+        return budget.admits(
+            job, memory(job, layout, zero_options, replace(layer_memory, keep_activations=kept), tokens)
+        )
 
-    return replace(mix, keep_activations=_most(layers, fits))
+    return replace(layer_memory, keep_activations=_most(len(job.shape.layers), fits))
 
 
-def _least_offload(job: Job, budget: Budget, layout: Layout, savings: Savings, outputs: int, tokens: int) -> Mix | None:
-    """The mix that fits while so many layers keep attention's `outputs`, if there is one."""
-    most = len(job.shape.layers) * savings.offload_activations
+def _least_offload(
+    job: Job, budget: Budget, layout: Layout, zero_options: ZeroOptions, outputs: int, tokens: int
+) -> LayerMemoryPolicy | None:
+    """The policy that fits while so many layers keep attention's `outputs`, if there is one."""
+    most = len(job.shape.layers) * zero_options.offload_activations
 
     def needs(spared: int) -> Memory:
-        return memory(job, layout, savings, Mix(not layout.overlap, outputs, most - spared), tokens)
+        return memory(job, layout, zero_options, LayerMemoryPolicy(not layout.overlap, outputs, most - spared), tokens)
 
     if not budget.fits_device(needs(0)):
         return None
     spared = 0 if budget.offloads_every_layer else _most(most - 1, lambda more: budget.fits_device(needs(more)))
-    return Mix(not layout.overlap, outputs, most - spared) if budget.admits(job, needs(spared)) else None
+    return LayerMemoryPolicy(not layout.overlap, outputs, most - spared) if budget.admits(job, needs(spared)) else None
 
 
-def _lean_choices(job: Job, budget: Budget) -> Iterator[tuple[Layout, Savings]]:
-    """Those among which the leanest must be: the largest group, and the finest chunks of heads."""
+def _smallest_choices(job: Job, budget: Budget) -> Iterator[tuple[Layout, ZeroOptions]]:
+    """Those among which the one with the least memory must be: the largest group, and the finest chunks of heads."""
     for variants in _layouts(job, budget.sizes[-1]):
-        for savings in budget.savings:
-            yield variants[-1], savings
+        for zero_options in budget.zero_options:
+            yield variants[-1], zero_options
 
 
 def _layouts(job: Job, size: int) -> Iterator[list[Layout]]:
-    """The variants of each grid of this size in which every rank has a head. The leanest comes last.
+    """The variants of each grid of this size in which every rank has a head. The last needs least.
 
     Tiled layers send one chunk of heads at a time, so a layout without `overlap` stands for `tiled_layers`.
     """
@@ -156,7 +211,7 @@ def _layouts(job: Job, size: int) -> Iterator[list[Layout]]:
         whole = min(max(shape.kv_heads // degree, 1), MOST_CHUNKS)  # finer chunks send a KV head twice
         finest = min(max(shape.heads // degree, 1), MOST_CHUNKS)
         chunks = [(count, True) for count in range(1, whole + 1) if whole % count == 0]
-        if shape.adapter.tiled_layers and job.ep_size == 1:
+        if shape.adapter.tiled_layers:
             chunks += [(count, False) for count in sorted({whole, finest})]
         yield [Layout(degree, size // degree, "allgather", *chunking) for chunking in chunks]
         if size // degree > 2:  # a ring of two is an all-gather

@@ -79,7 +79,7 @@ class ModelShape:
     parameters: int
     layer_parameters: int  # of the largest layer
     active_parameters: int  # that one token meets in the layers and the output layer
-    linears: tuple[tuple[int, int], ...]  # (inputs, outputs) of every linear layer that LoRA adapts
+    language_parameters: int  # all but those of towers and projectors
     layers: tuple[LayerShape, ...]
     layer_types: tuple[str, ...]
     hidden: int
@@ -119,9 +119,9 @@ def read_model_config(model: str, trust_remote_code: bool = False) -> PreTrained
 
 def model_from(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """The model with its language-model head. `options` are those of `from_config`."""
-    sees_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    takes_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     try:
-        return (AutoModelForImageTextToText if sees_images else AutoModelForCausalLM).from_config(config, **options)
+        return (AutoModelForImageTextToText if takes_images else AutoModelForCausalLM).from_config(config, **options)
     except ValueError as error:
         reason = str(error).splitlines()[0]
         raise SequenceParallelError(f"Cannot build a language model from this config: {reason}") from error
@@ -144,17 +144,17 @@ def shape_of(config: PreTrainedConfig, trust_remote_code: bool = False) -> Model
         parameters=_count(model),
         layer_parameters=max(map(_count, stack)),
         active_parameters=sum(layer.active_parameters for layer in layers) + text.vocab_size * text.hidden_size,
-        linears=tuple((m.in_features, m.out_features) for m in stack.modules() if isinstance(m, nn.Linear)),
+        language_parameters=_count(nn.ModuleList([parts.decoder, model.get_output_embeddings()])),
         layers=layers,
         layer_types=tuple(kinds),
         hidden=text.hidden_size,
         vocabulary=text.vocab_size,
-        layer_embeddings=len(layers) * _first(text, "hidden_size_per_layer_input", default=0),
+        layer_embeddings=len(layers) * _config_value(text, "hidden_size_per_layer_input", default=0),
         scales_in_fp32=_scales_in_fp32(parts.layers[0]),
-        streams=_first(text, "hc_count", default=1),
+        streams=_config_value(text, "hc_count", default=1),
         tied=getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight,
         tower=_tower(model) if getattr(config, "vision_config", None) else None,
-        divisible_experts=_divisible_experts(model),
+        divisible_experts=next((module.num_experts for module in divisible_experts(model)), 0),
     )
 
 
@@ -164,17 +164,19 @@ def _layer(layer: nn.Module, config: PreTrainedConfig, kind: str) -> LayerShape:
     attention = next((part for part in others if "Attention" in type(part).__name__), None)
     ends = [weight for mixer in mixers for name, weight in mixer.named_parameters() if name in MIXER_OUTPUTS]
 
-    mlp = _first(config, "intermediate_size", "ffn_dim", "n_inner", default=4 * config.hidden_size)
-    chosen = _first(config, "num_experts_per_tok", "top_k_experts", default=1) if _routed(layer) else 0
+    mlp = _config_value(config, "intermediate_size", "ffn_dim", "n_inner", default=4 * config.hidden_size)
+    chosen = (
+        _config_value(config, "num_experts_per_tok", "top_k_experts", default=1) if _expert_parameters(layer) else 0
+    )
     if chosen:
-        width = _first(config, "moe_intermediate_size", default=mlp)
-        shared = width * _first(config, "n_shared_experts", default=0)
-        mlp = chosen * width + _first(config, "shared_expert_intermediate_size", default=shared)
-    experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
+        width = _config_value(config, "moe_intermediate_size", default=mlp)
+        shared = width * _config_value(config, "n_shared_experts", default=0)
+        mlp = chosen * width + _config_value(config, "shared_expert_intermediate_size", default=shared)
+    experts = _config_value(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
     return LayerShape(
         parameters=_count(layer),
-        active_parameters=_count(layer) - _routed(layer) * (experts - chosen) // experts,
-        expert_parameters=_routed(layer),
+        active_parameters=_count(layer) - _expert_parameters(layer) * (experts - chosen) // experts,
+        expert_parameters=_expert_parameters(layer),
         attention=None if attention is None else _attention(attention, config, kind),
         mixer=sum(weight.shape[1] for weight in ends),
         mlp=mlp,
@@ -189,11 +191,13 @@ def _attention(module: nn.Module, config: PreTrainedConfig, kind: str) -> Attent
     if rank := getattr(config, "kv_lora_rank", None):  # keys and values are expanded for every head
         dim, latents = config.qk_nope_head_dim + config.qk_rope_head_dim, rank + (config.q_lora_rank or 0)
         return AttentionShape(heads, heads, dim, config.v_head_dim, window, latents, rank + config.qk_rope_head_dim)
-    kv_heads = _first(config, "num_key_value_heads", default=heads)
-    dim = _first(config, "head_dim", default=config.hidden_size // heads)
+    kv_heads = _config_value(config, "num_key_value_heads", default=heads)
+    dim = _config_value(config, "head_dim", default=config.hidden_size // heads)
     norms = {"q_norm": heads, "k_norm": kv_heads, "v_norm": kv_heads}
     normed = sum(count * dim for name, count in norms.items() if getattr(module, name, None) is not None)
-    return AttentionShape(heads, kv_heads, dim, _first(config, "v_head_dim", default=dim), window, normed, latent=0)
+    return AttentionShape(
+        heads, kv_heads, dim, _config_value(config, "v_head_dim", default=dim), window, normed, latent=0
+    )
 
 
 def _scales_in_fp32(layer: nn.Module) -> bool:
@@ -210,42 +214,45 @@ def _tower(model: PreTrainedModel) -> TowerShape | None:
     config, vision, module = model.config, model.config.vision_config, model.get_encoder(modality="image")
     if module is model:
         return None
-    hidden, patch = _first(vision, "embed_dim", default=vision.hidden_size), _first(vision, "patch_size", default=14)
+    hidden, patch = (
+        _config_value(vision, "embed_dim", default=vision.hidden_size),
+        _config_value(vision, "patch_size", default=14),
+    )
     if tokens := getattr(config, "mm_tokens_per_image", None):
         patches = (vision.image_size // patch) ** 2 / tokens
     elif ratio := getattr(config, "downsample_ratio", None):
         patches = ratio**-2
     else:
-        merged = _first(config, "scale_factor", default=1)
-        patches = _first(vision, "spatial_merge_size", "pooling_kernel_size", default=merged) ** 2
+        merged = _config_value(config, "scale_factor", default=1)
+        patches = _config_value(vision, "spatial_merge_size", "pooling_kernel_size", default=merged) ** 2
     return TowerShape(
         parameters=_count(module),
-        layers=_first(vision, "depth", "num_hidden_layers", default=1),
+        layers=_config_value(vision, "depth", "num_hidden_layers", default=1),
         hidden=hidden,
-        mlp=_first(vision, "intermediate_size", default=4 * hidden),
+        mlp=_config_value(vision, "intermediate_size", default=4 * hidden),
         patches=patches,
         patch_side=patch,
-        pixels=3 * patch**2 * _first(vision, "temporal_patch_size", default=1),
+        pixels=3 * patch**2 * _config_value(vision, "temporal_patch_size", default=1),
         outputs=1 + len(getattr(vision, "deepstack_visual_indexes", ())),
     )
 
 
-def _divisible_experts(model: PreTrainedModel) -> int:
+def divisible_experts(model: PreTrainedModel) -> list[nn.Module]:
+    """Each layer's experts, if transformers has a plan to divide them among ranks."""
     styles = model.ep_plan if model.fsdp_plan else {}
     blocks = [pattern for pattern, style in styles.items() if style == "ep_dispatch_experts"]
-    modules = (module for name, module in model.named_modules() if any(fnmatch(name, block) for block in blocks))
-    return next((len(weight) for module in modules for weight in module.parameters(recurse=False)), 0)
+    return [module for name, module in model.named_modules() if any(fnmatch(name, block) for block in blocks)]
 
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _routed(module: nn.Module) -> int:
-    """The parameters of its routed experts."""
+def _expert_parameters(module: nn.Module) -> int:
+    """Without its shared experts."""
     return sum(parameter.numel() for name, parameter in module.named_parameters() if "experts" in name.split("."))
 
 
-def _first(config: PreTrainedConfig, *names: str, default: int) -> int:
+def _config_value(config: PreTrainedConfig, *names: str, default: int) -> int:
     values = (getattr(config, name, None) for name in names)
     return next((value for value in values if isinstance(value, int) and value), default)

@@ -9,9 +9,10 @@ from sp_train.layout.cost import ACCELERATOR, CPU, SAMPLED_TOKENS, Estimate, Har
 from sp_train.layout.placement import Layout
 from sp_train.layout.ranges import banded
 from sp_train.planning.flops import tower_flops
-from sp_train.planning.job import Job, Mix, Savings
+from sp_train.planning.job import FP32, Job, LayerMemoryPolicy, ZeroOptions
 from sp_train.planning.memory import Memory
 from sp_train.planning.shape import AttentionShape
+from sp_train.settings import Settings
 
 HOST_BANDWIDTH = 2.5e10  # bytes a second between a device and its host
 HOST_UPDATES = 5e8  # parameters a second and rank, of AdamW on the host
@@ -28,16 +29,18 @@ class Speed:
     tokens_per_second: float  # for each device
 
 
-def speed(job: Job, layout: Layout, savings: Savings, mix: Mix, needed: Memory, tokens: int) -> Speed:
+def speed(
+    job: Job, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, needed: Memory, tokens: int
+) -> Speed:
     shape, hardware, own = job.shape, _hardware(job), tokens / layout.size
-    passes = (2 if job.lora_rank else 3) + job.reference  # forward, and backward for the inputs and for the weights
+    passes = (3 if job.trains_layers else 2) + job.reference  # forward, and backward for the inputs and for the weights
     encoded = (own if shape.adapter.media else tokens) * job.media_share
     flops = tower_flops(shape, encoded) * ((4 if job.trains_tower else 1) + job.reference)
     flops += 2 * own * shape.active_parameters * passes
 
     estimates = {kind: _estimate(job, kind, layout, tokens) for kind in shape.attentions}
     seconds = wire = 0.0
-    for layer, policy in zip(shape.layers, mix.policies(shape), strict=True):
+    for layer, policy in zip(shape.layers, layer_memory.per_layer(shape), strict=True):
         flops += 2 * own * layer.active_parameters * policy.recompute
         mixed = (2 + policy.recompute + job.reference) * MIXER_EXCHANGES * own * layer.mixer * job.element_size
         wire += mixed * (1 - 1 / layout.size)
@@ -51,18 +54,20 @@ def speed(job: Job, layout: Layout, savings: Savings, mix: Mix, needed: Memory, 
             again = (policy.recompute and not policy.keep_attention) + job.reference
             seconds += estimates[layer.attention].seconds * (1 + FORWARD_TIME * again)
             wire += estimates[layer.attention].bytes * (1 + FORWARD_BYTES * again)
-            if mix.tiled_layers and policy.recompute:
+            if layer_memory.tiled_layers and policy.recompute:
                 flops += 2 * own * shape.hidden * layer.attention.inputs * TILED_PROJECTIONS
 
-    gathered = (2 + job.reference) * shape.parameters if savings.zero == 3 else job.trained_parameters
-    zero_bytes = (job.trained_parameters + gathered) * job.element_size * (1 - 1 / job.devices)
+    gathered = (2 + job.reference) * shape.parameters if zero_options.zero == 3 else job.trained_parameters
+    reduced = job.trained_parameters * (FP32 if zero_options.fp32_sums else job.element_size)
+    zero_bytes = (reduced + gathered * job.element_size) * (1 - 1 / job.devices)
     if job.ep_size > 1:  # an expert moves only among the ranks that share it
         experts = sum(layer.expert_parameters for layer in shape.layers)
-        zero_bytes -= (3 + job.reference) * experts * job.element_size * (1 - 1 / job.ep_size)
+        trained = experts if job.trains_layers else job.adapter_parameters.experts
+        zero_bytes -= ((2 + job.reference) * experts * job.element_size + trained * FP32) * (1 - 1 / job.ep_size)
     # A ring over all ranks uses every link of a node.
     seconds += zero_bytes / (hardware.uplink_bandwidth if job.devices > job.per_node else hardware.node_bandwidth)
     seconds += flops / hardware.flops + 2 * (needed.host - needed.media) / HOST_BANDWIDTH
-    if savings.offload_states:
+    if zero_options.offload_states:
         seconds += job.trained_parameters / job.devices / HOST_UPDATES
     slowest = max(estimates.values(), key=lambda estimate: estimate.seconds)
     return Speed(wire, zero_bytes, slowest.imbalance, own / seconds)
@@ -84,6 +89,15 @@ def workload(job: Job, attention: AttentionShape, size: int, tokens: int, minimi
         checkpointed=True,
         minimize_memory=minimize_memory,
     )
+
+
+def chosen_layout(job: Job, settings: Settings, strategy: str, size: int, tokens: int, tiled: bool) -> Layout:
+    """What a run would pick for one document. It judges by the first attention's heads, and by every layer's mask."""
+    kinds = job.shape.attentions
+    workloads = [workload(job, kind, size, tokens, minimize_memory=tiled) for kind in kinds]
+    masks = [(each.masks[0][0], layers / kinds.total()) for each, layers in zip(workloads, kinds.values(), strict=True)]
+    choices = strategy, settings.head_degree_for(size), settings.head_chunks
+    return rank_layouts(replace(workloads[0], masks=masks), *choices)[0].layout
 
 
 def _estimate(job: Job, attention: AttentionShape, layout: Layout, tokens: int) -> Estimate:

@@ -12,6 +12,7 @@ from sp_train.kernels.check import CallKind, first_use_problem
 from sp_train.kernels.cudnn import Cudnn
 from sp_train.kernels.efficient import Efficient
 from sp_train.kernels.flash_attn import Flash2, Flash3, Flash4
+from sp_train.kernels.matmul import Matmul
 from sp_train.kernels.torch_cuda import TorchCuda
 from sp_train.planning.rehearsal.device import meta_accelerator
 from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_decodes, assert_dropout_right, assert_right
@@ -107,6 +108,11 @@ def test_the_memory_efficient_kernel_takes_fp32_and_wide_heads(stand_ins):
     assert first_use_problem(Efficient(), CallKind(torch.device("cpu"), torch.float32, 20, 12)) is None
 
 
+@pytest.mark.parametrize("mask", ["causal documents", "two-sided", "full"])
+def test_matrix_products_take_wide_heads(stand_ins, mask):
+    assert_right(Matmul().for_tiny_inputs(), MASKS[mask], dim=264, value_dim=40, dtype=BF16)
+
+
 @pytest.mark.parametrize("kernel", [TorchCuda(), Cudnn(64, 128, 64)], ids=lambda kernel: kernel.name)
 def test_torch_infers_the_same_shapes(kernel):
     """Its own `meta` functions, in place of our stand-ins. That of the memory-efficient backward is broken."""
@@ -141,7 +147,7 @@ def test_cudnn_takes_a_long_document_in_one_call_with_few_shapes_and_no_upload()
         ((9, 0), (), {"softcap": 30.0}, "reference"),
         ((9, 0), (2, 3, 4), {"bias": lambda rows, keys: None}, "reference"),
         ((9, 0), (2, 3, 4), {"dtype": torch.float32}, "efficient"),
-        ((9, 0), (2, 3, 4), {"dim": 512}, "efficient"),
+        ((9, 0), (2, 3, 4), {"dim": 512}, "efficient matmul"),
         ((10, 0), (3, 4), {"dim": 256}, "flash4 torch_cuda efficient"),
         ((8, 0), (3, 4), {"dim": 256, "dropout": 0.1}, "torch_cuda"),
         ((8, 9), (2, 4), {"dim": 256, "dropout": 0.1}, "reference"),

@@ -11,7 +11,7 @@ from scripts.bench.meters import Traffic
 from sp_train.cli import main
 from sp_train.layout.placement import Layout
 from sp_train.models.context import active_context
-from sp_train.planning.job import Job, Mix, Savings
+from sp_train.planning.job import Job, LayerMemoryPolicy, ZeroOptions
 from sp_train.planning.memory import memory
 from sp_train.planning.shape import read_model_config, shape_of
 from sp_train.settings import Settings
@@ -78,32 +78,35 @@ def test_the_written_json_is_the_shipped_one_with_a_layout(plan, name, flags):
 
 
 def test_states_follow_the_zero_paper(plan):
-    """With mixed precision and Adam, a parameter takes 2 + 2 + 12 bytes, and each stage divides one more of those."""
+    """With mixed precision and Adam, a parameter takes 2 + 2 + 12 bytes, and each stage divides one more of those.
+
+    From stage 2 on, our configurations sum the gradients in fp32.
+    """
     parameters, embedding = 8_030_261_248, 128256 * 4096
-    for stage, (weights, gradients, optimizer) in enumerate(
-        [(2, 2, 12), (2, 2, 1.5), (2, 0.25, 1.5), (0.25, 0.25, 1.5)]
-    ):
+    for stage, (weights, gradients, optimizer) in enumerate([(2, 2, 12), (2, 2, 1.5), (2, 0.5, 1.5), (0.25, 0.5, 1.5)]):
         needed = plan(LLAMA, f"--tokens 8K --devices 8 --memory 1TB --size 8 --zero {stage}")["options"][0]["memory"]
         assert needed["optimizer"] == optimizer * parameters
-        assert 0 <= needed["gradients"] - gradients * parameters <= 2 * embedding
+        assert 0 <= needed["gradients"] - gradients * parameters <= 6 * embedding
         assert 0 <= needed["weights"] - weights * parameters <= 3 * embedding
 
 
 def test_lora_a_frozen_tower_and_offload_each_save_what_they_should():
-    def needed(savings=None, **options):
-        savings = savings or Savings()
+    def needed(zero_options=None, **options):
+        zero_options = zero_options or ZeroOptions()
         job = Job(shape, 8, **options)
-        mix = Mix(False, keep_attention=36, offload_activations=36 * savings.offload_activations)
-        return memory(job, Layout(8, 1), savings, mix, 2**18)
+        layer_memory = LayerMemoryPolicy(
+            False, keep_attention=36, offload_activations=36 * zero_options.offload_activations
+        )
+        return memory(job, Layout(8, 1), zero_options, layer_memory, 2**18)
 
     shape = shape_of(read_model_config(str(QWEN)))
 
     full, frozen, lora = needed(), needed(freeze_vision=True), needed(lora_rank=16)
     assert round((full.optimizer - frozen.optimizer) * 8 / 12e6) == 576  # million, in the tower
     assert lora.optimizer * 8 / 12 == 43_646_976  # as peft counts them
-    offloaded = needed(Savings(offload_activations=True))
+    offloaded = needed(ZeroOptions(offload_activations=True))
     assert offloaded.saved + offloaded.host == full.saved + full.media and offloaded.host > 16 * GIB
-    assert needed(Savings(offload_states=True)).optimizer == 0
+    assert needed(ZeroOptions(offload_states=True)).optimizer == 0
     # Two micro-batches of a rank's pixels: four patches a token, each of two frames of 16 x 16, in fp32.
     assert 0 < full.media - 2 * 2**15 * 4 * (2 * 3 * 16 * 16) * 4 < GIB and needed(media_share=0).host == 0
     assert needed(reference=True).weights == 2 * full.weights
@@ -123,13 +126,13 @@ def test_the_flags_reach_the_plan(plan):
 
 
 def test_spare_memory_is_spent_and_scarce_memory_is_saved(plan):
-    """From short to long: layers that keep everything, tiles and offload, and last of all attention that runs twice."""
+    """From short to long: layers that keep everything, then offload, and last of all attention that runs twice."""
     flags = "--devices 8 --size 8 --memory 80GB --host-memory 1TB --zero 3"
     short, long, longest = (plan(LLAMA, f"{flags} --tokens {tokens}") for tokens in ("128K", "1M", "3M"))
     spending, offloading, repeating = (found["deepspeed"]["sp_train"] for found in (short, long, longest))
     assert 0 < spending["keep_activations"] < 32 and "offload_activations" not in spending
     assert 1 < offloading["offload_activations"] < 32 and "keep_attention" not in offloading
-    assert repeating["tiled_layers"] and 0 < repeating["keep_attention"] < 32
+    assert 0 < repeating["keep_attention"] < 32
     assert longest["options"][0]["memory"]["host"] * 8 <= 1024 * GIB
     for found in (short, long, longest):
         assert 64 * GIB < found["options"][0]["total"] <= 72 * GIB
@@ -151,8 +154,8 @@ def test_the_micro_batch_is_as_long_as_fits(plan):
     flags = "--devices 1 --memory 80GB --lora-rank 8"
     found = plan(LLAMA, f"{flags} --tokens 4K")
     option, most = found["options"][0], found["micro_batch_tokens"]
-    job = Job(shape_of(read_model_config(str(LLAMA))), 1, lora_rank=8)
-    chosen = Layout(**option["layout"]), Savings(**option["savings"]), Mix(**option["mix"])
+    job = Job(shape_of(read_model_config(str(LLAMA))), 1, lora_rank=8, compiles=True)
+    chosen = Layout(**option["layout"]), ZeroOptions(**option["savings"]), LayerMemoryPolicy(**option["mix"])
     assert most > 4096 and memory(job, *chosen, most).total <= 72 * GIB < memory(job, *chosen, most + 1024).total
 
 

@@ -15,10 +15,10 @@ from scripts.bench.memory import peak_bytes
 from sp_train.cli import main
 from sp_train.kernels.torch_cpu import TorchCpu
 from sp_train.layout.placement import Layout
-from sp_train.planning.job import Job, Mix, Savings
+from sp_train.planning.attention import busiest_rank
+from sp_train.planning.job import Job, LayerMemoryPolicy, ZeroOptions
 from sp_train.planning.rehearsal.meter import CallSize
 from sp_train.planning.rehearsal.play import count
-from sp_train.planning.rehearsal.rank import busiest_rank
 from sp_train.planning.report import attention_name, settings_section
 from sp_train.planning.search import Option
 from sp_train.planning.shape import shape_of
@@ -58,10 +58,10 @@ def real_step(config, section, attention, tokens):
 )
 def test_it_counts_what_the_real_rank_does(ranks, layout):
     config, tokens = text_config(intermediate_size=1024, hidden_size=48), 128 * layout.size
-    job = Job(shape_of(config), layout.size, element_size=4, kernel="torch_cpu")
-    option = Option.of(job, layout, Savings(), Mix(False, keep_attention=1), tokens)
+    job = Job(shape_of(config), layout.size, element_size=4, gpu_kernel="torch_cpu")
+    option = Option.of(job, layout, ZeroOptions(), LayerMemoryPolicy(False, keep_attention=1), tokens)
     everyone = ranks(layout.size, real_step, config, settings_section(job, option), attention_name(option), tokens)
-    calls, received, peak = everyone[busiest_rank(job, layout)]
+    calls, received, peak = everyone[busiest_rank(job.shape.heads, job.shape.kv_heads, layout)]
     counts = count(job, option, tokens)
     assert {size: times for size, times in counts.calls.items() if not size.backward} == calls
     assert counts.inside_node == pytest.approx(received, rel=0.02) and counts.between_nodes == 0
@@ -71,7 +71,7 @@ def test_it_counts_what_the_real_rank_does(ranks, layout):
 
 def test_bytes_are_told_apart_by_node():
     job = Job(shape_of(AutoConfig.for_model(**LLAMA | {"num_hidden_layers": 1})), devices=32)
-    counts = count(job, Option.of(job, Layout(8, 4, "ring"), Savings(), Mix(False, 1), 2**15), 2**15)
+    counts = count(job, Option.of(job, Layout(8, 4, "ring"), ZeroOptions(), LayerMemoryPolicy(False, 1), 2**15), 2**15)
     # Seven eighths of 1,024 tokens' q, k, v and output arrive three times. Of the three other shards' k and v, the
     # pieces that this one sees arrive twice, and the gradients of its own come back from the shards that see them.
     piece = 4096 * 2 * 128 * 2
@@ -86,32 +86,35 @@ GEMMA4 = {"model_type": "gemma4_text", "num_hidden_layers": 6, "vocab_size": 819
 ULYSSES, LEAN = Layout(8, 1), Layout(8, 1, head_chunks=4, overlap=False)
 
 
-def case(name, config, layout, mix, tokens=2**18, marks=slow, **job):
-    return pytest.param(config, layout, mix, tokens, job, id=name, marks=marks)
+def case(name, config, layout, layer_memory, tokens=2**18, marks=slow, **job):
+    return pytest.param(config, layout, layer_memory, tokens, job, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(
-    ("config", "layout", "mix", "tokens", "options"),
+    ("config", "layout", "layer_memory", "tokens", "options"),
     [
-        case("tiles, offload, and one output kept", LLAMA, LEAN, Mix(True, 1, 3), marks=()),
-        case("two layers keep everything", LLAMA, Layout(2, 4, "ring", 2), Mix(False, 4, 0, 2), marks=()),
-        case("offload without tiles", LLAMA, Layout(1, 8, head_chunks=2), Mix(False, 4, 4)),
-        case("deterministic", LLAMA, ULYSSES, Mix(False, 4), deterministic=True),
-        case("a reference model", LLAMA, ULYSSES, Mix(False, 4), reference=True),
-        case("experts", EXPERTS, Layout(4, 2), Mix(False, 2)),
-        case("tiled experts", EXPERTS, LEAN, Mix(True, 2)),
-        case("latent attention", LATENT, Layout(8, 1, head_chunks=4), Mix(False, 2)),
-        case("delta nets", HYBRID | {"num_hidden_layers": 2}, Layout(2, 1), Mix(False, 2), tokens=2**13),
-        case("two head widths", GEMMA4, Layout(4, 2), Mix(False, 6)),
+        case("tiles, offload, and one output kept", LLAMA, LEAN, LayerMemoryPolicy(True, 1, 3), marks=()),
+        case("two layers keep everything", LLAMA, Layout(2, 4, "ring", 2), LayerMemoryPolicy(False, 4, 0, 2), marks=()),
+        case("offload without tiles", LLAMA, Layout(1, 8, head_chunks=2), LayerMemoryPolicy(False, 4, 4)),
+        case("deterministic", LLAMA, ULYSSES, LayerMemoryPolicy(False, 4), deterministic=True),
+        case("a reference model", LLAMA, ULYSSES, LayerMemoryPolicy(False, 4), reference=True),
+        case("experts", EXPERTS, Layout(4, 2), LayerMemoryPolicy(False, 2)),
+        case("tiled experts", EXPERTS, LEAN, LayerMemoryPolicy(True, 2)),
+        case("divided experts", EXPERTS, Layout(4, 2), LayerMemoryPolicy(False, 2), ep_size=8),
+        case("LoRA on divided experts, tiled", EXPERTS, LEAN, LayerMemoryPolicy(True, 2), ep_size=8, lora_rank=16),
+        case("compiled", LLAMA, ULYSSES, LayerMemoryPolicy(False, 4, 0, 2), compiles=True),
+        case("latent attention", LATENT, Layout(8, 1, head_chunks=4), LayerMemoryPolicy(False, 2)),
+        case("delta nets", HYBRID | {"num_hidden_layers": 2}, Layout(2, 1), LayerMemoryPolicy(False, 2), tokens=2**13),
+        case("two head widths", GEMMA4, Layout(4, 2), LayerMemoryPolicy(False, 6)),
     ],
 )
-def test_the_planner_is_within_10_percent_of_a_rehearsal(config, layout, mix, tokens, options):
+def test_the_planner_is_within_10_percent_of_a_rehearsal(config, layout, layer_memory, tokens, options):
     job = Job(verified(shape_of(AutoConfig.for_model(**config))), layout.size, **options)
-    option = Option.of(job, layout, Savings(), mix, tokens)
+    option = Option.of(job, layout, ZeroOptions(), layer_memory, tokens)
     counts = count(job, option, tokens)
     print(f"predicted over rehearsed: {option.memory.activations / counts.activations:.3f}")
     assert option.memory.activations == pytest.approx(counts.activations, rel=0.1)
-    if mix.offload_activations:
+    if layer_memory.offload_activations:
         assert option.memory.host == pytest.approx(counts.host, rel=0.1)
 
 

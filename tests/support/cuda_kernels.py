@@ -184,6 +184,7 @@ PACKAGES = {
     "flash_attn.cute.interface": SimpleNamespace(_flash_attn_fwd=_flash4_forward, _flash_attn_bwd=_flash4_backward),
 }
 OPERATORS = {
+    "bmm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
     "_flash_attention_forward": _aten_forward,
     "_flash_attention_backward": _aten_backward,
     "_scaled_dot_product_cudnn_attention": _cudnn_forward,

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -82,16 +82,14 @@ def _by_way_of_the_host(original: Callable[..., Tensor], data: Any, *args: Any, 
 
 def _fused_attention(original: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, **kwargs: Any) -> Any:
     """On `meta`, PyTorch would pick the kernel that holds all scores."""
-    if not query.is_meta:
+    if not query.is_meta or torch.overrides.has_torch_function((query, key, value)):
         return original(query, key, value, **kwargs)
     return aten._scaled_dot_product_flash_attention(query, key, value, is_causal=kwargs.get("is_causal", False))[0]
 
 
 class _MetaDevice(Meter):
-    def __init__(self) -> None:
-        super().__init__()
-        # PyTorch works out shapes in Python, at ten times the cost of all else. Layers and tiles repeat themselves.
-        self._remembered: dict[tuple, Callable[[tuple], Any]] = {}
+    # PyTorch works out shapes in Python, at ten times the cost of all else. Layers and tiles repeat themselves.
+    _remembered: ClassVar[dict[tuple, Callable[[tuple], Any]]] = {}
 
     def run(self, operator: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if kwargs.get("pin_memory"):

@@ -4,12 +4,12 @@ PyTorch's operators work out their shapes on `meta`. The operators of flash-attn
 installed, so the two classes here make their results' shapes.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,24 +19,32 @@ from sp_train.kernels import Kernel, Scores, cudnn, flash, select
 from sp_train.kernels.ascend import Ascend
 from sp_train.kernels.flash_attn import Flash3
 from sp_train.layout.segments import Segments
+from sp_train.planning.attention import backward_scratch
+from sp_train.planning.rehearsal.indexed import OPERATOR_WORK
 from sp_train.planning.rehearsal.meter import SPECIAL_OPERATORS, CallSize, Meter
 from sp_train.planning.rehearsal.values import values_of
 from sp_train.planning.rehearsal.work import (
     ATTENTION_RATES,
-    MULTIPROCESSORS,
+    MEMORY_RATE,
     Work,
     attention_work,
     count_scores,
     score_flops,
 )
 
-# What can be rehearsed: the device, the kernels in the order in which they get a call, and the best of their rates.
+
+class Choice(NamedTuple):
+    device_type: str
+    kernels: tuple[str, ...]  # in the order in which they are offered a call
+    fastest: str  # the operator whose rate counts as ideal
+
+
 REHEARSED = {
-    "cudnn": ("cuda", ("cudnn", "torch_cuda", "efficient"), "cudnn"),
-    "flash3": ("cuda", ("flash3", "torch_cuda", "efficient"), "flash3"),
-    "torch_cuda": ("cuda", ("torch_cuda", "efficient"), "flash2"),
-    "torch_cpu": ("cpu", ("torch_cpu",), "flash2"),
-    "ascend": ("npu", ("ascend",), "ascend"),
+    "cudnn": Choice("cuda", ("cudnn", "torch_cuda", "matmul", "efficient"), "cudnn"),
+    "flash3": Choice("cuda", ("flash3", "torch_cuda", "matmul", "efficient"), "flash3"),
+    "torch_cuda": Choice("cuda", ("torch_cuda", "matmul", "efficient"), "flash2"),
+    "torch_cpu": Choice("cpu", ("torch_cpu",), "flash2"),
+    "ascend": Choice("npu", ("ascend",), "ascend"),
 }
 
 
@@ -71,23 +79,30 @@ class _Counted(Kernel):
         return None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores) -> tuple[Tensor, Tensor]:
-        self._note(q, v, segments, backward=False)
-        return self._kernel.forward(q, k, v, segments, scores)
+        with self._noting(q, v, segments, backward=False):
+            return self._kernel.forward(q, k, v, segments, scores)
 
     def backward(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         _, q, _, v, _, _, segments, _ = arguments
-        self._note(q, v, segments, backward=True)
-        return self._kernel.backward(*arguments)
+        with self._noting(q, v, segments, backward=True):
+            return self._kernel.backward(*arguments)
 
     def add_backward(self, dq: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
         _, q, _, v, _, _, segments, _ = arguments
-        self._note(q, v, segments, backward=True)
-        return self._kernel.add_backward(dq, *arguments)
+        with self._noting(q, v, segments, backward=True):
+            return self._kernel.add_backward(dq, *arguments)
 
-    def _note(self, q: Tensor, v: Tensor, segments: Segments, backward: bool) -> None:
-        self._meter.calls[CallSize(backward, len(q), len(v), q.shape[1], len(segments))] += 1
+    @contextmanager
+    def _noting(self, q: Tensor, v: Tensor, segments: Segments, backward: bool) -> Iterator[None]:
+        meter, before = self._meter, self._meter.work
+        meter.calls[CallSize(backward, len(q), len(v), q.shape[1], len(segments))] += 1
+        yield
+        if (done := meter.work - before).matmul_seconds:  # it has no fused operator, so all that it did was attention
+            meter.work = before.plus(
+                Work(done.launches, attention_seconds=done.matmul_seconds + done.bytes / MEMORY_RATE)
+            )
         flops = _scores(segments) * q.shape[1] * score_flops(q.shape[2] + v.shape[2], backward)
-        self._meter.add(Work(ideal_attention_seconds=flops / self._rate))
+        meter.add(Work(ideal_attention_seconds=flops / self._rate))
 
 
 _scores = lru_cache(maxsize=1024)(count_scores)
@@ -99,12 +114,8 @@ def _launch(
     """`q` and `v` are `[tokens, heads, dim]`. The operator's scratch counts toward the meter's peak."""
     heads, widths = q.shape[1], q.shape[2] + v.shape[2]
     if backward:
-        # dq is summed in fp32: once, or once for each of the blocks that would otherwise race.
-        copies = math.ceil(MULTIPROCESSORS / (heads * len(segments))) if deterministic else 1
-        # dk and dv are made for every query head, and then added up.
-        per_query_head = len(v) * heads * widths * v.itemsize if heads > v.shape[1] else 0
         results = (q.numel() + v.shape[:2].numel() * widths) * q.itemsize
-        meter.touch("meta", 4 * copies * q.numel() + per_query_head + results)
+        meter.touch("meta", backward_scratch(q, v, len(segments), deterministic) + results)
     return attention_work(operator, segments, heads, widths, backward)
 
 
@@ -113,16 +124,25 @@ def _segments(cu_q: Tensor, cu_k: Tensor, causal: bool, left: int | None, right:
     return Segments(tuple(values_of(cu_q).tolist()), tuple(values_of(cu_k).tolist()), left, 0 if causal else right)
 
 
-def _batched(operator: str, backward: bool, meter: Meter, call: dict[str, Any]) -> Work:
+def _batched(backward: bool, meter: Meter, call: dict[str, Any]) -> Work:
     """For tensors that are `[batch, heads, tokens, dim]`."""
     q, v, causal = call["query"], call["value"], call.get("is_causal", False)
-    if operator == "cudnn":
-        meter.cudnn_plans.add((backward, q.shape, v.shape, causal))
-        if any(x.storage_offset() * x.itemsize % 16 for x in call.values() if isinstance(x, Tensor)):
-            raise RuntimeError("cuDNN was given a tensor that is not aligned to 16 bytes")
     cu_q, cu_k = (tuple(range(0, len(x) * x.shape[2] + 1, x.shape[2])) for x in (q, v))
     rows = (x.new_empty(()).expand(len(x) * x.shape[2], x.shape[1], x.shape[3]) for x in (q, v))
-    return _launch(meter, operator, next(rows), next(rows), Segments(cu_q, cu_k, None, 0 if causal else None), backward)
+    return _launch(meter, "cudnn", next(rows), next(rows), Segments(cu_q, cu_k, None, 0 if causal else None), backward)
+
+
+def _stock(backward: bool, meter: Meter, call: dict[str, Any]) -> Work:
+    """A model's own `sdpa`, as in some towers, which runs on cuDNN. It is no part of what we could make faster."""
+    work = _batched(backward, meter, call)
+    return replace(work, ideal_attention_seconds=work.attention_seconds)
+
+
+def _cudnn(backward: bool, meter: Meter, call: dict[str, Any]) -> Work:
+    meter.cudnn_plans.add((backward, call["query"].shape, call["value"].shape, call.get("is_causal", False)))
+    if any(x.storage_offset() * x.itemsize % 16 for x in call.values() if isinstance(x, Tensor)):
+        raise RuntimeError("cuDNN was given a tensor that is not aligned to 16 bytes")
+    return _batched(backward, meter, call)
 
 
 def _flash2(backward: bool, meter: Meter, call: dict[str, Any]) -> Work:
@@ -141,10 +161,11 @@ def _efficient(backward: bool, meter: Meter, call: dict[str, Any]) -> Work:
 
 
 SPECIAL_OPERATORS.update(
-    _scaled_dot_product_cudnn_attention=partial(_batched, "cudnn", False),
-    _scaled_dot_product_cudnn_attention_backward=partial(_batched, "cudnn", True),
-    _scaled_dot_product_flash_attention=partial(_batched, "flash2", False),
-    _scaled_dot_product_flash_attention_backward=partial(_batched, "flash2", True),
+    OPERATOR_WORK,
+    _scaled_dot_product_cudnn_attention=partial(_cudnn, False),
+    _scaled_dot_product_cudnn_attention_backward=partial(_cudnn, True),
+    _scaled_dot_product_flash_attention=partial(_stock, False),
+    _scaled_dot_product_flash_attention_backward=partial(_stock, True),
     _scaled_dot_product_flash_attention_for_cpu=lambda *_: Work(),  # a CPU's time is measured, and not modelled
     _scaled_dot_product_flash_attention_for_cpu_backward=lambda *_: Work(),
     _flash_attention_forward=partial(_flash2, False),

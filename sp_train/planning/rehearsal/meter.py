@@ -73,7 +73,7 @@ class Meter(LiveTensors):
             given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
             self.add(special(self, given | kwargs), name)
         else:
-            self.add(operator_work(name, args, inputs, outputs), name)
+            self.add(operator_work(name, args, inputs[:-1] if "out" in kwargs else inputs, outputs), name)
 
 
 def name_of(operator: Any) -> str:

@@ -3,8 +3,9 @@
 import gc
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,10 +15,11 @@ from sp_train.planning.job import Job
 from sp_train.planning.meters import LiveTensors
 from sp_train.planning.rehearsal.device import meta_accelerator
 from sp_train.planning.rehearsal.meter import CallSize
-from sp_train.planning.rehearsal.rank import peers_of, prepare_step, weightless_model
+from sp_train.planning.rehearsal.rank import Peers, prepare_step, weightless_model
 from sp_train.planning.rehearsal.work import Work
 from sp_train.planning.search import Option
 from sp_train.planning.sharding import attention_names
+from sp_train.settings import current_settings, set_current_settings
 
 
 class CannotRehearseError(SequenceParallelError):
@@ -49,30 +51,32 @@ class Measurement:
     peak_flops_per_second: float  # of a large matrix product on this device
 
 
-def count(job: Job, option: Option, tokens: int) -> Rehearsal:
-    peers = peers_of(job, option.layout)
+def count(job: Job, option: Option, tokens: int, documents: Sequence[int] = ()) -> Rehearsal:
+    """With the lengths of `documents`, the tokens are those, packed into one row."""
+    peers = Peers.of(job, option.layout)
     with attention_names():
-        model = weightless_model(job, option)
+        model = weightless_model(job, option, peers)
         try:
             with meta_accelerator(job.kernel, job.compiles) as meter:
-                step = prepare_step(job, option, tokens, model, peers, torch.device("meta"))
+                step = prepare_step(job, option, tokens, model, peers, torch.device("meta"), documents)
                 before, setting_up = meter.restart(), meter.work
                 step()
         except Exception as error:  # a model's own code and its kernels fail in any way
             reason = str(error).strip().partition("\n")[0]
             raise CannotRehearseError(f"{type(model).__name__} cannot run on meta tensors: {reason}") from error
     peak = meter.peak - before
-    received, work = (peers.inside_node, peers.between_nodes), meter.work - setting_up
+    received = sum(group.inside_node for group in peers), sum(group.between_nodes for group in peers)
+    work = meter.work - setting_up
     return Rehearsal(peak["meta"], peak["cpu"], meter.calls, *received, job.kernel, work, len(meter.cudnn_plans))
 
 
 def measure(job: Job, option: Option, tokens: int, device: torch.device) -> Measurement:
     """It takes two steps, and times the second: kernels are chosen and checked in the first."""
-    fastest = _peak_flops(job.dtype, device)
-    with attention_names():
-        model = weightless_model(job, option)
+    fastest, peers = _peak_flops(job.dtype, device), Peers.of(job, option.layout)
+    with attention_names(), _compiling(job.compiles):
+        model = weightless_model(job, option, peers)
         try:
-            step = prepare_step(job, option, tokens, model, peers_of(job, option.layout), device)
+            step = prepare_step(job, option, tokens, model, peers, device)
             weights = sum({weight.data_ptr(): weight.nbytes for weight in model.parameters()}.values())
             _states = torch.empty(max(int(option.memory.states) - weights, 0), dtype=torch.uint8, device=device)
             activations, seconds = _peak_and_seconds(step, device)
@@ -80,9 +84,20 @@ def measure(job: Job, option: Option, tokens: int, device: torch.device) -> Meas
             reason = ". ".join(str(error).split(". ")[:3])
             raise CannotRehearseError(f"The rank does not fit this machine's device: {reason}.") from error
     media = tokens * job.media_share
-    flops = model_flops(job.shape, [tokens], media, not job.lora_rank, job.trains_tower) / option.layout.size
+    flops = model_flops(job.shape, [tokens], media, job.trains_layers, job.trains_tower) / option.layout.size
     own = tokens / option.layout.size
     return Measurement(option.memory.total_with(activations), seconds, own / seconds, flops / seconds, fastest)
+
+
+@contextmanager
+def _compiling(on: bool) -> Iterator[None]:
+    """As `enable` would switch it."""
+    before = current_settings()
+    set_current_settings(replace(before, compile=on))
+    try:
+        yield
+    finally:
+        set_current_settings(before)
 
 
 def _peak_and_seconds(step: Callable[[], None], device: torch.device) -> tuple[int, float]:

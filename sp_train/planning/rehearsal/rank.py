@@ -1,7 +1,8 @@
 """One rank of a planned job: its model, sharded among peers that are not there, and its step."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from accelerate import init_empty_weights
@@ -10,11 +11,12 @@ from torch.autograd.graph import get_gradient_edge
 from transformers import PreTrainedModel
 
 from sp_train.comm.simulated import SimulatedGroup
-from sp_train.layout.heads import split_heads
 from sp_train.layout.placement import Layout
 from sp_train.models.parallelize import shard
 from sp_train.models.parts import find_parts
+from sp_train.planning.attention import busiest_rank
 from sp_train.planning.job import Job
+from sp_train.planning.rehearsal.experts import divide_experts
 from sp_train.planning.rehearsal.sample import sample
 from sp_train.planning.report import attention_name, settings_section
 from sp_train.planning.search import Option
@@ -22,47 +24,53 @@ from sp_train.planning.shape import model_from
 from sp_train.settings import Settings
 
 
-def busiest_rank(job: Job, layout: Layout) -> int:
-    """The second shard sees nearly all keys, as the first does, but in more calls. Its ranks may differ in heads."""
-    (shares,) = split_heads(job.shape.heads, job.shape.kv_heads, layout.head_degree)
-    most_heads = max(range(layout.head_degree), key=lambda rank: (len(shares[rank].q), len(shares[rank].kv)))
-    return min(layout.sequence_degree - 1, 1) * layout.head_degree + most_heads
+class Peers(NamedTuple):
+    """The absent ranks that the busiest one shares its sequence with, and those that it shares its experts with."""
+
+    sequence: SimulatedGroup
+    experts: SimulatedGroup
+
+    @staticmethod
+    def of(job: Job, layout: Layout) -> "Peers":
+        rank = busiest_rank(job.shape.heads, job.shape.kv_heads, layout)
+        nodes = [rank // job.per_node for rank in range(job.devices)]
+        return Peers(SimulatedGroup(rank, nodes[: layout.size]), SimulatedGroup(0, nodes[: job.ep_size]))
 
 
-def peers_of(job: Job, layout: Layout) -> SimulatedGroup:
-    return SimulatedGroup(busiest_rank(job, layout), [rank // job.per_node for rank in range(layout.size)])
-
-
-def weightless_model(job: Job, option: Option) -> PreTrainedModel:
+def weightless_model(job: Job, option: Option, peers: Peers) -> PreTrainedModel:
     """Set up for training as `finetune` would. Its parameters are on `meta`, and its buffers on the host."""
     shape = job.shape
     options = {"attn_implementation": attention_name(option), "trust_remote_code": shape.trust_remote_code}
     with init_empty_weights(include_buffers=False):
         model = model_from(copy.deepcopy(shape.config), dtype=job.dtype, **options)
+        if job.ep_size > 1:
+            divide_experts(model, peers.experts.group)
         if job.lora_rank:
-            _add_lora(model, job.lora_rank)
+            job.add_lora(model)
     model.tie_weights()
     if job.freeze_vision:
         model.get_encoder(modality="image").requires_grad_(False)
+    if job.freeze_language_model:
+        nn.ModuleList([find_parts(model).decoder, model.get_output_embeddings()]).requires_grad_(False)
     model.activation_checkpointing_enable()
     return model.train()
 
 
-def _add_lora(model: PreTrainedModel, rank: int) -> None:
-    from peft import LoraConfig, inject_adapter_in_model  # a second or two that full fine-tuning can save
-
-    linears = {part for layer in find_parts(model).layers for part in layer.modules() if isinstance(part, nn.Linear)}
-    names = [name for name, module in model.named_modules() if module in linears]
-    inject_adapter_in_model(LoraConfig(r=rank, target_modules=names), model)
-
-
 def prepare_step(
-    job: Job, option: Option, tokens: int, model: PreTrainedModel, peers: SimulatedGroup, device: torch.device
+    job: Job,
+    option: Option,
+    tokens: int,
+    model: PreTrainedModel,
+    peers: Peers,
+    device: torch.device,
+    documents: Sequence[int] = (),
 ) -> Callable[[], None]:
     """Moves a `weightless_model` to the device and shards it. Returns its forward and backward on one sequence."""
     _give_weights(model, job.dtype, device)
-    shard(model, job.shape.adapter, Settings(**settings_section(job, option)), peers.group)
+    shard(model, job.shape.adapter, Settings(**settings_section(job, option)), peers.sequence.group)
     batch = {name: x if name == "pixel_values" else x.to(device) for name, x in sample(job, model, tokens).items()}
+    if documents:
+        batch["position_ids"] = torch.cat([torch.arange(length) for length in documents])[None].to(device)
 
     def step() -> None:
         # Each gradient is dropped as it arrives, as ZeRO drops it once it is in a buffer of its own.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sp_train.kernels.band import bands, length, split
+from sp_train.layout.cost import BLOCK_ROWS, MULTIPROCESSORS
 from sp_train.layout.segments import Segments
 
 # Round figures, not measurements. Rates are in FLOP/s or bytes a second.
@@ -18,7 +19,6 @@ MATMUL_RATE, FP32_MATMUL_RATE = 650e12, 50e12
 ATTENTION_RATES = {"cudnn": 550e12, "flash3": 620e12, "flash2": 335e12, "ascend": 335e12, "efficient": 100e12}
 MEMORY_RATE = 2.6e12
 LAUNCH_SECONDS = 2e-6  # for which the device idles between two kernels
-MULTIPROCESSORS, BLOCK_ROWS = 132, 128
 
 MATMULS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
 _FREE = {"_unsafe_view", "lift_fresh", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
