@@ -73,13 +73,14 @@ def _layer(
     size, attention = job.element_size, layer.attention
     states = own * job.shape.streams * job.shape.hidden * size
     keeps_output = policy.recompute and policy.keep_attention
-    output = operands = attending = 0.0
+    output = operands = attending = indices = 0.0
     if attention:
         output = own * (attention.outputs * size + attention.heads * FP32)  # with its log-sum-exp
-        operands, buffers = attention_memory(job, attention, layout, own, keeps_output)
+        operands, buffers, indices = attention_memory(job, attention, layout, own, keeps_output)
         attending = states + output + buffers  # with the gradients of the residual stream and of the output
         if layout.head_degree > 1 and not keeps_output:  # the exchanged output is among the operands
             attending -= output
+    output += indices
     norm = _branch_input(job, own)
     later_norms = (layer.norms - 1) * norm
     held = _before_attention(job, layer, own) + operands

@@ -18,6 +18,7 @@ from sp_train.layout.placement import Layout, place
 from sp_train.layout.plan import Plan, make_plan
 from sp_train.layout.ranges import banded
 from sp_train.layout.segments import Segments
+from sp_train.planning.indexer import IndexedCost, indexed_cost, shaped
 from sp_train.planning.job import Job
 from sp_train.planning.meters import LiveTensors
 from sp_train.planning.shape import AttentionShape
@@ -36,10 +37,14 @@ class AttentionMemory(NamedTuple):
 
     operands: float  # saved for backward beside this rank's output: q, k and v, or Ulysses' copies of all four
     backward: float  # added at the peak of backward, beside the output's gradient. The gradients of q, k and v count
+    indices: float = 0  # an indexer's choice, which is kept wherever the output is
 
 
 def attention_memory(job: Job, shape: AttentionShape, layout: Layout, own: int, keeps_output: bool) -> AttentionMemory:
     """On the busiest rank, which has `own` tokens."""
+    if shape.indexer:
+        cost = cost_with_indexer(job, shape, own, layout.size)
+        return AttentionMemory(cost.operands, cost.buffers, cost.kept)
     narrow = shape.window is not None and shape.window < own * layout.head_degree and layout.sequence_degree > 1
     scale = math.gcd(shape.dim, shape.value_dim, shape.latent, max(shape.dim // NARROWEST, 1))
     widths = {name: getattr(shape, name) // scale for name in ("dim", "value_dim", "latent")}
@@ -48,6 +53,13 @@ def attention_memory(job: Job, shape: AttentionShape, layout: Layout, own: int, 
     call = job.kernel, job.dtype, job.deterministic, keeps_output or layout.head_degree == 1
     per_token = _per_token(shape, layout, min(job.per_node, layout.size), *call)
     return AttentionMemory(*(own * scale * size for size in per_token))
+
+
+def cost_with_indexer(job: Job, shape: AttentionShape, own: int, ranks: int) -> IndexedCost:
+    assert shape.indexer is not None
+    q = shaped(own, shape.heads, shape.dim, dtype=job.dtype)
+    kv = shaped(own * ranks, shape.kv_heads, shape.dim + shape.value_dim, dtype=job.dtype)
+    return indexed_cost(shape.indexer, q, kv, shape.latent, job.hardware, job.bandwidth(ranks))
 
 
 def busiest_rank(heads: int, kv_heads: int, layout: Layout) -> int:

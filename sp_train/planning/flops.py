@@ -22,6 +22,9 @@ def model_flops(
         total += passes * 2 * shape.active_parameters * length
         for attention, layers in shape.attentions.items():
             reach = min(attention.window or length, length)
+            if indexer := attention.indexer:  # it scores all earlier keys, and has no backward
+                reach = min(reach, indexer.budget)
+                total += layers * indexer.heads * indexer.dim * length**2 / indexer.pool
             pairs = reach * length - reach * (reach - 1) // 2
             total += 3 * 2 * layers * pairs * attention.heads * (attention.dim + attention.value_dim)
     return total

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+from sp_train.layout.cost import ACCELERATOR, CPU, Hardware
 from sp_train.memory.policy import LayerPolicy, layer_policies
 from sp_train.models.loading.lora import add_adapter, lora_config
 from sp_train.planning.shape import LayerShape, ModelShape, model_from
@@ -54,6 +55,14 @@ class Job:
     @property
     def kernel(self) -> str:
         return "torch_cpu" if self.cpu else self.gpu_kernel
+
+    @property
+    def hardware(self) -> Hardware:
+        return CPU if self.cpu else ACCELERATOR
+
+    def bandwidth(self, ranks: int) -> float:
+        """Bytes a second that a rank receives from so many neighbouring ranks."""
+        return self.hardware.network_bandwidth if ranks > self.per_node else self.hardware.node_bandwidth
 
     @property
     def ranks_per_node(self) -> int:

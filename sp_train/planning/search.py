@@ -207,6 +207,9 @@ def _layouts(job: Job, size: int) -> Iterator[list[Layout]]:
     Tiled layers send one chunk of heads at a time, so a layout without `overlap` stands for `tiled_layers`.
     """
     shape = job.shape
+    if shape.is_indexed:
+        yield [Layout(1, size), *[Layout(1, size, overlap=False)] * shape.adapter.tiled_layers]
+        return
     for degree in (degree for degree in range(min(size, shape.heads), 0, -1) if size % degree == 0):
         whole = min(max(shape.kv_heads // degree, 1), MOST_CHUNKS)  # finer chunks send a KV head twice
         finest = min(max(shape.heads // degree, 1), MOST_CHUNKS)

@@ -23,6 +23,7 @@ from sp_train.errors import SequenceParallelError
 from sp_train.models.adapters import Adapter, registered_adapter
 from sp_train.models.families.tested import tested_adapter
 from sp_train.models.parts import find_parts, trained_part
+from sp_train.planning.indexer import IndexerShape, indexer_of
 
 MIXER_OUTPUTS = ("out_proj.weight", "o_proj.weight")  # a mixer ends in a projection from its inner width
 
@@ -36,6 +37,7 @@ class AttentionShape:
     window: int | None
     normed: int  # values of a token that pass a norm inside the module: q, k and v, or latent attention's latents
     latent: int  # the width that keys and values are expanded from, or 0
+    indexer: IndexerShape | None = None  # if each query attends only to the keys that one chooses
 
     @property
     def inputs(self) -> int:
@@ -98,6 +100,11 @@ class ModelShape:
     @cached_property
     def kv_heads(self) -> int:
         return max(attention.kv_heads for attention in self.attentions)
+
+    @cached_property
+    def is_indexed(self) -> bool:
+        """A run then keeps the queries where they are, and gathers all keys."""
+        return any(attention.indexer for attention in self.attentions)
 
     @cached_property
     def attentions(self) -> Counter[AttentionShape]:
@@ -188,15 +195,18 @@ def _layer(layer: nn.Module, config: PreTrainedConfig, kind: str) -> LayerShape:
 def _attention(module: nn.Module, config: PreTrainedConfig, kind: str) -> AttentionShape:
     heads = config.num_attention_heads
     window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
+    indexer = indexer_of(module, config)
     if rank := getattr(config, "kv_lora_rank", None):  # keys and values are expanded for every head
         dim, latents = config.qk_nope_head_dim + config.qk_rope_head_dim, rank + (config.q_lora_rank or 0)
-        return AttentionShape(heads, heads, dim, config.v_head_dim, window, latents, rank + config.qk_rope_head_dim)
+        return AttentionShape(
+            heads, heads, dim, config.v_head_dim, window, latents, rank + config.qk_rope_head_dim, indexer
+        )
     kv_heads = _config_value(config, "num_key_value_heads", default=heads)
     dim = _config_value(config, "head_dim", default=config.hidden_size // heads)
     norms = {"q_norm": heads, "k_norm": kv_heads, "v_norm": kv_heads}
     normed = sum(count * dim for name, count in norms.items() if getattr(module, name, None) is not None)
     return AttentionShape(
-        heads, kv_heads, dim, _config_value(config, "v_head_dim", default=dim), window, normed, latent=0
+        heads, kv_heads, dim, _config_value(config, "v_head_dim", default=dim), window, normed, 0, indexer
     )
 
 

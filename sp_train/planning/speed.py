@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
-from sp_train.layout.cost import ACCELERATOR, CPU, SAMPLED_TOKENS, Estimate, Hardware, Workload, rank_layouts
+from sp_train.layout.cost import SAMPLED_TOKENS, Workload, rank_layouts
 from sp_train.layout.placement import Layout
 from sp_train.layout.ranges import banded
+from sp_train.planning.attention import cost_with_indexer
 from sp_train.planning.flops import tower_flops
 from sp_train.planning.job import FP32, Job, LayerMemoryPolicy, ZeroOptions
 from sp_train.planning.memory import Memory
@@ -29,31 +31,44 @@ class Speed:
     tokens_per_second: float  # for each device
 
 
+class _AttentionCost(NamedTuple):
+    """Of one layer on the busiest rank: forward and backward together, and what another forward would add."""
+
+    seconds: float
+    received: float
+    forward_seconds: float
+    forward_received: float
+    imbalance: float
+
+
 def speed(
     job: Job, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, needed: Memory, tokens: int
 ) -> Speed:
-    shape, hardware, own = job.shape, _hardware(job), tokens / layout.size
+    shape, hardware, own = job.shape, job.hardware, tokens / layout.size
     passes = (3 if job.trains_layers else 2) + job.reference  # forward, and backward for the inputs and for the weights
     encoded = (own if shape.adapter.media else tokens) * job.media_share
     flops = tower_flops(shape, encoded) * ((4 if job.trains_tower else 1) + job.reference)
     flops += 2 * own * shape.active_parameters * passes
 
-    estimates = {kind: _estimate(job, kind, layout, tokens) for kind in shape.attentions}
+    costs = {kind: _attention_cost(job, kind, layout, tokens) for kind in shape.attentions}
     seconds = wire = 0.0
     for layer, policy in zip(shape.layers, layer_memory.per_layer(shape), strict=True):
         flops += 2 * own * layer.active_parameters * policy.recompute
         mixed = (2 + policy.recompute + job.reference) * MIXER_EXCHANGES * own * layer.mixer * job.element_size
         wire += mixed * (1 - 1 / layout.size)
-        seconds += mixed / (hardware.network_bandwidth if layout.size > job.per_node else hardware.node_bandwidth)
+        seconds += mixed / job.bandwidth(layout.size)
         if job.ep_size > 1:  # each token goes to its experts' ranks and comes back
             copies = (2 + policy.recompute + job.reference) * 2 * layer.experts_per_token * (1 - 1 / job.ep_size)
             routed = copies * own * shape.hidden * job.element_size
             wire += routed
-            seconds += routed / (hardware.network_bandwidth if job.ep_size > job.per_node else hardware.node_bandwidth)
+            seconds += routed / job.bandwidth(job.ep_size)
         if layer.attention:
             again = (policy.recompute and not policy.keep_attention) + job.reference
-            seconds += estimates[layer.attention].seconds * (1 + FORWARD_TIME * again)
-            wire += estimates[layer.attention].bytes * (1 + FORWARD_BYTES * again)
+            cost = costs[layer.attention]
+            seconds, wire = (
+                seconds + cost.seconds + again * cost.forward_seconds,
+                wire + cost.received + again * cost.forward_received,
+            )
             if layer_memory.tiled_layers and policy.recompute:
                 flops += 2 * own * shape.hidden * layer.attention.inputs * TILED_PROJECTIONS
 
@@ -69,13 +84,13 @@ def speed(
     seconds += flops / hardware.flops + 2 * (needed.host - needed.media) / HOST_BANDWIDTH
     if zero_options.offload_states:
         seconds += job.trained_parameters / job.devices / HOST_UPDATES
-    slowest = max(estimates.values(), key=lambda estimate: estimate.seconds)
+    slowest = max(costs.values(), key=lambda cost: cost.seconds)
     return Speed(wire, zero_bytes, slowest.imbalance, own / seconds)
 
 
 def workload(job: Job, attention: AttentionShape, size: int, tokens: int, minimize_memory: bool) -> Workload:
     """For the cost model that `sp_auto` uses: a shorter document, in which each token stands for `scale` tokens."""
-    scale, hardware = max(tokens // (SAMPLED_TOKENS * size), 1), _hardware(job)
+    scale, hardware = max(tokens // (SAMPLED_TOKENS * size), 1), job.hardware
     document = torch.tensor([0, tokens // scale])
     left = math.ceil(attention.window / scale) - 1 if attention.window else None
     return Workload(
@@ -93,6 +108,8 @@ def workload(job: Job, attention: AttentionShape, size: int, tokens: int, minimi
 
 def chosen_layout(job: Job, settings: Settings, strategy: str, size: int, tokens: int, tiled: bool) -> Layout:
     """What a run would pick for one document. It judges by the first attention's heads, and by every layer's mask."""
+    if job.shape.is_indexed:
+        return Layout(1, size, overlap=not tiled)
     kinds = job.shape.attentions
     workloads = [workload(job, kind, size, tokens, minimize_memory=tiled) for kind in kinds]
     masks = [(each.masks[0][0], layers / kinds.total()) for each, layers in zip(workloads, kinds.values(), strict=True)]
@@ -100,11 +117,12 @@ def chosen_layout(job: Job, settings: Settings, strategy: str, size: int, tokens
     return rank_layouts(replace(workloads[0], masks=masks), *choices)[0].layout
 
 
-def _estimate(job: Job, attention: AttentionShape, layout: Layout, tokens: int) -> Estimate:
+def _attention_cost(job: Job, attention: AttentionShape, layout: Layout, tokens: int) -> _AttentionCost:
+    if attention.indexer:
+        cost = cost_with_indexer(job, attention, math.ceil(tokens / layout.size), layout.size)
+        seconds, received = cost.forward_seconds + cost.backward_seconds, cost.forward_received + cost.backward_received
+        return _AttentionCost(seconds, received, cost.forward_seconds, cost.forward_received, imbalance=1.0)
     work = workload(job, attention, layout.size, tokens, minimize_memory=not layout.overlap)
     (estimate,) = rank_layouts(work, layout.fetch, layout.head_degree, layout.head_chunks)
-    return estimate
-
-
-def _hardware(job: Job) -> Hardware:
-    return CPU if job.cpu else ACCELERATOR
+    forward = FORWARD_TIME * estimate.seconds, FORWARD_BYTES * estimate.bytes
+    return _AttentionCost(estimate.seconds, estimate.bytes, *forward, estimate.imbalance)

@@ -47,6 +47,7 @@ def plan(capsys):
         ("gemma-3-12b", 12.19, 16),
         ("gemma-4-31b", 31.27, 9),
         ("qwen3-30b-a3b", 30.53, None),
+        ("glm-4.5-air", 106.85, None),
     ],
 )
 def test_the_shipped_dimensions_give_the_published_sizes(name, billions, patches):

@@ -82,6 +82,12 @@ def test_bytes_are_told_apart_by_node():
 EXPERTS = {"model_type": "qwen3_moe", "num_hidden_layers": 2, "head_dim": 128, "vocab_size": 8192}
 LATENT = {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}
 HYBRID = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], "vocab_size": 512}
+INDEXED = {
+    "model_type": "qwen4_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["indexed_attention"] * 2,
+    "vocab_size": 2048,
+}
 GEMMA4 = {"model_type": "gemma4_text", "num_hidden_layers": 6, "vocab_size": 8192}
 ULYSSES, LEAN = Layout(8, 1), Layout(8, 1, head_chunks=4, overlap=False)
 
@@ -105,6 +111,7 @@ def case(name, config, layout, layer_memory, tokens=2**18, marks=slow, **job):
         case("compiled", LLAMA, ULYSSES, LayerMemoryPolicy(False, 4, 0, 2), compiles=True),
         case("latent attention", LATENT, Layout(8, 1, head_chunks=4), LayerMemoryPolicy(False, 2)),
         case("delta nets", HYBRID | {"num_hidden_layers": 2}, Layout(2, 1), LayerMemoryPolicy(False, 2), tokens=2**13),
+        case("an indexer", INDEXED, Layout(1, 8), LayerMemoryPolicy(False, 2), tokens=2**17),
         case("two head widths", GEMMA4, Layout(4, 2), LayerMemoryPolicy(False, 6)),
     ],
 )
