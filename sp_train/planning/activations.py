@@ -95,7 +95,7 @@ def _layer(
         in_norm = (
             states
             + max(layer.norms - 2, 0) * norm
-            + _norm_backward(job, own, job.shape.hidden) * (1 - 1 / NORM_BACKWARD)
+            + _norm_backward(job, own, job.shape.streams * job.shape.hidden) * (1 - 1 / NORM_BACKWARD)
         )
         return kept, repeated + held + max(attending, in_mlp, in_norm)
 
