@@ -35,7 +35,7 @@ def stamp(path: Path) -> Stamp:
 
 
 def entry(kind: str, key: Any) -> Path:
-    """Where the result of that kind is kept for `key`. It need not exist."""
+    """The path of the cache entry for `key`, which may not exist yet."""
     import datasets
 
     return Path(datasets.config.HF_DATASETS_CACHE) / "sp_train" / kind / digest(key)
@@ -60,7 +60,7 @@ def remembered(kind: str, key: Any, compute: Callable[[], Any], worth_keeping: C
 
 
 def unpacked(archive: Path, unpack: Callable[[Path], object]) -> Path:
-    """The file or folder that `unpack` makes of `archive`. Of all the processes that ask, one does the work."""
+    """The file or folder that `unpack` makes of `archive`. One process unpacks it while the others wait."""
     path = entry("unpacked", stamp(archive))
     if not path.exists():
         try:

@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
 def judge(
     row: Row, encoder: SampleEncoder, effort: Effort = "measure", watch: Callable[[Sample], None] = lambda _: None
 ) -> Verdict:
-    """`watch` is shown each of the row's samples, which are not kept."""
+    """Encodes one row and counts what it gives. The samples are passed to `watch`, and are not kept."""
     notes: set[Note] = set()
     samples: list[Counts] = []
     media: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ def judge(
 def check_rows(
     rows: Iterable[Row], encoder: SampleEncoder, summary: Summary, shared: bool, effort: Effort = "measure"
 ) -> Iterator[tuple[Row, Verdict]]:
-    """Each row with its verdict. With `shared`, all ranks call this, and all get the same."""
+    """Yields each row with its verdict. With `shared`, all ranks call this, divide the work and get every verdict."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if shared and dist.is_initialized() else (0, 1)
     remaining = iter(rows)
     chunk: list[Row] = []

@@ -18,8 +18,8 @@ class DocumentTokenizer:
     limit: int | None  # tokens of one sample
 
     def whole(self, document: Document, notes: set[Note]) -> tuple[np.ndarray, np.ndarray, bool]:
-        """The ids, which of them are learnt, and whether they are all. Past the limit, some are left out."""
-        ids, labelled, _, complete = self._from(document, 0, notes)
+        """The ids, which of them are learnt, and whether they cover the text. They end soon after the limit."""
+        ids, labelled, _, complete = self._tokenize_from(document, 0, notes)
         return ids, labelled, complete
 
     def windows(self, document: Document, notes: set[Note]) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
@@ -34,8 +34,8 @@ class DocumentTokenizer:
     def window(self, document: Document, start: int, notes: set[Note]) -> tuple[np.ndarray, np.ndarray, int]:
         """The ids that fit from that character on, which of them are learnt, and where the next window starts."""
         assert self.limit is not None
-        ids, labelled, starts, _ = self._from(document, start, notes)
-        labelled[:1] = False  # nothing predicts it
+        ids, labelled, starts, _ = self._tokenize_from(document, start, notes)
+        labelled[:1] = False  # nothing predicts the first token
         if len(ids) <= self.limit:
             return ids, labelled, len(document.text)
         # The end token is never left alone, and the bytes of one character stay together.
@@ -43,12 +43,12 @@ class DocumentTokenizer:
         kept = min(self.limit, int(np.searchsorted(starts, stop)))
         return ids[:kept], labelled[:kept], stop
 
-    def _from(
+    def _tokenize_from(
         self, document: Document, start: int, notes: set[Note]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
         """For each token its id, whether it is learnt and its first character; and whether they reach the end."""
         size = len(document.text) if self.limit is None else 8 * self.limit + 1024
-        while True:  # escaping all that follows would cost a document its length for each window
+        while True:  # escaping the whole rest for each window would take quadratic time
             written = document.text[start : start + size]
             text = self.literal.escape(written)
             ids, offsets, complete = self.literal.head(text, True, self.limit)

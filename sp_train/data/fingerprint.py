@@ -25,19 +25,19 @@ _THREADS = 16  # a network file system is slow to answer, and answers many at on
 
 
 def data_digest(sources: Sequence[Source]) -> str:
-    """Of the files' contents, in order. A stream from the hub has none at hand, so its first rows stand for them."""
+    """Hashes the files' contents, in order. A stream from the hub has no files, so its first rows are hashed."""
     files = _in_threads(_file_digest, [file for source in sources for file in source.files])
     heads = [itertools.islice(source.scan(), _HUB_STREAM_ROWS) for source in sources if not source.files]
     return cache.digest([files, [[cache.digest(load()) for _, load in head] for head in heads]])
 
 
 def media_stamps(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
-    """Changes when a media file is written, moved, deleted or supplied. It reads none of them."""
+    """A hash that changes when a media file is written, moved, deleted or added. It reads none of them."""
     return _of_media(cache.stamp, media, finders)
 
 
 def media_digest(paths: Sequence[str], finder: Finder) -> int:
-    """63 bits of the whole contents of one row's media files; 0 if it has none. Raises `BadRow` if one is missing."""
+    """Hashes all of one row's media files to 63 bits, or gives 0 if it has none. A missing file raises `BadRow`."""
     try:
         contents = [_file_digest(file) for path in paths for file in _files_at(path, finder)]
     except OSError as error:
@@ -46,12 +46,12 @@ def media_digest(paths: Sequence[str], finder: Finder) -> int:
 
 
 def media_ends_digest(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
-    """Of each file's size and both its ends. The run.json of older runs has no other record of their media."""
+    """Hashes each file's size and both its ends. The run.json of older runs has no other record of their media."""
     return _of_media(_ends_digest, media, finders)
 
 
 def encoder_digest(processor: Any) -> str:
-    """Of all that turns a row into tokens: the processor, and the code that uses it."""
+    """Hashes everything that turns a row into tokens: the processor, and the code that uses it."""
     tokenizer = getattr(processor, "tokenizer", processor)
     settings = [tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.split_special_tokens]
     if processor is not tokenizer:

@@ -46,7 +46,7 @@ class Index:
 
 
 def find_or_build(named: list[list[Source]], encoder: SampleEncoder, data_digest: str) -> Index:
-    """Every rank calls this, and gets the same. Only the first reads and writes the cache, so it need not be shared."""
+    """Every rank calls this and gets the same index. Only rank 0 uses the cache, so nodes need not share it."""
     sources = list(itertools.chain(*named))
     finders = [encoder.finder(source) for source in sources]
 

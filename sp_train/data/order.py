@@ -21,13 +21,13 @@ class Bundle(Generic[T]):
 
     samples: list[T]
     tokens: int
-    prefix: int = 0  # as in a `Verdict`
-    rows: int = 1  # of the data set, that they come from
+    prefix: int = 0  # the same for samples that begin alike; 0 for one that shares nothing
+    rows: int = 1  # how many rows of the data set they come from
 
 
-def bundles(verdict: Verdict, name: Callable[[Counts], T], options: DataOptions) -> Iterator[Bundle[T]]:
-    """One row's samples, each as `name` gives it. Branches stay together as far as a row's limit allows."""
-    alone = (Bundle([name(counts)], counts.tokens, verdict.prefix) for counts in verdict.samples if counts.tokens)
+def bundles(verdict: Verdict, describe: Callable[[Counts], T], options: DataOptions) -> Iterator[Bundle[T]]:
+    """Bundles one row's samples, as `describe` represents them. Branches stay together as far as the limit allows."""
+    alone = (Bundle([describe(counts)], counts.tokens, verdict.prefix) for counts in verdict.samples if counts.tokens)
     if not verdict.branched:
         yield from alone
         return

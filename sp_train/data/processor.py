@@ -25,7 +25,7 @@ def load_processor(model: str, *, trust_remote_code: bool = False) -> Any:
 
 
 def apply_options(processor: Any, options: DataOptions) -> list[int]:
-    """Changes `processor` in place, the first time. Returns the ids of the tokens that are to be learnt."""
+    """Changes `processor` in place, and returns the ids of the new tokens. A second call changes nothing more."""
     tokenizer = getattr(processor, "tokenizer", processor)
     new_tokens = list(options.new_tokens or ())
     borrowed: list[str] = []
@@ -58,7 +58,7 @@ def takes_argument(template: str, name: str) -> bool:
 
 
 def _read_template(source: str, tokenizer: Any) -> tuple[Any, list[str]]:
-    """A file's template, or a model's with the tokens of it that `tokenizer` has had to add."""
+    """Reads a template from a file or a model. Also returns the model's tokens that were added to `tokenizer`."""
     path = Path(source).expanduser()
     if path.is_file() or path.suffix in (".jinja", ".j2", ".json"):
         try:

@@ -1,4 +1,4 @@
-"""What every source of rows has in common."""
+"""The interface of a source of rows, and references to its rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ class Place(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Which of a row's samples is meant: characters of a document, or the turns that a branch learns from."""
+    """One of a row's several samples: a window of a document's characters, or the turns that a branch learns from."""
 
     start: int = 0
     stop: int = 0  # 0 for the whole row
@@ -27,7 +27,7 @@ class Source(Protocol):
     files: Sequence[Path]  # that hold the rows; none for a stream from the hub
 
     def scan(self) -> Iterator[tuple[Place, Callable[[], Any]]]:
-        """Each row's place, and a call that gives the row or raises `BadRow`. Passing a row by is cheap."""
+        """Each row's place, and a call that gives the row or raises `BadRow`. Skipping a row is cheap."""
 
     def read(self, place: Place) -> Any:
         """The row at a place that `scan` gave."""

@@ -1,4 +1,4 @@
-"""Counts what the check finds, and says it."""
+"""The totals and warnings that the check of a data set reports."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _NOTES = {
 
 
 class Counts(NamedTuple):
-    """Of one sample, or of both sides of a preference pair together."""
+    """The counts of one sample, or of both sides of a preference pair together."""
 
     part: Part = Part()
     tokens: int = 0  # 0 for one that is dropped for its length

@@ -96,6 +96,12 @@ def test_fingerprints_notice_the_template_and_the_middle_of_a_media_file(folder)
     assert changed() == {"chat template"}
 
 
+def test_the_fingerprint_in_older_runs_still_matches(folder):
+    picture(256, 256).save(folder / "c.bmp")
+    data = prepare(write(folder / "x.jsonl", [chat("?", "!", image="c.bmp")]), "qwen2_5_vl")
+    assert data.fingerprint == "ed9ce31ad66e14c24312d0cc311ce7a3f23fe13e4a4cc0f253d0a4448bc63c0e"  # commit 902f3fa's
+
+
 def _checks_on_rank(path):
     with mock.patch.object(datasets.config, "HF_DATASETS_CACHE", path.parent / f"cache-{dist.get_rank()}"):
         starts = [checks(path) for _ in range(2)]

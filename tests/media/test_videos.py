@@ -174,6 +174,13 @@ def test_sound_that_goes_on_after_the_picture_is_no_cut(tmp_path):
     assert len(opened(write_video(tmp_path / "v.mkv", setup=add_sound)).numbers) == 40
 
 
+def test_a_video_that_is_replaced_between_its_index_and_its_frames(tmp_path):
+    video = opened(write_video(tmp_path / "v.mp4"))
+    write_video(tmp_path / "v.mp4", range(100, 150))
+    with pytest.raises(DataError, match="changed while in use"):
+        next(decode([video.frame(0)]))
+
+
 def test_text_is_no_video(tmp_path):
     (tmp_path / "notes.txt").write_text("A line of text.\n" * 999)
     with pytest.raises(DataError, match="no video track"):

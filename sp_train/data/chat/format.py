@@ -51,7 +51,7 @@ class TemplateFormat:
 
     @cached_property
     def header(self) -> re.Pattern[str]:
-        """What ends the prompt of an answer: with its <think> or the like where an answer has that, or else without."""
+        """Matches the assistant's header. It includes a prefilled opening, such as <think>, if the answer has one."""
         closed, prompted = (_after(0, *self._plain.marked(Conversation([_QUESTION]), on)) for on in (False, True))
         text, marks = self._chat
         between = [text[marks[number - 1] : marks[number] - 1] for number in (3, 1)]

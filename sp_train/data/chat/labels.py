@@ -69,7 +69,7 @@ class ChatTemplate:
         return replace(conversation, turns=turns, template_arguments=arguments)
 
     def render(self, conversation: Conversation, as_prompt: bool = False) -> Rendering:
-        """Takes what `adapt` gave. With `as_prompt`, the text ends with the opening of the next answer."""
+        """Renders what `adapt` gave. With `as_prompt`, the text ends with the opening of the next answer."""
         renderer, format_ = self._format(conversation.template_arguments)
         for number, turn in enumerate(conversation.turns):
             if turn.calls:

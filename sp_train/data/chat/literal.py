@@ -20,7 +20,7 @@ BREAK = "\ufdd0"
 MARK = "\ufdd1"  # for the chat template's own use; `escape` keeps it out of the text
 
 _CHARACTERS_A_TOKEN = 5  # a first guess
-_UNSURE_TOKENS = 64  # at the end of a text that is cut off: with what follows, they might have been others
+_UNSURE_TOKENS = 64  # at the end of a text that is cut off: the text that follows could change them
 
 
 class LiteralTokenizer:

@@ -25,8 +25,8 @@ from sp_train.data.media.waveforms import Mark, Waveform, decode_sound, index_so
 
 FEATURES = "input_features"
 BLOCK_SECONDS = 30
-KEPT_FROM_SECONDS = 120  # what is learnt of a longer file is kept on disk; a shorter one is decoded again
-WHISPER_RANGE = 2.0  # its features are raised to within this of the whole clip's highest
+KEPT_FROM_SECONDS = 120  # the index of a longer file is cached on disk; a shorter one is decoded again
+WHISPER_RANGE = 2.0  # Whisper clamps features to at most this far below the clip's highest
 
 
 def supports_audio(processor: Any) -> bool:
@@ -113,7 +113,7 @@ class AudioReader:
             return max(float(self._block(sound, number)[0].tensors[FEATURES].max()) for number in numbers)
 
         key = ["loudest", sound.clip, self._extractor.to_json_string()]
-        return _kept(sound.waveform.file, key, find, lambda _: len(sound.clip) / self.rate)
+        return _cached(sound.waveform.file, key, find, lambda _: len(sound.clip) / self.rate)
 
     @cached_property
     def _per_block(self) -> tuple[int, int]:
@@ -149,12 +149,12 @@ def _indexed(file: MediaFile) -> Waveform:
         waveform = index_sound(file)
         return waveform.rate, waveform.samples, waveform.marks
 
-    rate, samples, marks = _kept(file, "marks", index, lambda found: found[1] / found[0])
+    rate, samples, marks = _cached(file, "marks", index, lambda found: found[1] / found[0])
     return Waveform(file, rate, samples, tuple(map(Mark._make, marks)))
 
 
-def _kept(file: MediaFile, key: object, find: Callable[[], Any], seconds: Callable[[Any], float]) -> Any:
-    """What only decoding all of a file can `find`. The check before a run does that, and training then need not."""
+def _cached(file: MediaFile, key: object, find: Callable[[], Any], seconds: Callable[[Any], float]) -> Any:
+    """Caches a result that takes decoding a whole file, so that training reuses what the check has found."""
     if not isinstance(file.content, Path):
         return find()
     entry = [cache.stamp(file.content), key, version("av")]

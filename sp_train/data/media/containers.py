@@ -1,7 +1,6 @@
 """Opens a video file with FFmpeg, and indexes its frames without decoding them."""
 
 import contextlib
-import io
 import math
 import re
 from collections.abc import Iterator
@@ -40,6 +39,7 @@ class Track:
     mirrored: bool  # left to right, before it is turned
     degrees: int  # anticlockwise
     stamped: bool  # whether time stamps tell its frames apart; otherwise they are counted from the start
+    length: int  # of the file when it was indexed, in bytes
 
     def upright(self, picture: Image.Image) -> Image.Image:
         if self.mirrored:
@@ -73,7 +73,7 @@ class _Packet(NamedTuple):
 
 @contextlib.contextmanager
 def open_file(file: MediaFile) -> Iterator["InputContainer"]:
-    """FFmpeg's errors inside the block are `BadRow`s."""
+    """Opens a file with FFmpeg, whose errors inside the block become `BadRow`s."""
     import av
 
     # A playlist is a "video" that names other files, and FFmpeg would fetch them.
@@ -151,7 +151,7 @@ def _index(file: MediaFile, version: cache.Stamp | None) -> VideoIndex:
         if delay > CLOCK_SLACK and container.format.name != "avi":
             seconds += delay
 
-        track = Track(file, *_orientation(first), stamped)
+        track = Track(file, *_orientation(first), stamped, file.length())
         check_pixels((first.width, first.height), file.name)
         size = track.upright(Image.new("1", (first.width, first.height))).size
         return VideoIndex(track, size, stamps, seconds, keyframes, fps)
@@ -187,8 +187,7 @@ def _scan(
     if name.startswith((*_STATES_ITS_DURATION, "avi")) and end + DURATION_SLACK + end / (len(packets) or 1) < stated:
         raise BadRow(f"{file.name} is broken: it ends after {end:.1f} of {stated:.1f} seconds")
     if name == "mpegts":  # it states no length at all
-        with file.open() as data:
-            torn = all(data.seek(0, io.SEEK_END) % size for size in _TS_PACKET_BYTES)
+        torn = all(file.length() % size for size in _TS_PACKET_BYTES)
     if torn:
         raise BadRow(f"{file.name} is broken: it ends in the middle of a frame")
     return first, packets

@@ -25,9 +25,14 @@ class MediaFile:
     def open(self) -> BinaryIO:
         return io.BytesIO(self.content) if isinstance(self.content, bytes) else open(self.content, "rb")
 
+    def length(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
+
 
 @dataclass(frozen=True)
 class Finder:
+    """Looks for a relative path in each of its folders in turn."""
+
     folders: tuple[Path, ...]
     allow_remote: bool = False
 

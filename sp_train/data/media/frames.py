@@ -1,4 +1,4 @@
-"""Names single pictures, so that any rank can decode just those, and decodes them with as few seeks as it can."""
+"""References to single frames, which let a rank decode only its own, and a decoder that seeks as little as it can."""
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from PIL import Image
 
-from sp_train.data.errors import BadRow
+from sp_train.data.errors import BadRow, DataError
 from sp_train.data.media.containers import Keyframe, Track, open_container
 from sp_train.data.media.files import MediaFile
 from sp_train.data.media.images import as_shown, load_image, open_image
@@ -98,6 +98,8 @@ class _Decoder:
     def _open(self) -> None:
         self._stack.close()
         self._container, self._stream = self._stack.enter_context(open_container(self._track.file))
+        if self._track.file.length() != self._track.length:  # batches are indexed some steps before they are decoded
+            raise DataError(f"{self._track.file.name} changed while in use. Train on a copy that stays as it is.")
 
     def _start_at(self, keyframe: Keyframe | None) -> None:
         first = keyframe and self._seek(keyframe)

@@ -108,7 +108,7 @@ def _at_own_rate(waveform: Waveform, start: int, stop: int) -> np.ndarray:
 
 
 def _frames_from(waveform: Waveform, start: int) -> Generator[tuple[int, "AudioFrame"], None, None]:
-    """Each with the number of its first sample, from one that is no later than `start`."""
+    """Decoded frames, each with the number of its first sample. They begin at or before `start`."""
     import av
 
     passed = bisect_right(waveform.marks, start, key=lambda mark: mark.sample)

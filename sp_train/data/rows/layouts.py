@@ -23,8 +23,16 @@ from sp_train.data.rows.prompts import (
     with_choices,
 )
 from sp_train.data.rows.references import KINDS, LIST_KEYS, listed_media
-from sp_train.data.rows.tools import connect, read_tools
-from sp_train.data.rows.turns import IN_PROMPT, REASONING_KEYS, marked_kinds, place_media, read_turns, role_of, tidy
+from sp_train.data.rows.tools import match_results, read_tools
+from sp_train.data.rows.turns import (
+    IN_PROMPT,
+    REASONING_KEYS,
+    marked_kinds,
+    normalize_text,
+    place_media,
+    read_turns,
+    role_of,
+)
 from sp_train.data.rows.values import as_flag, as_text, common_start, decoded
 
 _TURNS = ("messages", "conversations", "conversation")
@@ -124,11 +132,11 @@ class RowReader:
         place_media(turns, listed)
         apply_row_options(turns, row)
         for turn in turns:
-            turn.parts = tidy(turn.parts)
+            turn.parts = normalize_text(turn.parts)
         if not any(turn.labelled if needs_answer else turn.role == "user" for turn in turns):
             raise BadRow("no answer: the conversation has no assistant turn to learn from")
         tools, arguments = read_tools(row.take("tools", "functions")), _template_arguments(row)
-        connect(turns, tools)
+        match_results(turns, tools)
         calls = [(call.name, call.arguments, call.id) for turn in turns for call in turn.calls]
         structured = json.dumps([tools, arguments, calls], ensure_ascii=False, default=str)
         as_text(structured, "a tool, a call or an argument of the template")

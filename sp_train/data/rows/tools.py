@@ -24,7 +24,7 @@ def read_calls(value: Any) -> list[ToolCall]:
     return [_call(decoded(call)) for call in as_list(decoded(value))]
 
 
-def connect(turns: list[Turn], tools: list[Any] | None) -> None:
+def match_results(turns: list[Turn], tools: list[Any] | None) -> None:
     """Names the tool that each result comes from, and drops arguments that are only other tools' nulls."""
     functions = [tool["function"] for tool in tools or () if isinstance(tool.get("function"), dict)]
     schemas = {str(function.get("name")): function.get("parameters") for function in functions}

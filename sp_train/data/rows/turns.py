@@ -232,7 +232,7 @@ def place_media(turns: list[Turn], listed: dict[str, list[Medium]]) -> None:
         first.parts[:0] = unmarked
 
 
-def tidy(parts: list[Any]) -> list[Any]:
+def normalize_text(parts: list[Any]) -> list[Any]:
     """Joins adjacent text, and drops the line break with which some layouts set a marker apart."""
     joined = join_text(parts)
     for at, part in enumerate(joined):
