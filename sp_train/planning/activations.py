@@ -36,29 +36,27 @@ def activations(job: Job, layout: Layout, tokens: int, layer_memory: LayerMemory
     saved += _norm(job, embedded, shape.layer_embeddings)
     peak = max(peak, _norm_backward(job, embedded, shape.layer_embeddings))
     # A tied output layer's gradient waits for the embedding's.
-    waiting = shape.vocabulary * shape.hidden * size * (shape.tied and job.trains_layers)
+    tied_gradient = shape.vocabulary * shape.hidden * size * (shape.tied and job.trains_layers)
 
-    if (
-        not job.trains_layers and layer_memory.offload_activations
-    ):  # a frozen embedding's output is a leaf, which autograd holds on to
-        saved += embedded * shape.hidden * size
-    passing = _embeddings(job, embedded)
+    if layer_memory.offload_activations and not job.trains_layers:
+        saved += embedded * shape.hidden * size  # a frozen embedding's output is a leaf, which autograd holds on to
+    during_forward = _input_embeddings(job, embedded)
 
     offloaded = prefetched = 0.0
     needs: dict[tuple[LayerShape, LayerPolicy], tuple[float, float]] = {}
-    for pair in zip(shape.layers, layer_memory.per_layer(shape), strict=True):
-        if pair not in needs:
-            needs[pair] = _layer(job, *pair, layout, own, layer_memory.tiled_layers)
-        kept, working = needs[pair]
-        peak = max(peak, saved + waiting + kept + working + prefetched * (not layer_memory.tiled_layers))
-        if attention := pair[0].attention:  # in forward, which matters where tiles have made backward lean
-            peak = max(peak, saved + passing + kept + own * attention.inputs * size)
-        prefetched = kept * pair[1].offload
+    for layer, policy in zip(shape.layers, layer_memory.per_layer(shape), strict=True):
+        if (layer, policy) not in needs:
+            needs[layer, policy] = _layer(job, layer, policy, layout, own, layer_memory.tiled_layers)
+        kept, working = needs[layer, policy]
+        peak = max(peak, saved + tied_gradient + kept + working + prefetched * (not layer_memory.tiled_layers))
+        if attention := layer.attention:  # in forward, which can be the peak when backward goes by tiles
+            peak = max(peak, saved + during_forward + kept + own * attention.inputs * size)
+        prefetched = kept * policy.offload
         saved, offloaded = saved + kept - prefetched, offloaded + prefetched
     return Activations(saved, max(peak, saved + _loss(job, own, embedded, layer_memory.tiled_layers)), offloaded)
 
 
-def _embeddings(job: Job, tokens: int) -> float:
+def _input_embeddings(job: Job, tokens: int) -> float:
     """Held until the last layer's forward ends: embeddings without and with media, and the features that arrived."""
     states, tower = tokens * job.shape.hidden * job.element_size, job.shape.tower
     if tower is None or not job.media_share:
@@ -73,13 +71,13 @@ def _layer(
     size, attention = job.element_size, layer.attention
     states = own * job.shape.streams * job.shape.hidden * size
     keeps_output = policy.recompute and policy.keep_attention
-    output = operands = attending = indices = 0.0
+    output = operands = in_attention = indices = 0.0
     if attention:
         output = own * (attention.outputs * size + attention.heads * FP32)  # with its log-sum-exp
         operands, buffers, indices = attention_memory(job, attention, layout, own, keeps_output)
-        attending = states + output + buffers  # with the gradients of the residual stream and of the output
+        in_attention = states + output + buffers  # with the gradients of the residual stream and of the output
         if layout.head_degree > 1 and not keeps_output:  # the exchanged output is among the operands
-            attending -= output
+            in_attention -= output
     output += indices
     norm = _branch_input(job, own)
     later_norms = (layer.norms - 1) * norm
@@ -87,23 +85,20 @@ def _layer(
 
     if not policy.recompute:
         later = later_norms + _mlp_saved(job, layer, own)
-        return held + output + later, max(states + _mlp_backward(job, layer, own), attending - later)
+        return held + output + later, max(states + _mlp_backward(job, layer, own), in_attention - later)
     kept, repeated = states + output * keeps_output, output * (not keeps_output)
     if not tiled:
         held -= states * (size == FP32 or job.compiles)  # the first norm then saves the checkpoint itself
         in_mlp = states + later_norms + _tiled_mlp(job, layer, own)
-        in_norm = (
-            states
-            + max(layer.norms - 2, 0) * norm
-            + _norm_backward(job, own, job.shape.streams * job.shape.hidden) * (1 - 1 / NORM_BACKWARD)
-        )
-        return kept, repeated + held + max(attending, in_mlp, in_norm)
+        norm_backward = _norm_backward(job, own, job.shape.streams * job.shape.hidden)
+        in_norm = states + max(layer.norms - 2, 0) * norm + norm_backward * (1 - 1 / NORM_BACKWARD)  # less its input
+        return kept, repeated + held + max(in_attention, in_mlp, in_norm)
 
     tile, trained = _tile(job, own, 6 * layer.mlp), job.gathered_parameters(layer) * job.trains_layers
     in_tile = _before_attention(job, layer, tile) + _mlp_saved(job, layer, tile) + _mlp_backward(job, layer, tile)
     in_tiles = 2 * states + output + trained * FP32 + max(in_tile, trained * size)
-    mixing = 2 * states + _mixer(job, layer, own) if layer.mixer else 0  # it runs on all tokens, as attention does
-    return kept, repeated + mixing + operands + max(attending, in_tiles)
+    in_mixer = 2 * states + _mixer(job, layer, own) if layer.mixer else 0  # it runs on all tokens, as attention does
+    return kept, repeated + in_mixer + operands + max(in_attention, in_tiles)
 
 
 def _before_attention(job: Job, layer: LayerShape, tokens: int) -> float:

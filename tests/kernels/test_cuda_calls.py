@@ -15,6 +15,7 @@ from sp_train.kernels.flash_attn import Flash2, Flash3, Flash4
 from sp_train.kernels.matmul import Matmul
 from sp_train.kernels.torch_cuda import TorchCuda
 from sp_train.planning.rehearsal.device import meta_accelerator
+from tests.gpu import ragged
 from tests.kernels.cases import MASKS, assert_blocks_add_up, assert_decodes, assert_dropout_right, assert_right
 from tests.support import cuda_kernels
 from tests.support.cuda_kernels import CALLS, GENERATOR, cuda_stand_ins
@@ -90,6 +91,14 @@ def test_more_elements_than_32_bits_address(kernel, monkeypatch):
     monkeypatch.setattr(flash.Flash, "most_elements", 200 * 2 * 16)
     monkeypatch.setattr(cuda_kernels, "MOST_OFFSET", 2 * 200 * 2 * 16)
     assert_right(kernel, segments_of([(9, 9), (450, 470)], None, 0), heads=2, kv_heads=1, dim=8, dtype=BF16)
+
+
+def test_the_first_stage_of_the_gpu_script_passes_and_can_fail(stand_ins, monkeypatch):
+    monkeypatch.setattr(ragged, "candidates", lambda *_: [Cudnn().for_tiny_inputs(), Flash3()])
+    assert ragged.check_ragged_calls(1101, torch.device("cpu")) == ["cudnn", "flash3"]
+    monkeypatch.setattr(flash, "dense", torch.Tensor.contiguous)
+    with pytest.raises(AssertionError, match="misaligned"):
+        ragged.check_ragged_calls(1101, torch.device("cpu"))
 
 
 def test_the_check_at_first_use_finds_a_misaligned_lse(stand_ins, monkeypatch):
