@@ -23,8 +23,8 @@ from sp_train.data.prefixes import prefix_hashes, shared_tokens
 from sp_train.data.records import Row, Source
 from sp_train.data.report import Summary
 from sp_train.data.sources import all_rows, open_sources
-from sp_train.errors import SequenceParallelError
 from sp_train.finetune.recipe import Recipe
+from sp_train.models.loading.errors import LoadError
 from sp_train.models.loading.source import ModelSource
 
 BAR = 40
@@ -65,7 +65,7 @@ def _processor(recipe: Recipe) -> Any:
     try:
         return load(recipe.model)
     except DataError:
-        with suppress(SequenceParallelError):  # an adapter may leave the processor to its base model
+        with suppress(LoadError):  # an adapter may leave the processor to its base model
             return load(ModelSource.read(recipe.model, recipe.trust_remote_code).processor_name)
         raise
 
@@ -115,6 +115,9 @@ def _check(names: list[str], encoder: SampleEncoder, recipe: Recipe, args: argpa
     summary = survey.summary
     by_name = [list(survey.bundles(sources)) for sources in named]
     everything = list(itertools.chain(*by_name))
+    why_not = _why_not_shared(recipe) if any(bundle.prefix for bundle in everything) else None
+    if why_not:
+        options = replace(options, group_by_prefix=None)
     is_mixed = summary.samples and (options.source_weights or options.repeats)
     groups = [partial(order.group, bundles, options) for bundles in (by_name if is_mixed else [everything])]
     items = list(order.to_items(order.mix(groups, options if is_mixed else options.for_evaluation()), options.pack))
@@ -127,7 +130,10 @@ def _check(names: list[str], encoder: SampleEncoder, recipe: Recipe, args: argpa
         print(*(_highlight(sample, encoder, colour) for sample in samples), sep="\n\n--- and ---\n\n")
         print(*_histogram(survey.lengths), "", sep="\n")
     mixing = [f"An epoch of the mix has {sum(map(len, items)):,} sample(s)."] if is_mixed else []
-    lines = [*summary.warnings(), *_saving(everything, summary.tokens, options), *mixing, summary]
+    saving = [] if why_not else list(_saving(everything, summary.tokens, options))
+    if why_not and recipe.data_options.group_by_prefix:
+        saving = [f"--group-by-prefix would save nothing, and a run would leave it out: {why_not}."]
+    lines = [*summary.warnings(), *saving, *mixing, summary]
     print(*lines, sep="\n", file=sys.stderr if args.json else sys.stdout)
     if summary.bad and not options.skip_bad_rows:
         print(
@@ -136,6 +142,19 @@ def _check(names: list[str], encoder: SampleEncoder, recipe: Recipe, args: argpa
         return 1
     summary.require_samples(", ".join(names))
     return 0
+
+
+def _why_not_shared(recipe: Recipe) -> str | None:
+    from sp_train.finetune.model import trainable_skeleton  # slow to import, and seldom needed
+    from sp_train.models.step.prefixes import why_model_cannot_share
+
+    try:
+        source = ModelSource.read(recipe.model, recipe.trust_remote_code, recipe.config_overrides)
+    except LoadError:  # a folder with only a processor
+        return None
+    recipe.register_adapters()
+    model = trainable_skeleton(replace(recipe, attention="eager", qlora=None), source)
+    return why_model_cannot_share(model.train(), recipe.sp_train.get("share_prefixes", True))
 
 
 def _saving(bundles: list[Bundle], tokens: int, options: DataOptions) -> Iterator[str]:

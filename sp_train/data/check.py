@@ -53,6 +53,7 @@ def judge(
     notes: set[Note] = set()
     samples: list[Counts] = []
     media: tuple[str, ...] = ()
+    media_share = 0.0
     try:
         content = encoder.rows.read(row.load(), notes)
         media = tuple(paths_of(content))
@@ -60,6 +61,7 @@ def judge(
             samples.append(_count(part, sides))
             for sample in sides:
                 watch(sample)
+                media_share = encoder.media_share(sample)
         digest = 0 if effort == "skim" else media_digest(media, encoder.finder(row.source))
     except AmbiguousRow as error:
         raise DataError(f"{row}: {error}.") from None
@@ -68,7 +70,7 @@ def judge(
     is_chat = isinstance(sides_of(content)[0], Conversation)
     verdict = Verdict(tuple(samples), None, tuple(sorted(notes)), media, digest, is_chat)
     if isinstance(content, Conversation):
-        return verdict._replace(prefix=prefix_key(content, row), branched=len(samples) > 1)
+        return verdict._replace(prefix=prefix_key(content, row, media_share), branched=len(samples) > 1)
     return verdict
 
 

@@ -102,6 +102,11 @@ class SampleEncoder:
         """The tokens with which the chat template ends an answer or a tool call."""
         return sorted(self.tokenizer.convert_tokens_to_ids(list(self._template.end_tokens())))
 
+    def media_share(self, sample: Sample) -> float:
+        """The share of a sample's tokens that stand for media."""
+        ids = self.tokenizer.convert_tokens_to_ids(list(self.media.placeholders.values()))
+        return float(np.isin(sample.input_ids, ids).mean()) if sample.media else 0.0
+
     def finder(self, source: Source) -> Finder:
         root = self.options.media_root
         return Finder((Path(root).expanduser().absolute(),) if root else source.folders, self.options.allow_remote)

@@ -5,32 +5,39 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from sp_train.batch.prefixes import LEAST_SAVING
 from sp_train.data.records import Row
 from sp_train.data.rows.conversation import Conversation
 from sp_train.data.rows.references import Medium
 
-DOCUMENT_CHARACTERS = 1024  # texts that agree for this long are taken to hold the same document
+DOCUMENT_CHARACTERS = 1024  # a shorter common start is not worth grouping by
+LEAST_SHARE = 2 * LEAST_SAVING  # of a sample. Two samples that share less are computed apart.
 BLOCK_TOKENS = 16
 
 
-def prefix_key(conversation: Conversation, row: Row) -> int:
-    """A 63-bit hash of a conversation up to its first media or document; 0 if it opens with neither.
+def prefix_key(conversation: Conversation, row: Row, media_share: float = 1.0) -> int:
+    """A 63-bit hash of the media or document that a conversation opens with, and of all before it; else 0.
 
-    All that the template writes before them is part of it, since samples share nothing after their first difference.
+    What is hashed makes up at least `LEAST_SHARE` of the sample, so the model will share it between equal keys.
+    `media_share` is the share of the sample's tokens that stand for media.
     """
-    opening: list[object] = [conversation.tools, conversation.template_arguments]
-    has_document = False
-    for turn in conversation.turns:
-        if media := [at for at, part in enumerate(turn.parts) if isinstance(part, Medium)]:
-            return _hash([*opening, turn.role, turn.parts[: media[-1] + 1], row.source.folders])
-        is_long = len(turn.text) > DOCUMENT_CHARACTERS
-        if turn.role != "system":
-            if is_long and not has_document:
-                return _hash([*opening, turn.role, turn.text[:DOCUMENT_CHARACTERS]])
-            break
-        opening.append(turn.text)
-        has_document = has_document or is_long
-    return _hash(opening) if has_document else 0
+    turns = conversation.turns
+    first = next((number for number, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    parts = [(turn.role, part) for turn in turns[: first + 1] for part in turn.parts]
+    before = [conversation.tools, conversation.template_arguments]
+    if media := [at for at, (_, part) in enumerate(parts) if isinstance(part, Medium)]:
+        before.append(row.source.folders)
+        if media_share >= LEAST_SHARE:
+            return _hash([before, parts[: media[-1] + 1]])
+    # Rounding up to a power of two gives most questions about one document the same length to hash.
+    characters = sum(len(turn.text) + len(turn.reasoning) for turn in turns)
+    wanted = max(DOCUMENT_CHARACTERS, 1 << int(characters * LEAST_SHARE).bit_length())
+    for at, (role, part) in enumerate(parts):
+        if isinstance(part, str):
+            if len(part) >= wanted:
+                return _hash([before, parts[:at], role, part[:wanted]])
+            wanted -= len(part)
+    return 0
 
 
 def _hash(value: object) -> int:

@@ -8,7 +8,7 @@ import pytest
 from sp_train.cli import main
 from sp_train.data import DataOptions, prepare_data
 from tests.data.helpers import batches, chat, prepare, processor, published, write, write_video
-from tests.support.processors import tiny_processor
+from tests.support.processors import save_tiny_model
 
 QWEN3 = published("qwen3")
 TURNS = [
@@ -77,6 +77,8 @@ def test_only_what_will_be_shared_is_grouped_and_within_the_limit(questions):
     asked = [chat(f"{number}? <video>", "Yes.", video="v.mp4") for number in range(2)]
     told = [chat("<video>?", "Yes.", video="v.mp4", system=system) for system in ("Be brief.", "Be kind.")]
     assert sizes(write(questions.parent / "y.jsonl", asked + told)) == [1] * 4
+    slight = [chat(f"{number}" * 20_000, "No.", system="x" * 1100, image="a.png") for number in range(2)]
+    assert sizes(write(questions.parent / "y.jsonl", slight)) == [1, 1]  # a model shares no start as small as theirs
     limit = 2 * prepare(questions, "qwen2_5_vl").dataset.lengths[0]
     assert sizes(questions, max_length=int(limit)) == [1, 1, 1, 2, 2]
     unshared = prepare_data(questions, processor("qwen2_5_vl"), DataOptions(group_by_prefix=8), shares_prefixes=False)
@@ -93,9 +95,12 @@ def test_an_item_knows_its_tokens(questions):
 
 
 def test_the_command_says_what_grouping_would_save(questions, capsys):
-    tiny_processor("qwen2_5_vl").save_pretrained(model := questions.parent / "model")
+    model = save_tiny_model("qwen2_5_vl", questions.parent / "model")
     ids = [batch["input_ids"][0].tolist() for batch in batches(questions, "qwen2_5_vl")]
     shared = [np.argmax(np.not_equal(ids[one], ids[other])) for one, other in ((0, 2), (0, 4), (1, 3), (5, 7))]
     assert main(["data", str(questions), "--model", str(model)]) == 0
     saved = re.search(r"--group-by-prefix 8 would save computing about ([\d,]+) tokens", capsys.readouterr().out)
     assert int(saved[1].replace(",", "")) == sum(tokens // 16 * 16 for tokens in shared) > 1100
+    job = write(questions.parent / "job.yaml", [{"model": model, "lora": {"lora_dropout": 0.1}}])
+    assert main(["data", str(job), str(questions), "--group-by-prefix", "8"]) == 0
+    assert re.search("would save nothing.*dropout is on", capsys.readouterr().out)
