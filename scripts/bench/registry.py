@@ -1,6 +1,6 @@
 """The benchmark's rows, by name and in the order in which they run."""
 
-from . import fusion, grpo, layers, prefixes, reading, rows
+from . import evaluation, fusion, grpo, indexed, layers, prefixes, reading, rows
 
 ROWS = {
     row.__name__: row
@@ -11,6 +11,8 @@ ROWS = {
         fusion.compiled,
         prefixes.shared,
         prefixes.questions,
+        prefixes.hybrids,
+        indexed.indexed,
         grpo.grpo,
         rows.memory,
         layers.working,
@@ -25,7 +27,9 @@ ROWS = {
         prefixes.tree,
         rows.flat,
         reading.video_memory,
+        evaluation.evaluate,
+        evaluation.evaluate_memory,
     )
 }
-NEED_SEVERAL_RANKS = ("scaling", "mamba", "tower", "flat", "video_memory")
-ON_DOUBLED_RANKS = ("flat", "video_memory")
+NEED_SEVERAL_RANKS = ("scaling", "mamba", "tower", "flat", "video_memory", "evaluate_memory")
+ON_DOUBLED_RANKS = ("flat", "video_memory", "evaluate_memory")
