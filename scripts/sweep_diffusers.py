@@ -43,7 +43,7 @@ def judge(kind):
     if verdict.refusal:
         module = re.search(r"\((\w+)\)", verdict.refusal)
         return "refused", module[1] if module else verdict.refusal
-    found = {row.verdict for row in comparisons(shrink_transformer(kind, {}, seed=1), ["auto"])}
+    found = {row.verdict for row in comparisons(shrink_transformer(kind, {}, seed=1, checkpointed=True), ["auto"])}
     if MISMATCH in found:
         return "wrong", ""
     notes = sorted({operation.partition(":")[0] for operation in verdict.undivided})

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from sp_train.comm.device import current_device
 from sp_train.comm.groups import current_group
-from sp_train.compat.diffusers import supports_checkpointing
 from sp_train.compat.subclass import map_instances
 from sp_train.diffusion.model import shard_transformer
 from sp_train.diffusion.tensor import DiffusionSharding
@@ -65,7 +64,7 @@ def verify(found: FoundTransformer, strategies: Sequence[str] | None, weights: b
     verdict = verdict_on(*found)
     if verdict.refusal:
         raise UnsupportedModelError(f"{name} cannot be sharded: {verdict.refusal}.")
-    small = shrink_transformer(*found, seed=1)
+    small = shrink_transformer(*found, seed=1, checkpointed=True)
     rows = list(comparisons(small, strategies or [strategy for strategy in STRATEGIES if strategy != "auto"]))
     mismatches = sum(row.verdict == MISMATCH for row in rows)
     if dist.get_rank() == 0:
@@ -88,13 +87,11 @@ class TransformerComparison(NamedTuple):
 
 
 def comparisons(small: SmallTransformer, strategies: Sequence[str]) -> Iterator[TransformerComparison]:
-    """Each case under each strategy, checkpointed if the model can be. All ranks must have the same copy."""
+    """Each case under each strategy. All ranks must have the same copy."""
     device = current_device()
     for strategy in strategies:
-        model: Any = copy.deepcopy(small.model).to(device)
+        model = copy.deepcopy(small.model).to(device)
         shard_transformer(model, DiffusionSharding(current_group(), current_settings(), strategy))
-        if supports_checkpointing(model):
-            model.enable_gradient_checkpointing()
         for case, inputs in small.cases.items():
             step = _averaged_step(model, map_instances(Tensor, lambda x: x.to(device), inputs))
             difference = compare(step, small.steps[case])

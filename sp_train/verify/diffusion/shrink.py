@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sp_train.compat.diffusers import supports_checkpointing
 from sp_train.compat.subclass import map_instances
 from sp_train.diffusion.model import refuse_other_attention
 from sp_train.verify.diffusion.families import family_of
@@ -33,13 +34,17 @@ class SmallTransformer:
     steps: dict[str, StepResult]
 
 
-def shrink_transformer(kind: type, config: Mapping[str, Any], seed: int = 0) -> SmallTransformer:
+def shrink_transformer(
+    kind: type, config: Mapping[str, Any], seed: int = 0, checkpointed: bool = False
+) -> SmallTransformer:
     """If no copy of `config` runs, the class's defaults are tried. If they fail too, the first error is raised."""
     errors: list[Exception] = []
     for given in (config, {}) if config else ({},):
         try:
             model = build_transformer(kind, small_config(kind, given), seed)
             refuse_other_attention(model)
+            if checkpointed and supports_checkpointing(model):
+                model.enable_gradient_checkpointing()  # type: ignore[operator]
             return SmallTransformer(model, *working_cases(model, seed))
         except Exception as error:
             errors.append(error)
