@@ -9,7 +9,7 @@ import torch
 import sp_train
 
 from . import meters
-from .comparing import Figure, agreement, alone, peak, timed
+from .comparing import Figure, agreement, alone, compared, peak
 from .contenders import OURS
 
 PEER, ONE = "diffusers' Ulysses", "one rank"
@@ -38,7 +38,7 @@ def wan(setup):
     results = {}
 
     def step(name):
-        loss = (models[name](*inputs).sample.float() - inputs[0]).square().mean()
+        loss = (models[name](*inputs, return_dict=False)[0].float() - inputs[0]).square().mean()
         loss.backward()
         gradient = models[name].get_parameter(WEIGHT).grad
         models[name].zero_grad()
@@ -52,10 +52,12 @@ def wan(setup):
     peaks = {name: peak(setup, partial(record, name)) for name in (OURS, PEER)}
     record(ONE)
     label, checked = f"Wan on {setup.tokens:,} tokens, checkpointed", agreement(setup, results)
-    yield timed("wan", label, setup, {name: partial(step, name) for name in (OURS, PEER)}, checked)
+    steps = {OURS: partial(step, OURS), PEER: partial(step, PEER), ONE: alone(partial(step, ONE))}
+    times = meters.interleaved(steps, setup.rounds, setup.clock)
+    yield compared("wan", label, {name: times[name] for name in (OURS, PEER)}, checked)
     yield Figure("wan-memory", "The same, peak memory", peaks[OURS] / peaks[PEER], "bytes", peaks)
-    steps = {OURS: partial(step, OURS), ONE: alone(partial(step, ONE))}
-    yield timed("wan-scaling", f"The same, {setup.ranks} ranks against 1", setup, steps, checked)
+    label = f"The same, {setup.ranks} ranks against the plain model on 1"
+    yield compared("wan-scaling", label, {name: times[name] for name in (OURS, ONE)}, checked)
 
 
 def _peer(plain, setup):
