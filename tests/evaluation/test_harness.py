@@ -58,5 +58,6 @@ def test_every_kind_of_request_gets_the_stock_response(ranks, tmp_path):
     for size in (2, 1):
         (got, wanted), _ = ranks(2, run, tmp_path, size)
         for task in TASKS:
-            assert flat(got[task]) == pytest.approx(flat(wanted[task]), rel=1e-5), task
+            close = [pytest.approx(x, rel=1e-5) if isinstance(x, float) else x for x in flat(wanted[task])]
+            assert close and flat(got[task]) == close, task
     assert (tmp_path / "results.json").exists()
