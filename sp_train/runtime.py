@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import build_group, set_current_group
 from sp_train.comm.launch import join
 from sp_train.compat import versions
+from sp_train.compat.imports import when_imported
 from sp_train.compat.patching import undo_patches
 from sp_train.errors import SequenceParallelError
 from sp_train.hangs.watchdog import watch_for_hangs
@@ -31,8 +33,7 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
     """
     overrides = options if size is None else {**options, "size": size}
     join(_timeout(config, overrides))
-    # Reading may fail on some ranks alone, since a node may lack the file.
-    everyones = on_every_rank(lambda: asdict(parse_settings(read_config(config), overrides)))
+    everyones = on_every_rank(partial(_read_settings, config, overrides))
     for rank, theirs in enumerate(everyones):
         if names := [name for name, value in theirs.items() if value != everyones[0][name]]:
             raise SequenceParallelError(
@@ -53,9 +54,21 @@ def enable(config: Config | None = None, *, size: int | None = None, **options: 
     set_current_settings(settings)
     watch_for_hangs(settings.timeout)
     versions.install()
+    when_imported("deepspeed", lambda _: _require_releases("deepspeed"))
     deepspeed.install()
     if importlib.util.find_spec("transformers"):
         _patch_transformers()
+
+
+def _read_settings(config: Config | None, overrides: dict[str, Any]) -> dict[str, Any]:
+    """This may fail on some ranks alone, since a node may lack the file, or have other releases installed."""
+    _require_releases("torch", "transformers", "accelerate")
+    return asdict(parse_settings(read_config(config), overrides))
+
+
+def _require_releases(*libraries: str) -> None:
+    if problem := versions.too_old(libraries):
+        raise SequenceParallelError(problem)
 
 
 def _timeout(config: Config | None, overrides: dict[str, Any]) -> float:

@@ -9,8 +9,12 @@ from transformers.utils import output_capturing
 
 from sp_train.compat.patching import shadowed
 
-RECORDING_HOOKS = output_capturing.__name__  # the module that defines them
 NGRAM_CONVOLUTION = "_short_conv"  # a method of the layer that adds Qwen4's n-gram embedding
+
+
+def is_divided_experts(module: nn.Module) -> bool:
+    """Whether transformers has left this rank only some of these experts, and exchanges tokens at each call."""
+    return vars(module).get("_is_expert_parallel", False)
 
 
 def checkpoint_of(layer: nn.Module) -> Callable[..., Any]:

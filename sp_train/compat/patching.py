@@ -14,12 +14,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 _undo = ExitStack()
 _INTERCEPTED = "_sp_train_intercepted"  # on an object: an `_Interception` by the name of each method
-_WRAPPER = "_sp_train_wrapper"  # on a wrapper of `intercept`: the wrapper itself, and its number
+_WRAPPER = "_sp_train_wrapper"  # on a wrapper of `intercept`: its id, and its key
 
 
 def patch(owner: object, name: str, around: Callable[..., Any]) -> None:
@@ -49,6 +50,16 @@ def replace(owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
+def require_names(owner: object, *names: str) -> None:
+    """Before we write another library's private names. If one had moved, nothing would read ours."""
+    if lost := [name for name in names if not hasattr(owner, name)]:
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise AttributeError(
+            f"{kind.__name__} has no {lost[0]} in this release of {kind.__module__.partition('.')[0]}, and sp_train "
+            "relies on it. Install a release that sp_train is tested with."
+        )
+
+
 def on_undo(callback: Callable[[], object]) -> None:
     _undo.callback(callback)
 
@@ -76,14 +87,28 @@ def surrounded(target: object, name: str, around: Callable[..., Any]) -> Abstrac
     return shadowed(target, name, functools.update_wrapper(functools.partial(around, own), own, updated=()))
 
 
+@dataclass(frozen=True)
+class _Under:
+    """What one of our wrappers was put around."""
+
+    method: Callable[..., Any] | None  # None is the class's own, looked up late, since FSDP changes the class
+    patches: list[Callable[..., Any]]  # all that others had put on the object, which `method` may still call
+
+
 @dataclass
 class _Interception:
     """It lives on the object, and the wrappers are bound methods, so that a deep copy is a model of its own."""
 
     arounds: dict[object, Callable[..., Any]] = field(default_factory=dict)  # innermost first
-    # What each of our wrappers calls. None is the class's method, looked up late, since FSDP changes the class.
-    inner: list[Callable[..., Any] | None] = field(default_factory=list)
-    active: int = 0  # the wrapper that runs `arounds`. One that has been overwritten only passes its calls on.
+    under: WeakKeyDictionary["_Key", _Under] = field(default_factory=WeakKeyDictionary)
+    active: "_Key | None" = None  # the wrapper that runs `arounds`. One that was overwritten passes its calls on.
+
+
+class _Key:
+    """Stands for one wrapper, in an object and in its deep copies."""
+
+    def __deepcopy__(self, memo: dict) -> "_Key":
+        return self
 
 
 def intercept(target: object, around: Callable[..., Any], name: str = "forward") -> None:
@@ -105,12 +130,14 @@ def reclaim(target: object) -> None:
     """
     for name, interception in vars(target).get(_INTERCEPTED, {}).items():
         current = vars(target).get(name)
-        number = next((n for n in map(_number, layers_of(current)) if n is not None), None)
-        if number is None:
-            number = len(interception.inner)
-            interception.inner.append(current)
-            vars(target)[name] = MethodType(_wrapper(type(target), name, number), target)
-        interception.active = number
+        patches, key = _down_to_ours(current)
+        if key is None:
+            if current is not None and interception.active is not None:
+                patches += interception.under[interception.active].patches
+            key = _Key()
+            interception.under[key] = _Under(current, patches)
+            vars(target)[name] = MethodType(_wrapper(type(target), name, key), target)
+        interception.active = key
 
 
 def interceptors(target: object, name: str = "forward") -> dict[object, Callable[..., Any]]:
@@ -120,16 +147,15 @@ def interceptors(target: object, name: str = "forward") -> dict[object, Callable
 
 
 def instance_patches(target: object, name: str = "forward") -> list[Callable[..., Any]]:
-    """What others have put on this one object in place of the method, outside our wrapper or under it."""
-    found, method = [], vars(target).get(name)
-    while method is not None:
-        layers, method = layers_of(method), None
-        for layer in layers:
-            if (number := _number(layer)) is not None:
-                method = vars(target)[_INTERCEPTED][name].inner[number]
-                break
-            found.append(layer)
-    return found
+    """What others have put on this one object in place of the method: under our wrapper, if it has one."""
+    patches, key = _down_to_ours(vars(target).get(name))
+    return patches if key is None else vars(target)[_INTERCEPTED][name].under[key].patches
+
+
+def outer_patches(target: object, name: str = "forward") -> list[Callable[..., Any]]:
+    """What others have put around our wrapper."""
+    patches, key = _down_to_ours(vars(target).get(name))
+    return [] if key is None else patches
 
 
 def layers_of(function: Any) -> Iterator[Any]:
@@ -146,23 +172,29 @@ def layers_of(function: Any) -> Iterator[Any]:
         function = inner
 
 
-def _number(function: object) -> int | None:
-    wrapper, number = getattr(function, _WRAPPER, (None, None))
-    return number if wrapper is function else None  # `functools.wraps` copies the mark
+def _down_to_ours(method: Any) -> tuple[list[Callable[..., Any]], _Key | None]:
+    """The layers of a method above the first wrapper of `intercept`, and that wrapper's key."""
+    above: list[Callable[..., Any]] = []
+    for layer in layers_of(method):
+        marked, key = getattr(layer, _WRAPPER, (None, None))
+        if marked == id(layer):  # `functools.wraps` copies the mark
+            return above, key
+        above.append(layer)
+    return above, None
 
 
-def _wrapper(kind: type, name: str, number: int) -> Callable[..., Any]:
+def _wrapper(kind: type, name: str, key: _Key) -> Callable[..., Any]:
     @functools.partial(torch.compiler.disable, recursive=False)  # what it calls may still be compiled
     def wrapper(target: Any, /, *args: Any, **kwargs: Any) -> Any:
         interception: _Interception = vars(target)[_INTERCEPTED][name]
-        call = interception.inner[number] or MethodType(getattr(type(target), name), target)
-        if number == interception.active:
+        call = interception.under[key].method or MethodType(getattr(type(target), name), target)
+        if key is interception.active:
             for around in interception.arounds.values():
                 call = functools.partial(around, target, call)
         return call(*args, **kwargs)
 
     # The Trainer reads the signature. Accelerate follows `__wrapped__` to unwrap, and must stop here.
     vars(wrapper).pop("__wrapped__", None)
-    vars(wrapper).update({"__signature__": inspect.signature(getattr(kind, name)), _WRAPPER: (wrapper, number)})
+    vars(wrapper).update({"__signature__": inspect.signature(getattr(kind, name)), _WRAPPER: (id(wrapper), key)})
     wrapper.__name__ = name
     return wrapper

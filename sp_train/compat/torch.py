@@ -2,9 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+T = TypeVar("T")
+CALL = "_call_impl"  # the method of a module that looks up its forward, and runs it between its hooks
 
 
 def profiler_is_on() -> bool:
@@ -20,6 +26,44 @@ def module_hooks(module: nn.Module) -> Iterator[Callable[..., object]]:
     """The module's forward and backward hooks."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
         yield from hooks.values()
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """By their ids: those that run before the forward, and those that run after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def hook_ids(module: nn.Module) -> tuple[int, ...]:
+    return *module._forward_pre_hooks, *module._forward_hooks, *module._backward_pre_hooks, *module._backward_hooks
+
+
+def module_children(module: nn.Module) -> tuple[nn.Module | None, ...]:
+    """Faster than `children()`."""
+    return tuple(module._modules.values())
+
+
+@contextmanager
+def replaced_hook(module: nn.Module, number: int, around: Callable[..., Any]) -> Iterator[None]:
+    """Inside, the forward hook with this id calls `around(whether it runs after the forward, the hook, ...)`."""
+    before, after = forward_hooks(module)
+    table = after if number in after else before
+    if hook := table.get(number):  # a hook may remove itself at any time
+        table[number] = partial(around, table is after, hook)
+        table[number].__wrapped__ = hook  # so it still counts as its owner's
+    try:
+        yield
+    finally:
+        if number in table:
+            table[number] = hook
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """In nested tuples, lists, dicts and model outputs."""
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], values: T) -> T:
+    return tree_map_only(Tensor, function, values)
 
 
 def gradient_hooks(parameter: Tensor) -> Iterator[Callable[..., object]]:

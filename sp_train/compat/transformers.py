@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.loss import loss_utils
 from transformers.modeling_flash_attention_utils import _flash_attention_forward
 
+from sp_train.compat.origins import is_foreign
 from sp_train.compat.patching import on_undo, patch, shadowed, surrounded
 
 ATTENTION_NAMES = {f"sp_{strategy}": strategy for strategy in ("auto", "ulysses", "allgather", "ring")}
@@ -37,6 +39,12 @@ def use_local_attention(module: nn.Module) -> None:
     """Gives a part of a model the attention that it would have by default."""
     config: PreTrainedConfig = module.config
     config._attn_implementation = "sdpa" if getattr(module, "_supports_sdpa", True) else "eager"
+
+
+def has_standard_loss(model: PreTrainedModel) -> bool:
+    """Whether the model's loss is transformers' cross-entropy, with no patch on any function on the way to it."""
+    functions = model.loss_function, loss_utils.fixed_cross_entropy, nn.functional.cross_entropy
+    return model.loss_function is loss_utils.ForCausalLMLoss and not any(map(is_foreign, functions))
 
 
 def using_loss_function(model: PreTrainedModel, function: Callable[..., Tensor]) -> AbstractContextManager[None]:

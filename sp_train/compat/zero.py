@@ -1,11 +1,10 @@
 """What ZeRO-3 has done to a module's weights. It reads DeepSpeed's marks, and does not import it."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-ZERO_HOOKS = "deepspeed."  # where the hooks that gather a module's weights come from
 
 
 def is_partitioned(parameter: Tensor) -> bool:
@@ -16,14 +15,14 @@ def whole_shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
-def gathers_once(module: nn.Module) -> bool:
-    """Whether ranks may call this module's children unequally often. ZeRO-3 gathers weights at each such call."""
-    if getattr(module, "_z3_leaf", False):
+def is_zero3_leaf(module: nn.Module) -> bool:
+    """Whether ranks may call this module's children unequally often: ZeRO-3 gathers it all at once, or not at all."""
+    if not any(is_partitioned(parameter) for child in module.children() for parameter in child.parameters()):
         return True
-    return not any(is_partitioned(parameter) for child in module.children() for parameter in child.parameters())
+    return sys.modules["deepspeed.utils"].z3_leaf_module(module)
 
 
-def with_watched_input(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+def require_input_grad(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     """The arguments, with the hidden states first and in need of a gradient, if ZeRO-3 trains this module.
 
     Where it gathers a module's weights all at once, it reduces their gradients when that of the positional inputs
@@ -37,3 +36,6 @@ def with_watched_input(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -
     kwargs = dict(kwargs)
     states, *rest = args or [kwargs.pop("hidden_states")]
     return (states if states.requires_grad else states.detach().requires_grad_(), *rest), kwargs
+
+
+gathers_once, with_watched_input = is_zero3_leaf, require_input_grad

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from sp_train.kernels.fused import Fused
+from sp_train.memory.replay import first_order_only
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -41,7 +41,7 @@ class _CrossEntropy(torch.autograd.Function):
         return (total.log() - expected).squeeze(1)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         odds, total, targets = ctx.saved_tensors
         grad = grad[:, None]

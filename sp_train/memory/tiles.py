@@ -1,14 +1,17 @@
 """Runs a token-wise function by tiles, so that only one tile's wide intermediate values ever exist."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch import Tensor, nn
 
-from sp_train.compat.torch import backward_keeps_graph, without_gradient_hooks
+from sp_train.compat.torch import backward_keeps_graph
+from sp_train.memory.gradient_sums import GradientSums
 from sp_train.memory.randomness import RandomState
+from sp_train.memory.replay import Detaching, ModuleState, OutsideTensors, first_order_only
 
 Rowwise = Callable[[Tensor, slice], Tensor]  # (a tile, the rows that it came from) -> a result for each row
 RowwiseMany = Callable[[Sequence[Tensor], slice], Sequence[Tensor]]  # likewise, from several tensors to several
@@ -23,38 +26,71 @@ def tile_tokens(width: int, device_type: str) -> int:
     return max((CPU_TILE if device_type == "cpu" else ACCELERATOR_TILE) // width, FEWEST_TOKENS)
 
 
-def tiled(function: Rowwise, x: Tensor, parameters: Iterable[Tensor], tokens: int) -> Tensor:
+def tiled(
+    function: Rowwise,
+    x: Tensor,
+    parameters: Iterable[Tensor],
+    tokens: int,
+    module: nn.Module | None = None,
+    foreign: bool = False,
+) -> Tensor:
     """`function(x[rows], rows)` for each tile of at most `tokens` rows, end to end. Backward recomputes each tile.
 
-    `parameters` are all that `function` uses. Each gets one gradient, summed over the tiles in fp32, since ZeRO
-    reduces a gradient as soon as it arrives.
+    `parameters` are all that `function` uses, unless it runs `foreign` code, which is watched for any others. Each gets
+    one gradient, summed over the tiles in fp32, since ZeRO reduces a gradient as soon as it arrives. Backward finds
+    the `module` that `function` runs as it is now.
     """
     if len(x) <= tokens:
         return function(holding_gradients(x, parameters), slice(0, len(x)))
-    return tiled_many(lambda tiles, rows: [function(tiles[0], rows)], [x], parameters, tokens)[0]
+    return tiled_many(lambda tiles, rows: [function(tiles[0], rows)], [x], parameters, tokens, module, foreign)[0]
 
 
 def tiled_many(
-    function: RowwiseMany, inputs: Sequence[Tensor], parameters: Iterable[Tensor], tokens: int
+    function: RowwiseMany,
+    inputs: Sequence[Tensor],
+    parameters: Iterable[Tensor],
+    tokens: int | list[slice],
+    module: nn.Module | None = None,
+    foreign: bool = False,
 ) -> Sequence[Tensor]:
-    """`tiled`, for a function of several tensors with equally many rows. It recomputes even a single tile."""
-    tiles, trained = split_into_tiles(inputs[0], tokens), _trained(parameters)
-    if not torch.is_grad_enabled() or not (_trained(inputs) or trained):
+    """`tiled`, for a function of several tensors with equally many rows. It recomputes even a single tile.
+
+    `tokens` may also be the tiles themselves.
+    """
+    tiles = split_into_tiles(inputs[0], tokens) if isinstance(tokens, int) else tokens
+    trained, device = _trained(parameters), inputs[0].device
+    if not torch.is_grad_enabled() or not (_trained(inputs) or trained or foreign):
         return _by_tiles(function, inputs, tiles)
-    saved = _Save.apply(torch.empty(0, device=inputs[0].device, requires_grad=True), *inputs)
-    return _Tiled.apply(function, tiles, trained, saved, *inputs, *_in_turn(trained))
+    saved = _Save.apply(torch.empty(0, device=device, requires_grad=True), *inputs)
+    autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    random, state, outside = RandomState(device), ModuleState(module), OutsideTensors(trained)
+    detached = [x.detach() for x in inputs]
+    with torch.no_grad(), outside if foreign else nullcontext():
+        results = _by_tiles(function, detached, tiles)
+    run = _Run(
+        function, tiles, [*trained, *outside.found], outside.found, None if foreign else module, random, state, autocast
+    )
+    return _Tiled.apply(run, results, saved, *inputs, *_in_turn(run.parameters))
 
 
-def tiled_sum(function: Rowwise, x: Tensor, parameters: Iterable[Tensor], tokens: int) -> Tensor:
+def tiled_sum(
+    function: Rowwise,
+    x: Tensor,
+    parameters: Iterable[Tensor],
+    tokens: int,
+    module: nn.Module | None = None,
+    foreign: bool = False,
+) -> Tensor:
     """The sum of `tiled`'s values, as `[1]`. A sum's gradient is known but for one factor, so nothing is recomputed:
     each tile takes its gradients in forward, and backward scales them.
     """
     kind, trained = x.device.type, _trained(parameters)
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     # In fp16, gradients stay in range only under the loss scale, which forward does not know.
-    if len(x) <= tokens or dtype == torch.float16 or not torch.is_grad_enabled() or not (x.requires_grad or trained):
-        return tiled(function, x, trained, tokens).sum()[None]
-    return _TiledSum.apply(x, function, split_into_tiles(x, tokens), trained, *_in_turn(trained))
+    in_forward = torch.is_grad_enabled() and (x.requires_grad or trained) and dtype != torch.float16 and not foreign
+    if len(x) <= tokens or not in_forward:
+        return tiled(function, x, trained, tokens, module, foreign).sum()[None]
+    return _TiledSum.apply(x, function, split_into_tiles(x, tokens), trained, module, *_in_turn(trained))
 
 
 def holding_gradients(x: Tensor, parameters: Iterable[Tensor]) -> Tensor:
@@ -75,8 +111,10 @@ def _in_turn(parameters: list[Tensor]) -> list[Tensor]:
 
 
 def split_into_tiles(x: Tensor, tokens: int) -> list[slice]:
-    rows = len(x)
-    count = -(-rows // tokens)
+    return even_tiles(len(x), -(-len(x) // tokens))
+
+
+def even_tiles(rows: int, count: int) -> list[slice]:
     return [slice(rows * tile // count, rows * (tile + 1) // count) for tile in range(count)]
 
 
@@ -98,6 +136,7 @@ class _Together(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
+    @first_order_only  # since another rank may have tiles here
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
@@ -116,75 +155,89 @@ class _Save(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
+@dataclass(frozen=True)
+class _Run:
+    """All that backward needs to repeat a tiled forward. The graph keeps it, so it holds no hidden states."""
+
+    function: RowwiseMany
+    tiles: list[slice]
+    parameters: list[Tensor]
+    outside: list[Tensor]  # those of the parameters that foreign code has brought in
+    linear_layers: nn.Module | None  # None with foreign code, which might take gradients of its own through them
+    random: RandomState
+    state: ModuleState
+    autocast: tuple[str, torch.dtype, bool]
+
+
 class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, function: RowwiseMany, tiles: list[slice], parameters: list[Tensor], saved: Tensor, *tensors: Tensor
+        ctx: Any, run: _Run, results: tuple[Tensor, ...], saved: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        inputs, kind = tensors[: len(tensors) - len(parameters)], saved.device.type
-        ctx.saver, ctx.function, ctx.tiles, ctx.parameters = saved.grad_fn, function, tiles, parameters
-        ctx.wanted = [x.requires_grad for x in inputs]
-        ctx.random = RandomState(saved.device)
-        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        ctx.saver, ctx.run = saved.grad_fn, run
+        ctx.wanted = [x.requires_grad for x in tensors[: len(tensors) - len(run.parameters)]]
         ctx.set_materialize_grads(False)
-        return _by_tiles(function, inputs, tiles)
+        return results
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        run: _Run = ctx.run
         inputs = ctx.saver.saved_tensors
-        dinputs = [torch.zeros_like(x) if wanted else None for x, wanted in zip(inputs, ctx.wanted, strict=True)]
-        totals: list[Tensor | None] = [None] * len(ctx.parameters)
+        dinputs = [torch.empty_like(x) if wanted else None for x, wanted in zip(inputs, ctx.wanted, strict=True)]
+        detaching = Detaching(x for x in run.outside if not x.is_leaf)
+        sums = GradientSums([detaching.leaves.get(x, x) for x in run.parameters], run.linear_layers)
 
         def backward_tile(rows: slice) -> None:
             tiles = [x[rows].detach().requires_grad_(wanted) for x, wanted in zip(inputs, ctx.wanted, strict=True)]
-            with torch.enable_grad(), torch.autocast(*ctx.autocast):
-                results = ctx.function(tiles, rows)
+            with torch.enable_grad(), torch.autocast(*run.autocast), detaching if detaching.leaves else nullcontext():
+                results = run.function(tiles, rows)
             pairs = zip(results, grads, strict=True)
-            if not (used := [(y, grad[rows]) for y, grad in pairs if grad is not None and y.requires_grad]):
-                return
-            outputs, doutputs = zip(*used, strict=True)
-            terms = iter(torch.autograd.grad(outputs, (*_trained(tiles), *ctx.parameters), doutputs, allow_unused=True))
+            used = [(y, grad[rows]) for y, grad in pairs if grad is not None and y.requires_grad]
+            terms = iter(sums.add([y for y, _ in used], [dy for _, dy in used], _trained(tiles)))
             for dx in dinputs:
-                if dx is not None and (term := next(terms)) is not None:
-                    dx[rows] = term
-            totals[:] = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
+                if dx is not None:
+                    dx[rows] = 0 if (term := next(terms)) is None else term
 
-        with ctx.random.replayed(), without_gradient_hooks(ctx.parameters):
-            for rows in ctx.tiles:
+        with run.random.replayed(), run.state.restored(), sums.collecting():
+            for rows in run.tiles:
                 backward_tile(rows)
-        return None, None, None, None, *dinputs, *totals
+        return None, None, None, *dinputs, *sums.totals
 
 
 class _TiledSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, function: Rowwise, tiles: list[slice], parameters: list[Tensor], *_: Any
+        ctx: Any,
+        x: Tensor,
+        function: Rowwise,
+        tiles: list[slice],
+        parameters: list[Tensor],
+        module: nn.Module | None,
+        *_: Any,
     ) -> Tensor:
-        dx, sums = torch.empty_like(x), []
-        totals: list[Tensor | None] = [None] * len(parameters)
-        for rows in tiles:
-            tile = x[rows].detach().requires_grad_()
-            with torch.enable_grad():
-                result = function(tile, rows).sum()
-            with torch.autocast(x.device.type, enabled=False), without_gradient_hooks(parameters):
-                dx[rows], *terms = torch.autograd.grad(result, (tile, *parameters), allow_unused=True)
-            totals = [_add(total, term) for total, term in zip(totals, terms, strict=True)]
-            sums.append(result.detach())
-            del terms
-        ctx.save_for_backward(dx, *totals)
-        return torch.stack(sums).sum()[None]
+        dx, values, sums = torch.empty_like(x), [], GradientSums(parameters, module)
+        with sums.collecting():
+            for rows in tiles:
+                tile = x[rows].detach().requires_grad_()
+                with torch.enable_grad():
+                    result = function(tile, rows).sum()
+                with torch.autocast(x.device.type, enabled=False):
+                    (dx[rows],) = sums.add([result], [torch.ones_like(result)], [tile])  # type: ignore[assignment]
+                values.append(result.detach())
+        ctx.save_for_backward(dx, *sums.totals)
+        ctx.dtypes = [parameter.dtype for parameter in (x, *parameters)]
+        return torch.stack(values).sum()[None]
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # `grad` is `[1]`, and not a scalar, so that the product is in fp32 and the factor is not rounded.
-        scale = Tensor.mul if backward_keeps_graph() else Tensor.mul_
-        dx, *totals = (None if saved is None else scale(saved, grad) for saved in ctx.saved_tensors)
-        return dx, None, None, None, *totals
+        def scaled(saved: Tensor, dtype: torch.dtype) -> Tensor:
+            in_place = saved.dtype == dtype and not backward_keeps_graph()
+            # `grad` is `[1]`, and not a scalar, so that the product is in fp32 and the factor is not rounded.
+            factor = grad if saved.ndim else grad[0]
+            return torch.mul(saved, factor, out=saved if in_place else torch.empty_like(saved, dtype=dtype))
 
-
-def _add(total: Tensor | None, term: Tensor | None) -> Tensor | None:
-    if term is None:
-        return total
-    return term.to(torch.promote_types(term.dtype, torch.float32)) if total is None else total.add_(term)
+        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        dx, *totals = (None if saved is None else scaled(saved, dtype) for saved, dtype in pairs)
+        return dx, None, None, None, None, *totals

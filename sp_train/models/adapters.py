@@ -17,6 +17,9 @@ class Media(Protocol):
     def host_keys(self) -> tuple[str, ...]:
         """The batch's pixel tensors, which may stay on the host."""
 
+    def prepare(self, backbone: nn.Module) -> None:
+        """Hooks the towers. It is called again whenever the model has been changed."""
+
     def localize(self, backbone: nn.Module, inputs: Mapping[str, Any], partition: Partition) -> dict[str, Any]:
         """The backbone's arguments to replace, so that its own code merges just this rank's features."""
 

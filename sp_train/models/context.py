@@ -90,6 +90,8 @@ class ForwardContext:
     output: AllTokens | LastColumns | LabelledTokens = AllTokens()
     embedding: LocalEmbedding | WholeEmbedding | None = None  # None outside the backbone
     tiled: bool = False  # whether whole layers run by tiles of tokens
+    expert_tiles: int = 0  # how many tiles all ranks of the job run in each call of divided experts
+    probing: bool = False  # whether the tokens are made up, to try a user's code
     keywords: frozenset[str] = frozenset()  # the names of the backbone's arguments
     host_stores: HostStores = field(default_factory=HostStores)  # of the offloaded layers, for prefetch in backward
 

@@ -17,6 +17,7 @@
 Backward needs no code here: each collective's backward is its adjoint.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from sp_train.batch.unpadded import UnpaddedBatch, unpad
+from sp_train.compat.liger import without_fused_loss
 from sp_train.errors import SequenceParallelError
 from sp_train.models.context import (
     AllTokens,
@@ -33,18 +35,22 @@ from sp_train.models.context import (
     LabelledTokens,
     LastColumns,
     Prefill,
-    Training,
     activate,
     active_context,
 )
-from sp_train.models.hooks.tiling import tiles_layers, tiling_the_ends
+from sp_train.models.hooks.experts import agree_on_tiles
+from sp_train.models.hooks.gradient_hooks import warn_of_gradient_hooks
+from sp_train.models.hooks.probing import probing
+from sp_train.models.hooks.rotary import scales_by_length
+from sp_train.models.hooks.tiling import may_tile_layers, tiles_layers, tiling_the_ends, tokens_in_a_tile
 from sp_train.models.loss import language_model as loss
-from sp_train.models.loss.router import balances_experts
+from sp_train.models.loss.router import balances_experts, balancing_by_document
 from sp_train.models.sharding import Inputs, Sharding, accepts
 from sp_train.models.step import refusals
+from sp_train.models.step.changed import run_changed_model
 from sp_train.models.step.inputs import backbone_inputs, with_own_deepstack
 from sp_train.models.step.jumps import attends_across_jumps
-from sp_train.models.step.outputs import backbone_outputs
+from sp_train.models.step.outputs import backbone_outputs, decoder_outputs
 from sp_train.models.step.placing import place_tokens
 from sp_train.models.step.prefixes import shared_prefixes
 from sp_train.profiling import stage
@@ -52,41 +58,50 @@ from sp_train.profiling import stage
 
 def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Callable[..., Any], inputs: Inputs) -> Any:
     """Ids and labels in, the loss out. `forward` is the model's own."""
-    if inputs.get("fused_lm_head"):  # TRL's forward measures the labels itself: see trainers/trl_head.py
+    if inputs.get("fused_lm_head"):  # TRL's forward computes the per-token loss itself: see trainers/trl_head.py
         return forward(**inputs)
-    context = context_for(sharding, model, inputs)
-    keep_logits = inputs.pop("keep_logits", sharding.settings.keep_logits)
-    measure: loss.Measure | None = inputs.pop(loss.MEASURE, None)  # from `token_logprobs`, in place of the loss
-
-    if inputs.get("labels") is None and inputs.get("shift_labels") is None:
-        if inputs.get("use_cache") and isinstance(context.mode, Training):  # a decoding loop would lose its past
+    wanted = loss.Wanted.take(sharding, inputs)
+    inputs = without_fused_loss(model, inputs)
+    labelled = inputs.get("labels") is not None or inputs.get("shift_labels") is not None
+    if not _is_running(sharding):  # as it is inside `generate`
+        if inputs.get("use_cache") and not labelled:  # a decoding loop would lose its past
             raise SequenceParallelError("use_cache=True gives no cache here. Decode with model.generate instead.")
+        sharding.notice_changes()
+        if sharding.changes.around_backbone:
+            return run_changed_model(sharding, forward, inputs, wanted)
+
+    context = context_for(sharding, model, inputs)
+    if not labelled:
         with activate(replace(context, output=_states_read(context, model, inputs))):
             return forward(**inputs)
 
     targets = context.partition.unpadded.targets(inputs)
-    if loss.needs_whole_logits(sharding, keep_logits, measure):
-        with activate(context):
-            outputs = loss.loss_on_whole_logits(model, forward, inputs, targets, measure, keep_logits)
+    if loss.needs_whole_logits(sharding, wanted):
+        with activate(context), balancing_by_document(context, targets):
+            outputs = loss.loss_on_whole_logits(sharding, forward, inputs, targets, wanted)
     else:
         local_routing = sharding.adapter.lean and balances_experts(model, inputs)
-        labelled = LabelledTokens(loss.share_labels(context, targets), local_routing)
-        with activate(replace(context, output=labelled)):
-            outputs = loss.loss_by_tiles(sharding, labelled, forward, inputs, targets, measure)
+        context = replace(context, output=LabelledTokens(loss.share_labels(context, targets), local_routing))
+        with activate(context), balancing_by_document(context, targets):
+            outputs = loss.loss_by_tiles(context, forward, inputs, targets, wanted)
     return _as_asked(outputs, model, inputs)
 
 
 def run_backbone(sharding: Sharding, module: PreTrainedModel, forward: Callable[..., Any], inputs: Inputs) -> Any:
     """Ids and pixels in, hidden states out. `module` is the backbone, or the language model inside it."""
+    if not _is_running(sharding):
+        sharding.notice_changes()
     context = context_for(sharding, module, inputs)
     if context.embedding or isinstance(context.mode, Decoding):  # sharded by the backbone around it, or not at all
-        return forward(**with_own_deepstack(context, inputs))
+        return decoder_outputs(context, forward(**with_own_deepstack(context, inputs)))
+    if sharding.backbone_calls is not None:
+        sharding.backbone_calls.append(context)
 
     with sharding.independent_dropout(module):
         with activate(context):
             arguments, embedding = backbone_inputs(context, module, inputs)
         context = replace(context, embedding=embedding, keywords=frozenset(arguments))
-        with activate(context), tiling_the_ends(context):
+        with probing(context), activate(context), tiling_the_ends(context):
             outputs = forward(**arguments)
     return _as_asked(backbone_outputs(context, outputs), module, inputs)
 
@@ -97,14 +112,28 @@ def context_for(sharding: Sharding, module: PreTrainedModel, inputs: Inputs) -> 
     return context if context is not None and context.sharding is sharding else begin(sharding, module, inputs)
 
 
+def _is_running(sharding: Sharding) -> bool:
+    context = active_context()
+    return context is not None and context.sharding is sharding
+
+
 def begin(sharding: Sharding, module: PreTrainedModel, inputs: Inputs) -> ForwardContext:
     with stage("plan"):
         unpadded = read_batch(sharding, inputs)
+        warn_of_gradient_hooks(sharding)
         if len(unpadded.jumps):
             unpadded = replace(unpadded, attends_across_jumps=attends_across_jumps(sharding, module, inputs))
-        tree = shared_prefixes(sharding, module, inputs, unpadded)
-        tiled = tiles_layers(sharding, unpadded)
-        return ForwardContext(sharding, place_tokens(sharding, unpadded, tree, tiled), tiled=tiled)
+        # A shared token could not be scaled by the length of each of its documents.
+        apart = sharding.per_sample and scales_by_length(sharding)
+        tree = None if apart else shared_prefixes(sharding, module, inputs, unpadded)
+        tiled, expert_tiles = tiles_layers(sharding, unpadded), 0
+        if sharding.changes.divided_experts and may_tile_layers(sharding):
+            tiles = math.ceil(len(unpadded) / sharding.group.size / tokens_in_a_tile(sharding))
+            expert_tiles = agree_on_tiles(sharding, tiled, max(tiles, 1))
+            tiled = expert_tiles > 0
+        return ForwardContext(
+            sharding, place_tokens(sharding, unpadded, tree, tiled), tiled=tiled, expert_tiles=expert_tiles
+        )
 
 
 def read_batch(sharding: Sharding, inputs: Inputs) -> UnpaddedBatch:

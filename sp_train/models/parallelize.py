@@ -1,12 +1,18 @@
-"""Hooks one model instance."""
+"""Hooks one model instance, and hooks it again whenever its user has changed it."""
+
+from dataclasses import replace
+from itertools import chain
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from sp_train.comm.groups import Group
+from sp_train.compat.patching import reclaim
+from sp_train.compat.torch import module_hooks
 from sp_train.compat.transformers import ATTENTION_NAMES, attention_name, use_local_attention
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.adapters import Adapter
+from sp_train.models.adapters import Adapter, registered_adapter
+from sp_train.models.changes import Changes, Snapshot, code_of, find_changes
 from sp_train.models.forward import run_backbone, run_language_model
 from sp_train.models.generation.generate import hook_generate
 from sp_train.models.hooks.fusion import hook_fusion
@@ -17,36 +23,81 @@ from sp_train.models.hooks.rotary import hook_rotary
 from sp_train.models.hooks.temperature import hook_temperature
 from sp_train.models.hooks.tiling import refuse_untried_tiling
 from sp_train.models.mixers.known import find_mixers, hand_over_context
-from sp_train.models.parts import ModelParts, find_parts
+from sp_train.models.parts import ModelParts, find_parts, strategy_of
 from sp_train.models.sharding import Sharding, predicts_tokens
 from sp_train.settings import Settings
 
 MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lightningattention", "shortconv", "lstm")
 
 
-def shard(model: PreTrainedModel, adapter: Adapter, settings: Settings, group: Group) -> None:
-    parts = find_parts(model)
-    refuse_unsharded_parts(parts, adapter)
-    mixers = find_mixers(parts.decoder, adapter)
-    sharding = Sharding(parts, adapter, settings, group, list(mixers))
+def shard(
+    model: PreTrainedModel, adapter: Adapter, settings: Settings, group: Group, vouched: frozenset[object] | None = None
+) -> None:
+    """`vouched` is the code that the adapter speaks for, besides its family's own. By default, every class there."""
+    vouched = code_of(model) if vouched is None else vouched
+    sharding = Sharding(find_parts(model), adapter, settings, group, _readmit, adapter, vouched)
     refuse_untried_tiling(sharding)
-    _keep_towers_local(parts)
+    _readmit(sharding)
 
+
+def _readmit(sharding: Sharding) -> None:
+    """Hooks whatever is new. A refusal leaves the old snapshot, so the next call is refused too."""
+    model, snapshot = sharding.parts.model, sharding.snapshot
+    same_code = snapshot is not None and snapshot.same_code()
+    if snapshot is not None and same_code and snapshot.same_hooks():
+        return
+    parts = sharding.parts if same_code else find_parts(model)
+    if not same_code:
+        refuse_unsharded_parts(parts, sharding.admitted)
+        for module in model.modules():
+            reclaim(module)
+    changes = find_changes(parts, sharding.vouched)
+    changes.harmless = sharding.changes.harmless.intersection(chain(changes.of_head, *changes.in_decoder.values()))
+    adapter = _adapter_for(changes, parts, sharding.admitted)
+    sharding.parts, sharding.adapter, sharding.changes = parts, adapter, changes
+    if not same_code:
+        _hook(sharding)
+    sharding.snapshot = Snapshot(model)
+
+
+def _adapter_for(changes: Changes, parts: ModelParts, adapter: Adapter) -> Adapter:
+    if changes.of_backbone and adapter.media and adapter is not registered_adapter(parts.model.config.model_type):
+        raise UnsupportedModelError(
+            f"With {changes.of_backbone.description}, code that expects the whole batch would be handed one rank's "
+            "tokens and images. Put it in a forward hook on the backbone, or in the forward of the whole model."
+        )
+    if changes.of_backbone and not adapter.media:
+        return replace(adapter, lean=False, shares_prefixes=False)
+    if changes.in_tower and adapter.media:
+        return replace(adapter, media=replace(adapter.media, whole_tower=True))  # type: ignore[type-var]
+    return adapter
+
+
+def _hook(sharding: Sharding) -> None:
+    """Each step leaves alone what it has hooked before."""
+    parts, model = sharding.parts, sharding.parts.model
+    _keep_towers_local(parts)
     hook_fusion(model)
-    for module in {id(module): module for module in (parts.backbone, parts.decoder)}.values():
+    if sharding.adapter.media:
+        sharding.adapter.media.prepare(parts.backbone)
+    for module in (parts.backbone, parts.decoder):
         sharding.wrap_forward(module, run_backbone)
     if model is not parts.backbone and model.get_output_embeddings() is not None and predicts_tokens(model):
         sharding.wrap_forward(model, run_language_model)
     if model.can_generate():
         hook_generate(model)
+
+    mixers = find_mixers(parts.decoder, sharding.adapter)
+    for module, shard_mixer in mixers.items():
+        if module not in sharding.mixers:
+            shard_mixer(module)
+    sharding.mixers = list(mixers)
     hook_layers(sharding)
     hook_rotary(parts.decoder)
     hook_temperature(parts.decoder)
     hook_latent_attention(parts.layers, sharding.mixers)
-    for module, shard_mixer in mixers.items():
-        shard_mixer(module)
     for layer in parts.layers:
-        if any(module in mixers for module in layer.modules()):
+        if any(module in mixers for module in layer.modules()) and hand_over_context not in module_hooks(layer):
             layer.register_forward_pre_hook(hand_over_context, with_kwargs=True)
 
 
@@ -61,6 +112,13 @@ def refuse_unsharded_parts(parts: ModelParts, adapter: Adapter) -> None:
             continue
         convolves = isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
         encloses = module in parts.layers or any(part in mixers for part in module.modules())
+        attends = "ALL_ATTENTION_FUNCTIONS" in names_used(module) and hasattr(module, "config")
+        name = attention_name(module.config) if attends else None
+        if strategy_of(parts.model) and name and name not in ATTENTION_NAMES:
+            raise UnsupportedModelError(
+                f'{names[module]} ({type(module).__name__}) has the attention "{name}", and each rank would see only '
+                "its own tokens. Build it from the config of the model that it is put into."
+            )
         if convolves or (_named_as_mixer(module) and not encloses):
             raise UnsupportedModelError(
                 f"{names[module]} ({type(module).__name__}) mixes tokens outside attention, and each rank would see "

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sp_train.compat.transformers import ATTENTION_NAMES, attention_name
 from sp_train.errors import UnsupportedModelError
@@ -42,11 +43,17 @@ def find_parts(model: PreTrainedModel) -> ModelParts:
     for decoder in reversed(decoders):
         stacks = [stack for stack in _stacks(decoder) if len(stack) >= getattr(text, "num_hidden_layers", 1)]
         if stacks:
-            layers = tuple(stacks[0])[: getattr(text, "num_hidden_layers", None)]
+            layers = tuple(map(_unwrapped, stacks[0]))[: getattr(text, "num_hidden_layers", None)]
             base = model.base_model
             encloses = base is not model and any(module is decoder for module in base.modules())
             return ModelParts(model, base if encloses or not model.can_generate() else decoder, decoder, layers)
     raise UnsupportedModelError(f"Found no stack of decoder layers in {name}. Load it with another attention name.")
+
+
+def _unwrapped(layer: nn.Module) -> nn.Module:
+    """The layer inside an engine's wrapper, or a user's."""
+    inside = [part for part in layer.modules() if isinstance(part, GradientCheckpointingLayer)]
+    return inside[0] if len(inside) == 1 else layer
 
 
 def _stacks(decoder: nn.Module) -> list[nn.ModuleList]:

@@ -2,9 +2,10 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sp_train.comm.groups import Group
-from sp_train.compat.patching import intercept, shadowed
-from sp_train.compat.zero import whole_shape
+from sp_train.compat.patching import intercept, reclaim, shadowed
+from sp_train.compat.torch import CALL
+from sp_train.compat.zero import is_zero3_leaf, whole_shape
 from sp_train.memory.randomness import own_randomness
 from sp_train.models.adapters import Adapter
+from sp_train.models.changes import Changes, Snapshot
 from sp_train.models.parts import ModelParts
 from sp_train.settings import Settings
 
@@ -32,7 +35,13 @@ class Sharding:
     adapter: Adapter
     settings: Settings
     group: Group
-    mixers: list[nn.Module]  # the modules that mix tokens by other means than a range mask
+    readmit: Callable[["Sharding"], None]  # looks whether the model has changed, and if so hooks it again
+    admitted: Adapter  # `adapter` is this one, or a more cautious form of it for a model that has been changed
+    vouched: frozenset[object]  # the code that `admitted` speaks for
+    mixers: list[nn.Module] = field(default_factory=list)  # they mix tokens by other means than a range mask
+    changes: Changes = field(default_factory=Changes)
+    snapshot: Snapshot | None = None
+    backbone_calls: list[Any] | None = None  # their contexts, while a user's forward runs around the backbone
     # Whether each document gets the rotary scaling and the router's loss that it would get alone. In the plain model
     # both depend on the rest of the batch.
     per_sample: bool = False
@@ -52,6 +61,15 @@ class Sharding:
     def embedding_width(self) -> int:
         return whole_shape(self.parts.decoder.get_input_embeddings().weight)[1]
 
+    def notice_changes(self) -> None:
+        """Call it at the start of any use of the model. With no change it takes a few microseconds a module."""
+        if self.backbone_calls is None:
+            self.readmit(self)
+
+    def may_tile(self, module: nn.Module) -> bool:
+        """Whether ranks may call its parts unequally often, and again in backward."""
+        return is_zero3_leaf(module) and module not in self.changes.untiled
+
     def drops_out(self, module: nn.Module) -> bool:
         """Whether this part of the model draws random numbers, in the mode that it is in."""
         rates = [part.p for part in module.modules() if isinstance(part, nn.Dropout) and part.training]
@@ -68,14 +86,31 @@ class Sharding:
         return own_randomness(self.device, self.group.index * self.group.size + self.group.rank)
 
     def log_once(self, key: str, message: str) -> None:
-        if key not in self._logged and self.group.rank == self.group.index == 0:
-            self._logged.add(key)
+        if self._is_news(key):
             logger.info(message)
+
+    def warn_once(self, key: str, message: str) -> None:
+        if self._is_news(key):
+            logger.warning(message)
+
+    def _is_news(self, key: str) -> bool:
+        """On the job's first rank only."""
+        news = key not in self._logged and self.group.rank == self.group.index == 0
+        self._logged.add(key)
+        return news
 
     def wrap_forward(self, module: nn.Module, around: Around) -> None:
         """Puts `around` inside the module's hooks, where FSDP and ZeRO have its parameters ready."""
         vars(module)["_sp_train"] = self
         intercept(module, _ByName(around))
+        intercept(module, _reclaim_forward, CALL)
+
+
+@partial(torch.compiler.disable, recursive=False)
+def _reclaim_forward(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Liger and others assign a new forward. A pre-hook would be too late, since the call has looked it up by then."""
+    reclaim(module)
+    return call(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -86,8 +121,23 @@ class _ByName:
 
     @torch.compiler.disable
     def __call__(self, module: PreTrainedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
-        return self.around(vars(module)["_sp_train"], module, forward, dict(zip(names, args, strict=False), **kwargs))
+        names = argument_names(type(module))[: len(args)] if args else []
+        if len(names) < len(args):  # no call of the model's, such as TRL's detour through an engine's wrapper
+            return forward(*args, **kwargs)
+
+        def by_name(**inputs: Any) -> Any:  # a patch may have other names for what it is handed by position
+            return forward(*[inputs.pop(name, None) for name in names], **inputs)
+
+        return self.around(vars(module)["_sp_train"], module, by_name, dict(zip(names, args, strict=True), **kwargs))
+
+
+def argument_names(kind: type[nn.Module]) -> list[str]:
+    """Of those that a forward takes by position. A subclass that takes `*args` hands them on to its base."""
+    for base in kind.__mro__:
+        parameters = list(_parameters(base.forward).values())[1:] if issubclass(base, nn.Module) else []
+        if parameters and all(one.kind is not one.VAR_POSITIONAL for one in parameters):
+            return [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    return []
 
 
 def sharding_of(model: nn.Module) -> Sharding | None:
@@ -102,8 +152,15 @@ def keeping_logits(sharding: Sharding) -> Iterator[None]:
 
 
 def predicts_tokens(model: PreTrainedModel) -> bool:
-    return model.can_generate() and accepts(model, "labels")
+    """A subclass may take its labels in `**kwargs`, so its bases count too."""
+    bases = [base for base in type(model).__mro__ if issubclass(base, PreTrainedModel)]
+    return model.can_generate() and any("labels" in _parameters(base.forward) for base in bases)
 
 
 def accepts(module: nn.Module, argument: str) -> bool:
-    return argument in inspect.signature(type(module).forward).parameters
+    return argument in _parameters(type(module).forward)
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters

@@ -5,9 +5,10 @@ from types import ModuleType
 from typing import Any
 
 from sp_train.compat.imports import when_imported
-from sp_train.compat.patching import patch
+from sp_train.compat.patching import patch, reclaim
 from sp_train.compat.transformers import ATTENTION_NAMES, attention_name
 from sp_train.models.families.peft_methods import refuse_inexact_configs
+from sp_train.models.sharding import sharding_of
 
 
 def install() -> None:
@@ -24,4 +25,6 @@ def _check_wrapper(original: Callable[..., Any], wrapper: Any, /, *args: Any, **
     config: Any = getattr(wrapper, "config", None)  # peft also wraps models that are not from transformers
     if hasattr(config, "get_text_config") and str(attention_name(config.get_text_config())) in ATTENTION_NAMES:
         refuse_inexact_configs(wrapper.peft_config.values())
+        if sharding := sharding_of(wrapper):  # peft calls the model's forward directly, whatever has been put there
+            reclaim(sharding.parts.model)
     return original(wrapper, *args, **kwargs)

@@ -22,6 +22,9 @@ WHOLE_LENGTH_OPTIONS = ("support_ids", "score_ids")
 def run_fused_head(sharding: Sharding, model: nn.Module, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     if not inputs.get("fused_lm_head") or any(inputs.get(name) is not None for name in WHOLE_LENGTH_OPTIONS):
         return forward(**inputs)
+    sharding.notice_changes()
+    if sharding.changes.around_backbone:  # a user's code may read the states
+        return forward(**inputs)
     context = context_for(sharding, model, inputs)
     targets = context.partition.unpadded.targets(inputs)
     shares, count = share_labels(context, targets), label_count(inputs, targets)

@@ -39,15 +39,18 @@ _verdicts: dict[tuple[type, str], Adapter | str] = {}
 
 def checked_adapter(parts: ModelParts) -> Adapter:
     """The exact adapter that needs least memory. The first rank of the job, if there is one, finds it for all."""
-    # A classification head is handed the backbone's whole outputs, so only the backbone is in question.
-    subject = parts.model if predicts_tokens(parts.model) else parts.backbone
-    verdict = on_first_rank(partial(_verdict, subject))
+    verdict = on_first_rank(partial(_verdict, subject_of(parts)))
     if isinstance(verdict, Adapter):
         return verdict
     raise UnsupportedModelError(
         f"{type(parts.model).__name__} cannot be sharded: {verdict}. Load it with another attention name, or say "
         f'how to shard it with sp_train.register_adapter("{parts.model.config.model_type}", ...).'
     )
+
+
+def subject_of(parts: ModelParts) -> PreTrainedModel:
+    """A classification head is handed the backbone's whole outputs, so only the backbone is in question."""
+    return parts.model if predicts_tokens(parts.model) else parts.backbone
 
 
 def _verdict(model: PreTrainedModel) -> Adapter | str:
@@ -92,6 +95,8 @@ def _examine(model: PreTrainedModel) -> Adapter | str:
     shares = bool(branching) and not trial.failure(replace(adapter, shares_prefixes=True), branching)
     tiles = not trial.failure(replace(adapter, tiled_layers=True), [*unpacked, *images[:1] * sees_images])
     packs = not trial.failure(adapter, packed)
+    if not packs and adapter.tiled_loss and not trial.failure(replace(adapter, tiled_loss=False), packed):
+        packs, adapter = True, replace(adapter, tiled_loss=False)  # a loss of its own, which must be shown no borders
     return replace(adapter, packing=packs, refused_inputs=refused, shares_prefixes=shares, tiled_layers=tiles)
 
 

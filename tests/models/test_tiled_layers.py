@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import sp_train
-from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.errors import UnsupportedModelError
 from sp_train.models.families.tested import FAMILIES
 from sp_train.models.hooks import recomputation
 from sp_train.models.sharding import sharding_of
@@ -126,6 +126,9 @@ def with_dropout():
         torch.manual_seed(3)
         return model(**row).logits.square().mean()
 
+    loss()  # which tries the patches
+    for masks in seen.values():
+        masks.clear()
     loss().backward()
     for masks in seen.values():  # 13 tokens make 3 tiles, each with a mask of its own, whenever it runs
         tiles = [mask[0, :4] for mask in masks]
@@ -217,8 +220,9 @@ def by_default():
     model.activation_checkpointing_enable()
     assert is_tiled(long)
     assert not is_tiled(text_batch([180, 180]))
-    with model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
-        assert not is_tiled(long)
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda *_: None)
+    assert not is_tiled(long)
 
 
 def test_the_default_tiles_long_documents_in_layers_that_recompute_anyway(ranks):
@@ -227,15 +231,17 @@ def test_the_default_tiles_long_documents_in_layers_that_recompute_anyway(ranks)
 
 def refusals():
     model, _ = model_pair(text_config(), "sp_auto", **TILED)
-    model.model.layers[1].self_attn.register_forward_hook(lambda *_: None)
-    with pytest.raises(SequenceParallelError, match=r"model\.layers\.1\.self_attn has a hook"):
-        model(**text_batch([20]))
+    seen = []
+    model.model.layers[1].self_attn.register_forward_hook(lambda _, args, output: seen.append(output[0].shape[1]))
+    with tiled_runs() as runs:
+        model(**text_batch([20])).loss.backward()
+    assert (runs.call_count, seen) == (1, [10])
     sp_train.register_adapter("llama", sp_train.Adapter())
     with pytest.raises(UnsupportedModelError, match="not shown to give the same result by tiles"):
         sp_train.parallelize(build(text_config(), "sp_auto"))
 
 
-def test_a_hook_inside_a_layer_and_an_untried_adapter_are_refused(ranks):
+def test_a_layer_with_a_hook_inside_runs_whole_and_an_untried_adapter_is_refused(ranks):
     ranks(2, refusals)
 
 

@@ -5,9 +5,13 @@ import inspect
 import logging
 import re
 import sys
+import tomllib
+from itertools import chain
 from pathlib import Path
 from unittest import TestCase, mock
 
+import pytest
+import torch.distributed as dist
 from accelerate import Accelerator
 from transformers import AttentionInterface, Trainer
 
@@ -82,17 +86,34 @@ def test_each_private_name_is_still_in_its_library(ranks):
 
 def test_a_module_is_patched_when_it_is_imported_and_not_after_disable(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    names = [f"library_{moment}" for moment in ("before", "during", "after")]
-    for name in names:
-        (tmp_path / f"{name}.py").write_text("loaded = __name__")
+    names = [f"library.{moment}" for moment in ("before", "during", "after")]
+    (tmp_path / "library").mkdir()
+    for name in (*names, "library.__init__"):
+        (tmp_path / f"{name.replace('.', '/')}.py").write_text("loaded = __name__")
     seen = []
     with mock.patch.dict(sys.modules):
         importlib.import_module(names[0])
-        when_imported("library_*", lambda module: seen.append(module.loaded))
+        when_imported("library.*", lambda module: seen.append(module.loaded))
         importlib.import_module(names[1])
         undo_patches()
         importlib.import_module(names[2])
     assert seen == names[:2]
+
+
+def older_transformers():
+    import transformers
+
+    older = mock.patch.object(transformers, "__version__", "5.10.2" if dist.get_rank() else transformers.__version__)
+    with older, pytest.raises(sp_train.SequenceParallelError, match=r'rank 1.*5\.10\.2 is.*"transformers>=5\.27"'):
+        sp_train.enable()
+
+
+def test_a_release_that_is_too_old_is_named_with_the_one_that_is_needed(ranks):
+    ranks(2, older_transformers)
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    required = {*project["dependencies"], *chain(*project["optional-dependencies"].values())}
+    assert {f"{name}>={release}" for name, release in versions.OLDEST.items()} <= required
+    assert versions.too_old() is None
 
 
 def newer_peft():

@@ -9,7 +9,7 @@ from sp_train.models.adapters import Adapter
 from sp_train.models.families.vision import VISION_FAMILIES
 
 LEAN = Adapter(lean=True, shares_prefixes=True, tiled_layers=True)
-UNTILED = Adapter(lean=True)  # a layer returns more than its hidden states
+UNTILED = Adapter(lean=True, shares_prefixes=True)  # a layer returns more than its hidden states
 
 FAMILIES: dict[str, Adapter] = {
     "deepseek_v3": LEAN,

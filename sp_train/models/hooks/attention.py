@@ -60,6 +60,7 @@ def sharded_attention(
             "by its attention kernel and by the batch's padding. Set is_causal=False on the model's config instead."
         )
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    dropout = 0.0 if context.probing else dropout
     scores = Scores(scale, softcap, dropout=dropout, deterministic=context.settings.deterministic)
     if cached:
         return attention_mask.attend(query, key, value, scores, s_aux), None

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sp_train.compat.origins import ENGINES, is_foreign, packages_of
 from sp_train.compat.patching import instance_patches, intercept, shadowed
 from sp_train.compat.torch import module_hooks
-from sp_train.compat.zero import ZERO_HOOKS
 from sp_train.models.context import Training, context_among
 from sp_train.models.hooks.rebinding import names_used
 from sp_train.strategies.latent import Expansion
@@ -45,12 +45,13 @@ def _forward(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
 
 def expands_affinely(module: nn.Module) -> bool:
     """Whether all tokens are known to be expanded by one affine map, and nobody watches. Dropout would spoil that."""
-    if EXPAND not in names_used(module) or instance_patches(module):
+    if EXPAND not in names_used(module) or any(map(is_foreign, instance_patches(module))):
         return False
     called = getattr(type(module), EXPAND).__code__.co_names
     parts = [part for name, child in module.named_children() if name in called for part in child.modules()]
-    origins = [str(getattr(hook, "__module__", "")) for part in parts for hook in module_hooks(part)]
-    return all(map(_affine, parts)) and all(origin.startswith(ZERO_HOOKS) for origin in origins)
+    patched = any(is_foreign(patch) for part in parts for patch in instance_patches(part))
+    watched = any(not packages_of(hook) <= ENGINES for part in parts for hook in module_hooks(part))
+    return all(map(_affine, parts)) and not patched and not watched
 
 
 def _affine(part: nn.Module) -> bool:

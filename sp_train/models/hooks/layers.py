@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sp_train.batch.partition import Partition
-from sp_train.compat.zero import with_watched_input
+from sp_train.compat.torch import module_hooks
+from sp_train.compat.zero import require_input_grad
 from sp_train.models.context import (
     Decoding,
     ForwardContext,
@@ -19,7 +20,6 @@ from sp_train.models.context import (
     context_among,
     map_arguments,
 )
-from sp_train.models.hooks.gradient_hooks import warn_of_gradient_hooks
 from sp_train.models.hooks.recomputation import wrap_layers
 from sp_train.models.hooks.tiling import is_tiled_mlp, may_tile_layers, tile_mlps
 from sp_train.models.sharding import Sharding
@@ -28,12 +28,13 @@ from sp_train.models.sharding import Sharding
 def hook_layers(sharding: Sharding) -> None:
     layers = sharding.parts.layers
     for layer in layers:
-        layer.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
+        if _enter not in module_hooks(layer):
+            layer.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
         if sharding.settings.tiled_mlp is not False:
             tile_mlps(sharding, layer)
-    layers[-1].register_forward_hook(_leave_last, with_kwargs=True)
+    if _leave_last not in module_hooks(layers[-1]):
+        layers[-1].register_forward_hook(_leave_last, with_kwargs=True)
     wrap_layers(sharding)
-    warn_of_gradient_hooks(sharding)
 
 
 def tiled_modules(sharding: Sharding) -> list[nn.Module]:
@@ -41,6 +42,7 @@ def tiled_modules(sharding: Sharding) -> list[nn.Module]:
 
     It reduces their gradients as soon as their own backward ends, so none may share a trained weight with another.
     """
+    sharding.notice_changes()
     model = sharding.parts.model
     modules = list(sharding.parts.layers) if may_tile_layers(sharding) else []
     modules += [module for module in model.modules() if is_tiled_mlp(module) or "_sp_train_replicated" in vars(module)]
@@ -67,13 +69,15 @@ def _enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple
         return None
     if isinstance(context.embedding, WholeEmbedding):
         args, kwargs = map_arguments(partial(_localize, context.partition, context.embedding), args, kwargs)
-    return with_watched_input(layer, args, kwargs)
+    return require_input_grad(layer, args, kwargs)
 
 
 @torch.compiler.disable
 def _leave_last(layer: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
     context = _sharded_context(args, kwargs)
     if context is None or isinstance(context.embedding, LocalEmbedding):
+        return None
+    if layer is not context.sharding.parts.layers[-1]:  # it was the last, until another was appended
         return None
     if not isinstance(output, Tensor):
         return type(output)([_gather(output[0][0], context), *output[1:]])

@@ -9,7 +9,15 @@ from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.layout.plan import make_plan
 from sp_train.layout.ranges import Ranges, search
-from sp_train.models.context import Decoding, LocalEmbedding, MaskFunction, Prefill, ShardedMask, active_context
+from sp_train.models.context import (
+    Decoding,
+    LocalEmbedding,
+    MaskFunction,
+    Prefill,
+    ShardedMask,
+    WholeEmbedding,
+    active_context,
+)
 from sp_train.profiling import stage
 
 SPOT_CHECKS = 2**14  # pairs of a query and a key, and one more for every 16 tokens
@@ -47,6 +55,13 @@ def sharded_mask(
             f"The model asks for a mask of {q_length} queries and {kv_length} keys, for {expected[1]} tokens. "
             "Cross-attention and tokens that the model inserts cannot be sharded. Load it with another attention name."
         )
+    if (patch := context.sharding.changes.of_backbone) and isinstance(context.embedding, WholeEmbedding):
+        real = partition.unpadded.real
+        if not torch.equal(real | True if attention_mask is None else attention_mask.bool().cpu(), real):
+            raise UnsupportedModelError(
+                f"With {patch.description}, the attention_mask changes after the tokens have been placed. Change it "
+                "in a pre-hook on the backbone, or in the forward of the whole model."
+            )
     with stage("plan"):
         if isinstance(mode, Prefill):
             return mode.make_mask(context, mask_function, kv_offset, torch.device(device))

@@ -1,6 +1,5 @@
 """A decoder layer's forward, under its policy: checkpointed or not, offloaded or not, by tiles or whole."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import nn
 
 from sp_train.compat.layers import checkpoint_of, without_checkpoint
 from sp_train.compat.patching import intercept, shadowed
-from sp_train.compat.zero import gathers_once
+from sp_train.compat.zero import is_zero3_leaf
 from sp_train.memory.offload import HostStore
 from sp_train.memory.policy import LayerPolicy, layer_policies
 from sp_train.memory.tiles import holding_gradients
@@ -20,7 +19,7 @@ from sp_train.models.context import ForwardContext, KeepingMask, ShardedMask, Tr
 from sp_train.models.hooks.tiled_layer import run_by_tiles
 from sp_train.models.hooks.tiling import may_tile_layers, tokens_in_a_tile
 from sp_train.models.parts import is_checkpointed
-from sp_train.models.sharding import Sharding
+from sp_train.models.sharding import Sharding, argument_names
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def wrap_layers(sharding: Sharding) -> None:
     kinds = kinds[: len(layers)] if len(kinds) >= len(layers) else ["full_attention"] * len(layers)
     for layer, policy in reversed(list(zip(layers, layer_policies(sharding.settings, kinds), strict=True))):
         own_mixers = [part for part in layer.modules() if part in mixers]
-        names = list(inspect.signature(type(layer).forward).parameters)[1:]
+        names = argument_names(type(layer))
         intercept(layer, partial(_forward, _Layer(policy, own_mixers, names)))  # a repeated layer keeps its first
 
 
@@ -49,7 +48,7 @@ def _forward(wrapped: _Layer, layer: nn.Module, own: Callable[..., Any], /, *arg
         with shadowed(layer, "gradient_checkpointing", False):
             return own(*args, **kwargs)
 
-    tileable = may_tile_layers(context.sharding) and gathers_once(layer)
+    tileable = may_tile_layers(context.sharding) and is_zero3_leaf(layer) and wrapped.names
     if not (is_checkpointed(layer) and torch.is_grad_enabled()):
         return _run(context, wrapped, layer, own, None, *args, **kwargs) if tileable else own(*args, **kwargs)
 
@@ -82,10 +81,12 @@ def _run(
     states, forward = arguments.pop(wrapped.names[0]), partial(_directly, layer, own)
     if torch.is_grad_enabled():  # another rank may need tiles where this one does not
         states = _holding_gradients(states, layer.parameters())
-    tokens = tokens_in_a_tile(context.sharding, states)
-    if not context.tiled or states.shape[1] <= tokens:
+    if not (context.tiled and context.sharding.may_tile(layer)):
         return forward(states, **arguments)
-    return run_by_tiles(layer, forward, states, arguments, tokens, wrapped.mixers, host)
+    tokens = tokens_in_a_tile(context.sharding)
+    if states.shape[1] <= tokens and not context.expert_tiles:  # with divided experts, all ranks go the same way
+        return forward(states, **arguments)
+    return run_by_tiles(context, layer, forward, states, arguments, tokens, wrapped.mixers, host)
 
 
 _holding_gradients = torch.compiler.disable(holding_gradients)

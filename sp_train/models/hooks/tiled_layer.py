@@ -4,7 +4,8 @@
               attention runs once, on all of this rank's tokens
     pass 1    each tile runs from the start again, and attention hands it its rows of that output
 
-A mixer ends a pass as attention does. Each pass is a `tiled_many`, whose backward goes by tiles too.
+A mixer ends a pass as attention does, and so do divided experts.
+Each pass is a `tiled_many`, whose backward goes by tiles too.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,10 +19,12 @@ from torch import Tensor, nn
 
 from sp_train.compat.layers import record, recorded_inside_layers, recording_apart
 from sp_train.compat.patching import surrounded
+from sp_train.compat.torch import CALL
 from sp_train.memory.offload import HostStore
 from sp_train.memory.randomness import RandomState
 from sp_train.memory.tiles import tiled_many
-from sp_train.models.context import AcrossTokens, ShardedMask, TileMask
+from sp_train.models.context import AcrossTokens, ForwardContext, ShardedMask, TileMask
+from sp_train.models.hooks.experts import divided_experts, end_pass_at_experts
 from sp_train.models.sharding import Inputs
 
 # The layers' arguments that have an entry for each token, and along which axis. A tile gets all others whole.
@@ -30,6 +33,7 @@ TOKEN_AXES = {"position_embeddings": -2, "position_ids": -1}
 
 @torch.compiler.disable
 def run_by_tiles(
+    context: ForwardContext,
     layer: nn.Module,
     forward: Callable[..., Tensor],
     states: Tensor,
@@ -39,14 +43,16 @@ def run_by_tiles(
     host: HostStore | None,
 ) -> Tensor:
     """`forward(states, **arguments)`, for `states` `[1, this rank's tokens, hidden]`, in tiles of `tokens`."""
-    tiles = _Tiles(forward, arguments, mixers, recorded_inside_layers())
+    experts = dict.fromkeys(divided_experts(layer), context.expert_tiles) if context.expert_tiles else {}
+    foreign = layer in context.sharding.changes.with_code
+    tiles = _Tiles(forward, arguments, mixers, experts, recorded_inside_layers())
     given = [x for value in arguments.values() for x in (value if isinstance(value, tuple) else [value])]
     weights = [*layer.parameters(), *(x for x in given if isinstance(x, Tensor))]  # a rotary table may be learned
 
     inputs = [states.squeeze(0)]  # and then each mixing's output
     while True:
         end = _End()
-        results = tiled_many(partial(tiles.run, end), inputs, weights, tokens)
+        results = tiled_many(partial(tiles.run, end), inputs, weights, tokens, layer, foreign)
         if end.mix is None:
             break
         if host and len(inputs) == 1 and results[0].requires_grad:  # backward is past its peak of memory here
@@ -82,6 +88,7 @@ class _Tiles:
     forward: Callable[..., Tensor]
     arguments: Inputs
     mixers: Sequence[nn.Module]
+    experts: dict[nn.Module, int]  # those that are divided among the ranks, and their number of tiles
     recorded_keys: list[str]
     # By a tile's first row, where each pass began. What runs again must draw the same dropout.
     random: dict[int, list[RandomState]] = field(default_factory=dict)
@@ -108,6 +115,10 @@ class _Tiles:
             recorded = stack.enter_context(recording_apart(self.recorded_keys))
             for mixer in self.mixers:
                 stack.enter_context(surrounded(mixer, "forward", partial(self._mix, mixer, wholes, across_tokens)))
+            for experts, count in self.experts.items():
+                stack.enter_context(
+                    surrounded(experts, CALL, partial(end_pass_at_experts, experts, count, across_tokens))
+                )
             try:
                 output = self.forward(states[None], **arguments)
             except _Reached as reached:

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from sp_train.batch.partition import expected_masks, work_of
 from sp_train.batch.unpadded import UnpaddedBatch
-from sp_train.compat.layers import RECORDING_HOOKS
 from sp_train.compat.patching import intercept, interceptors, surrounded
-from sp_train.compat.torch import module_hooks
-from sp_train.compat.zero import gathers_once, whole_shape
-from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.memory.policy import KEYS_PER_WIDTH
+from sp_train.compat.zero import is_zero3_leaf, whole_shape
+from sp_train.errors import UnsupportedModelError
+from sp_train.memory.policy import KEYS_PER_WIDTH, memory_is_short
 from sp_train.memory.tiles import tile_tokens, tiled
 from sp_train.models.context import ForwardContext
 from sp_train.models.parts import is_checkpointed
@@ -42,18 +40,14 @@ def refuse_untried_tiling(sharding: Sharding) -> None:
 def tiles_layers(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
     """Whether this batch runs whole layers by tiles."""
     insisted = sharding.settings.tiled_layers
-    if not may_tile_layers(sharding) or not (insisted or _tiling_is_cheap(sharding, unpadded)):
+    if not may_tile_layers(sharding) or not (insisted or _tiling_pays(sharding, unpadded)):
         return False
-    hooked = next(_hooked_parts(sharding), None)
-    if hooked and insisted:
-        raise SequenceParallelError(
-            f"{hooked} has a hook, which tiled_layers would call several times for each tile. Put the hook on the "
-            "whole layer, or set tiled_layers to false. Under FSDP, shard whole layers and not their parts."
-        )
-    return hooked is None
+    for reason in filter(None, map(sharding.changes.untiled.get, sharding.parts.layers)):
+        sharding.warn_once("untiled", f"A layer runs in one piece and not by tiles, which takes more memory: {reason}.")
+    return True
 
 
-def _tiling_is_cheap(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
+def _tiling_pays(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
     config = sharding.parts.decoder.config
     config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     fewest_keys = KEYS_PER_WIDTH * config.hidden_size
@@ -61,24 +55,18 @@ def _tiling_is_cheap(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
         return False
     if torch.is_grad_enabled() and not all(map(is_checkpointed, sharding.parts.layers)):
         return False
+    states = len(unpadded) / sharding.group.size * config.hidden_size * sharding.parts.decoder.dtype.itemsize
+    if not memory_is_short(states, len(sharding.parts.layers), sharding.group.device_memory):
+        return False
     return float(work_of(expected_masks(unpadded, config)).mean()) >= fewest_keys
 
 
-def _hooked_parts(sharding: Sharding) -> Iterator[str]:
-    """The layers' parts whose hooks expect whole tensors, or as many calls on every rank."""
-    inside = {part for layer in sharding.parts.layers for child in layer.children() for part in child.modules()}
-    for name, part in sharding.parts.model.named_modules():
-        origins = (str(getattr(hook, "__module__", "")) for hook in module_hooks(part))
-        if part in inside and any(not origin.startswith((RECORDING_HOOKS, "sp_train.")) for origin in origins):
-            yield name
-
-
-def tokens_in_a_tile(sharding: Sharding, states: Tensor) -> int:
+def tokens_in_a_tile(sharding: Sharding) -> int:
     """For a layer and its MLP. Six tensors of the MLP's width are alive in a gated MLP's backward."""
     if sharding.settings.tile_tokens:
         return sharding.settings.tile_tokens
     width = getattr(sharding.parts.decoder.config, "intermediate_size", None)
-    return tile_tokens(6 * (width if isinstance(width, int) else states.shape[-1]), states.device.type)
+    return tile_tokens(6 * (width if isinstance(width, int) else sharding.embedding_width), sharding.device.type)
 
 
 @contextmanager
@@ -107,10 +95,14 @@ def _tiled_end(sharding: Sharding, module: nn.Module, forward: Callable[..., Ten
     # An embedding's tiles are large, since each makes a gradient for the whole table. A norm has several fp32 copies.
     width = sharding.parts.decoder.config.hidden_size * (1 if isinstance(module, nn.Embedding) else 16)
     tokens = sharding.settings.tile_tokens or tile_tokens(width, x.device.type)
-    if x.shape[:2].numel() <= tokens:
+    if x.shape[:2].numel() <= tokens or not sharding.may_tile(module):
         return forward(x)
-    rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), x.flatten(0, 1), module.parameters(), tokens)
-    return rows.unflatten(0, x.shape[:2])
+    return _by_tiles(sharding, module, forward, x.flatten(0, 1), tokens).unflatten(0, x.shape[:2])
+
+
+def _by_tiles(sharding: Sharding, module: nn.Module, forward: Callable[..., Tensor], x: Tensor, tokens: int) -> Tensor:
+    foreign = module in sharding.changes.with_code
+    return tiled(lambda tile, _: forward(tile[None]).squeeze(0), x, module.parameters(), tokens, module, foreign)
 
 
 def tile_mlps(sharding: Sharding, layer: nn.Module) -> None:
@@ -135,12 +127,14 @@ def _tiled_mlp(
     if kwargs or len(args) != 1 or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     (x,) = args
-    tokens = tokens_in_a_tile(sharding, x)
+    tokens = tokens_in_a_tile(sharding)
     if torch.is_grad_enabled():  # tiling recomputes, which is free only where a checkpoint would recompute anyway
         wanted = sharding.settings.tiled_mlp or is_checkpointed(layer)
     else:
         wanted = x.shape[:-1].numel() > tokens
-    if not wanted or not gathers_once(mlp):
+    if not wanted or not is_zero3_leaf(mlp):
         return forward(x)
-    rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), x.flatten(0, -2), mlp.parameters(), tokens)
-    return rows.unflatten(0, x.shape[:-1])
+    rows = x.flatten(0, -2)
+    # In one piece, its gradients still arrive as those of a rank that has tiles.
+    tokens = tokens if sharding.may_tile(mlp) else len(rows)
+    return _by_tiles(sharding, mlp, forward, rows, tokens).unflatten(0, x.shape[:-1])

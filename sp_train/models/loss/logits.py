@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sp_train.compat.origins import is_foreign
 from sp_train.compat.torch import module_hooks
 from sp_train.compat.zero import whole_shape
 from sp_train.errors import UnsupportedModelError
 
-_ENGINES = ("deepspeed.", "torch.distributed.", "peft.")
+StandIn = Callable[[nn.Module, Tensor], Tensor]  # (the output layer, its input) -> what passes for its result
 
 
 class DeferredLogits(Tensor):
@@ -21,6 +22,12 @@ class DeferredLogits(Tensor):
 
     hidden: Tensor  # what the output layer was given
     finish: Callable[[Tensor], Tensor]  # from the output layer's result to this value
+
+    @classmethod
+    def of(cls, head: nn.Module, hidden: Tensor) -> "DeferredLogits":
+        logits = hidden.new_zeros(1, 1, vocabulary_of(head)).as_subclass(cls)
+        logits.hidden, logits.finish = hidden, lambda made: made
+        return logits
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -53,17 +60,15 @@ class DeferredLogits(Tensor):
 class _Deferring(nn.Module):
     """Takes the output layer's place. The real one is called once, later, so its engine's hooks also fire once."""
 
-    def __init__(self, head: nn.Module) -> None:
+    def __init__(self, head: nn.Module, stand_in: StandIn) -> None:
         super().__init__()
-        vars(self)["head"] = head
+        vars(self).update(head=head, stand_in=stand_in)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["head"], name)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        logits = hidden.new_zeros(1, 1, vocabulary_of(self.head)).as_subclass(DeferredLogits)
-        logits.hidden, logits.finish = hidden, lambda made: made
-        return logits
+        return self.stand_in(self.head, hidden)
 
 
 def vocabulary_of(head: Any) -> int:
@@ -73,16 +78,15 @@ def vocabulary_of(head: Any) -> int:
 
 
 def is_hooked(head: nn.Module | None) -> bool:
-    """Whether a hook that is not an engine's waits for the output layer's whole input, result or gradient."""
-    hooks = [getattr(hook, "func", hook) for hook in module_hooks(head)] if head is not None else []
-    return any(not str(getattr(hook, "__module__", "")).startswith(_ENGINES) for hook in hooks)
+    """Whether a user's hook waits for the output layer's whole input, result or gradient."""
+    return head is not None and any(is_foreign(hook) for part in head.modules() for hook in module_hooks(part))
 
 
 @contextmanager
-def deferring(model: nn.Module, head: nn.Module) -> Iterator[None]:
-    """Inside, the model's calls of `head` give `DeferredLogits`."""
+def deferring(model: nn.Module, head: nn.Module, stand_in: StandIn) -> Iterator[None]:
+    """Inside, the model's calls of `head` give what `stand_in` makes."""
     parent, name = next((m, name) for m in _outermost_first(model) for name, part in m.named_children() if part is head)
-    setattr(parent, name, _Deferring(head))
+    setattr(parent, name, _Deferring(head, stand_in))
     try:
         yield
     finally:

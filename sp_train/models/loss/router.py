@@ -6,7 +6,10 @@ token that several rows share weighs once for each.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,10 +18,14 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from sp_train.batch.partition import Partition
+from sp_train.batch.unpadded import IGNORED
 from sp_train.comm.collectives import all_reduce
 from sp_train.comm.groups import Group
+from sp_train.compat.patching import surrounded
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.context import active_context
+from sp_train.models.context import ForwardContext, LabelledTokens, active_context
+
+BALANCING = "load_balancing_loss_func"  # in a model's file
 
 
 class _PartialSum(Tensor):
@@ -43,7 +50,7 @@ def balances_experts(model: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     wanted = inputs.get("output_router_logits")
     if wanted is None:
         wanted = getattr(model.config.get_text_config(), "output_router_logits", False)
-    return bool(wanted) and "load_balancing_loss_func" in inspect.unwrap(type(model).forward).__code__.co_names
+    return bool(wanted) and BALANCING in inspect.unwrap(type(model).forward).__code__.co_names
 
 
 def with_local_routing(partition: Partition, forward: Callable[..., ModelOutput], **inputs: Any) -> ModelOutput:
@@ -56,3 +63,41 @@ def with_local_routing(partition: Partition, forward: Callable[..., ModelOutput]
             "Set keep_logits=True in sp_train.enable."
         )
     return type(outputs)(**{**outputs, "router_logits": None})
+
+
+def balancing_by_document(context: ForwardContext, targets: Tensor) -> AbstractContextManager[None]:
+    """Inside, under `per_sample`, the router's loss is the mean of each document's own, weighted by its labels."""
+    forward = inspect.unwrap(type(context.sharding.parts.model).forward)
+    if not context.sharding.per_sample or BALANCING not in forward.__code__.co_names:
+        return nullcontext()
+    return surrounded(sys.modules[forward.__globals__["__name__"]], BALANCING, partial(_by_document, context, targets))
+
+
+def _by_document(
+    context: ForwardContext, targets: Tensor, own: Callable[..., Tensor], layers: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The model's function sums over layers as it does over tokens, so a document's layers go in as one."""
+    partition, unpadded = context.partition, context.partition.unpadded
+    if not isinstance(layers, tuple):
+        return own(layers, *args, **kwargs)
+    documents = unpadded.per_token(torch.arange(len(unpadded.cu_seqlens) - 1))
+    labels = documents[unpadded.pick(targets) != IGNORED].bincount(minlength=len(unpadded.cu_seqlens) - 1)
+    rows, kind = unpadded.flat_index, Tensor
+    if isinstance(context.output, LabelledTokens) and context.output.local_routing:
+        mine = torch.isin(partition.positions, partition.own)
+        own_positions, order = partition.own.sort()
+        rows, kind = order[torch.searchsorted(own_positions, partition.positions[mine])], _PartialSum
+        documents = documents[mine]
+
+    rows = rows.to(layers[0].device, non_blocking=True)
+    stacked = torch.stack([logits.index_select(0, rows) for logits in layers], 1)
+    total = stacked[:0].float().sum()
+    for logits, count in zip(
+        stacked.split(documents.bincount(minlength=len(labels)).tolist()), labels.tolist(), strict=True
+    ):
+        if count:
+            weights = torch.ones(1, logits.shape[:2].numel(), device=logits.device).as_subclass(kind)
+            call = inspect.signature(own).bind((logits.flatten(0, 1),), *args, **kwargs)
+            call.arguments["attention_mask"] = weights
+            total = total + own(*call.args, **call.kwargs) * (count / int(labels.sum()))
+    return total

@@ -6,7 +6,7 @@ from transformers.utils import ModelOutput
 from sp_train.batch.partition import Partition, with_dummy_token, without_dummy_token
 from sp_train.comm.routing import route
 from sp_train.layout.rows import Rows
-from sp_train.models.context import ForwardContext, LabelledTokens, LastColumns, LocalEmbedding
+from sp_train.models.context import ForwardContext, LabelledTokens, LastColumns, LocalEmbedding, Training
 
 TOWER_OUTPUTS = ("image_outputs", "video_outputs", "audio_outputs")
 
@@ -21,6 +21,14 @@ def backbone_outputs(context: ForwardContext, outputs: ModelOutput) -> ModelOutp
         outputs["router_logits"] = tuple(logits.flatten(0, 1) for logits in gathered)  # [tokens, experts] a layer
     if context.sharding.adapter.media:  # the towers' outputs are this rank's only
         return type(outputs)(**{key: value for key, value in outputs.items() if key not in TOWER_OUTPUTS})
+    return outputs
+
+
+def decoder_outputs(context: ForwardContext, outputs: ModelOutput) -> ModelOutput:
+    """Of the language model inside a multimodal backbone. A user's hook on it is handed whole states."""
+    watched = context.sharding.changes.around_backbone and isinstance(context.mode, Training)
+    if watched and isinstance(context.embedding, LocalEmbedding):
+        outputs["last_hidden_state"] = context.partition.gather(outputs["last_hidden_state"][0])
     return outputs
 
 

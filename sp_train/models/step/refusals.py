@@ -19,6 +19,8 @@ def require_agreement(sharding: Sharding, inputs: Inputs) -> None:
         "train()": model.training,
         "no_grad()": torch.is_grad_enabled(),
         "hooks on the output layer": is_hooked(model.get_output_embeddings()),
+        "hooks or patches on the backbone": sharding.changes.around_backbone,
+        "hooks or patches in a tower": sharding.changes.in_tower,
     }
     if difference := disagreement(entries, sharding.group):
         raise BatchMismatchError(

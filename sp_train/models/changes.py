@@ -1,0 +1,204 @@
+"""What a user has made of a model: the classes, patches and hooks in it that are not its family's own.
+
+A model is trusted as it is now, and not for its type. Each call compares a cheap `Snapshot`, and after a change the
+model is admitted again. What a change needs depends on where it is:
+
+    around the backbone     it is handed whole states, and the loss goes by the call that uses it (step/changed.py)
+    the backbone's forward  the model is sharded after the embedding, so that the forward sees the whole batch
+    in a tower              every rank runs the whole tower
+    in the decoder          it sees one rank's tokens, so it is tried for whether it mixes them (hooks/probing.py)
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from sp_train.compat.layers import is_divided_experts
+from sp_train.compat.origins import ENGINES, is_foreign, packages_of
+from sp_train.compat.patching import instance_patches, layers_of, outer_patches
+from sp_train.compat.torch import forward_hooks, hook_ids, module_children, module_hooks
+from sp_train.compat.zero import is_partitioned
+from sp_train.models.parts import ModelParts
+
+# The classes of torch.nn that need no trial in a decoder. A Conv1d is part of a sharded mixer, or is refused.
+_PLAIN_TORCH = (
+    *(nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList, nn.Sequential),
+    *(nn.Conv1d, nn.Dropout, nn.Embedding, nn.Identity, nn.LayerNorm, nn.Linear, nn.RMSNorm),
+    *(nn.GELU, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Softplus, nn.Tanh),
+)
+
+
+class Snapshot:
+    """The modules of a model, with their forwards and hooks, and the functions that the forwards call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = list(model.modules())
+        self._functions = [entry for kind in set(map(type, self._modules)) for entry in _functions_called(kind)]
+        self._code, self._hooks = self._read_code(), list(map(hook_ids, self._modules))
+
+    def same_code(self) -> bool:
+        return self._read_code() == self._code
+
+    def same_hooks(self) -> bool:
+        return list(map(hook_ids, self._modules)) == self._hooks
+
+    def _read_code(self) -> list[object]:
+        code: list[object] = [namespace()[name] for namespace, name in self._functions]
+        return code + [(type(m), type(m).forward, vars(m).get("forward"), module_children(m)) for m in self._modules]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One foreign class, patch or hook."""
+
+    module: nn.Module
+    kind: Literal["code", "wrapper", "pre-hook", "hook"]  # a wrapper lies around our own, as a hook does
+    identity: int  # of the hook, or of the code
+    description: str = field(compare=False)
+
+    @property
+    def is_hook(self) -> bool:
+        return self.kind.endswith("hook")
+
+
+@dataclass
+class Changes:
+    around_backbone: bool = False  # whether foreign code may read the backbone's states, or choose its arguments
+    of_backbone: Change | None = None  # a patch on its forward, or on the decoder's
+    in_tower: bool = False
+    divided_experts: bool = False
+    of_head: list[Change] = field(default_factory=list)
+    # By the module that is tried as a whole: a layer with its wrappers, or another part of the decoder.
+    in_decoder: dict[nn.Module, list[Change]] = field(default_factory=dict)
+    harmless: set[Change] = field(default_factory=set)  # those that have passed their trial
+    with_code: set[nn.Module] = field(default_factory=set)  # the modules that hold any change
+    untiled: dict[nn.Module, str] = field(default_factory=dict)  # those that must run in one piece, and why
+
+
+def find_changes(parts: ModelParts, vouched: frozenset[object]) -> Changes:
+    """`vouched` is the code that an adapter, or the check of a shrunken copy, speaks for."""
+    model, changes = parts.model, Changes()
+    files = {type(module).__module__ for module in model.modules() if isinstance(module, PreTrainedModel)}
+    verdicts: dict[tuple[type, bool], tuple[str, object] | None] = {}
+    head = model.get_output_embeddings() if model is not parts.backbone else None
+
+    for name, path in _paths(model):
+        module, in_decoder = path[-1], parts.decoder in path[:-1]
+        key = type(module), in_decoder
+        if key not in verdicts:  # a check cannot vouch for what the outermost forward does with any labels
+            trusted = vouched if module is not model or module is parts.backbone else frozenset()
+            verdicts[key] = _foreign_class(type(module), in_decoder, trusted, files)
+        found = list(_changes_of(module, f"{name} ({type(module).__name__})".lstrip(), verdicts[key]))
+        if module is model:  # its hooks and wrappers run outside all that we do
+            found = [change for change in found if change.kind == "code"]
+
+        # Tiles would call a hook many times, and not equally often on all ranks. Divided experts are called once.
+        expected = ENGINES if is_divided_experts(module) else {"sp_train", "transformers"}
+        changes.divided_experts |= is_divided_experts(module)
+        if any(packages_of(hook).isdisjoint(expected) for hook in module_hooks(module)):
+            changes.untiled.update(dict.fromkeys(path[:-1], f"{name} has a hook"))
+        if not found:
+            continue
+        changes.with_code.update(path)
+        if any(map(is_partitioned, module.parameters())):  # it may call a module that ZeRO-3 gathers at each call
+            changes.untiled.update(dict.fromkeys(path, f"{found[0].description} runs under ZeRO-3"))
+
+        if in_decoder:
+            changes.in_decoder.setdefault(_unit(path[path.index(parts.decoder) + 1 :]), []).extend(found)
+        elif head in path:
+            changes.of_head += found
+        elif module in (parts.backbone, parts.decoder):
+            for change in found:
+                _note_backbone_change(changes, parts, change)
+        elif parts.backbone in path and parts.decoder not in module.modules():
+            changes.in_tower = True
+        else:
+            changes.around_backbone = True
+    return changes
+
+
+def _note_backbone_change(changes: Changes, parts: ModelParts, change: Change) -> None:
+    changes.around_backbone = True
+    if change.kind == "code":
+        changes.of_backbone = change
+    elif change.module is not parts.backbone and change.kind != "hook":
+        # The language model inside a multimodal one returns whole states then, but is handed this rank's tokens.
+        changes.in_decoder.setdefault(change.module, []).append(change)
+
+
+def _paths(model: nn.Module) -> Iterator[tuple[str, list[nn.Module]]]:
+    """Each module's name, and the modules from `model` down to it."""
+    paths: dict[str, list[nn.Module]] = {}
+    for name, module in model.named_modules():
+        paths[name] = [*(paths[name.rpartition(".")[0]] if name else []), module]
+        yield name, paths[name]
+
+
+def _unit(path: list[nn.Module]) -> nn.Module:
+    """The outermost module of the path that can be called."""
+    return next((module for module in path if type(module).forward is not nn.Module.forward), path[-1])
+
+
+def _changes_of(module: nn.Module, name: str, of_class: tuple[str, object] | None) -> Iterator[Change]:
+    if of_class:
+        yield Change(module, "code", id(of_class[1]), of_class[0].format(name))
+    for patch in filter(is_foreign, instance_patches(module)):
+        yield Change(module, "code", id(patch), f"the patch on the forward of {name}")
+    for patch in filter(is_foreign, outer_patches(module)):
+        yield Change(module, "wrapper", id(patch), f"the patch on the forward of {name}")
+    before, after = forward_hooks(module)
+    for number, hook in (*before.items(), *after.items()):
+        if is_foreign(hook):
+            yield Change(module, "hook" if number in after else "pre-hook", number, f"a hook on {name}")
+
+
+def code_of(model: nn.Module) -> frozenset[object]:
+    """The classes in a model, with their bases and their forwards."""
+    return frozenset(code for kind in set(map(type, model.modules())) for code in _code_of_class(kind))
+
+
+def _code_of_class(kind: type[nn.Module]) -> list[object]:
+    return [*kind.__mro__, *layers_of(kind.forward)]
+
+
+def _foreign_class(
+    kind: type[nn.Module], in_decoder: bool, vouched: frozenset[object], files: set[str]
+) -> tuple[str, object] | None:
+    """What is foreign in a class, as a template for the module's name, and the code in question."""
+    new = [code for code in _code_of_class(kind) if code not in vouched]
+    if any(isinstance(code, type) and is_foreign(code) for code in new):
+        return "{}", kind.forward
+    if any(map(is_foreign, new)):
+        return "the patch on the class of {}", kind.forward
+    for namespace, name in _functions_called(kind):
+        if is_foreign(namespace()[name]):
+            return f"the patch on {name}, which {{}} calls", namespace()[name]
+    if kind in vouched or not in_decoder:
+        return None
+    of_another_family = kind.__module__.startswith("transformers.models.") and kind.__module__ not in files
+    untried = kind.__module__.startswith("torch.nn.modules.") and not issubclass(kind, _PLAIN_TORCH)
+    return ("{}", kind.forward) if of_another_family or untried else None
+
+
+def _functions_called(kind: type[nn.Module]) -> list[tuple[Callable[[], dict[str, Any]], str]]:
+    """The functions of a modelling file that a class's forward reaches, each as its namespace and its name.
+
+    The namespace is behind a function, so that a deep copy of the model does not copy it.
+    """
+    forward = inspect.unwrap(kind.forward)
+    namespace = getattr(forward, "__globals__", {})
+    if not namespace.get("__name__", "").startswith("transformers.models."):
+        return []
+    names, functions = [], [forward]
+    for function in functions:
+        for name in function.__code__.co_names:
+            value = namespace.get(name)
+            if name not in names and callable(value) and not isinstance(value, type):
+                names.append(name)
+                if getattr(inner := inspect.unwrap(value), "__globals__", None) is namespace:
+                    functions.append(inner)
+    return [(lambda: namespace, name) for name in names]

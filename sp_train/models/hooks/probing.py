@@ -1,0 +1,246 @@
+"""Tries a user's code in the decoder for whether it treats each token alone, as it must on one rank's tokens.
+
+After the forward in which a change first takes effect, the layer that holds it runs again on made-up tokens, each a
+document of its own. Half of them then run once more, in other places and among other neighbours, and must give the
+same. The tokens are seeded and no collective of ours is made, so all ranks reach the same verdict by themselves.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import Cache
+
+from sp_train.batch.partition import Partition
+from sp_train.compat.layers import recording_apart
+from sp_train.compat.patching import shadowed
+from sp_train.compat.torch import map_tensors, replaced_hook, tensors_in
+from sp_train.errors import UnsupportedModelError
+from sp_train.layout.plan import make_plan
+from sp_train.layout.ranges import Ranges
+from sp_train.memory.randomness import RandomState
+from sp_train.models.changes import Change
+from sp_train.models.context import (
+    AllTokens,
+    ForwardContext,
+    LocalEmbedding,
+    ShardedMask,
+    TileMask,
+    Training,
+    activate,
+    map_arguments,
+)
+from sp_train.models.hooks.watching import watched_hook
+
+# Lengths are primes, so that no other axis is taken for that of the tokens. A mixer runs each document by itself.
+LENGTHS, MIXER_LENGTHS = (257, 173), (17, 11)
+Run = Callable[[Tensor], Any]  # the numbers of some made-up tokens -> the module's result on them
+
+
+@contextmanager
+def probing(context: ForwardContext) -> Iterator[None]:
+    """Around the backbone's forward. A hook that only looks needs no trial, and may be on one rank alone."""
+    changes, acting, calls = context.sharding.changes, set[Change](), dict[nn.Module, tuple]()
+    units = {
+        unit: untried
+        for unit, found in changes.in_decoder.items()
+        if (untried := [change for change in found if change not in changes.harmless]) and _sees_a_part(context, unit)
+    }
+
+    def note_call(unit: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        calls.setdefault(unit, map_arguments(partial(_template, context.partition), args, kwargs))
+
+    with ExitStack() as stack:
+        for unit, untried in units.items():
+            stack.enter_context(unit.register_forward_pre_hook(note_call, with_kwargs=True, prepend=True))
+            for hook in (change for change in untried if change.is_hook):
+                watch = partial(watched_hook, hook.description, partial(acting.add, hook))
+                stack.enter_context(replaced_hook(hook.module, hook.identity, watch))
+        yield
+
+    for unit, call in calls.items():
+        due = [change for change in units[unit] if change in acting or not change.is_hook]
+        if due:
+            has_mixer = any(part in context.sharding.mixers for part in unit.modules())
+            with _without_hooks([change for change in units[unit] if change not in due]):
+                require_per_token(context, due, partial(_run, context, unit, call), has_mixer)
+
+
+def probe_head(context: ForwardContext, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> None:
+    """For the output layer's `forward`, which is handed tiles of the labelled tokens."""
+    changes = context.sharding.changes
+    if due := [change for change in changes.of_head if change not in changes.harmless and change.kind == "code"]:
+        template = _PerToken(1, (1, 1, hidden.shape[-1]), hidden.dtype, hidden.device)
+        require_per_token(context, due, lambda tokens: forward(template.make(tokens, 0)), True, "Set keep_logits=True")
+
+
+def require_per_token(
+    context: ForwardContext, changes: Sequence[Change], run: Run, few_tokens: bool, way_out: str = ""
+) -> None:
+    sharding, lengths = context.sharding, MIXER_LENGTHS if few_tokens else LENGTHS
+    culprit = " or ".join(change.description for change in changes[:3])
+    advice = f"{way_out or 'Make it treat each token alone'}, or load the model with another attention name."
+    with (
+        torch.no_grad(),
+        RandomState(sharding.device).replayed(),
+        recording_apart([]),
+        shadowed(sharding, "settings", replace(sharding.settings, tile_tokens=lengths[0])),
+        _Revealing(),
+    ):
+        try:
+            # Rounding may send a token to another expert. It will not do so in the same place twice.
+            differing = _differing(run, *lengths, first_token=0)
+            mixes = bool(differing and differing & _differing(run, *lengths, first_token=2 * lengths[0]))
+        except UnsupportedModelError:
+            raise
+        except Exception as error:
+            raise UnsupportedModelError(
+                f"With {culprit}, the model fails on another number of tokens ({type(error).__name__}: "
+                f"{str(error).partition(chr(10))[0][:160]}). Each rank holds only its own tokens, as one row. {advice}"
+            ) from error
+    if mixes:
+        raise UnsupportedModelError(
+            f"With {culprit}, a token's result depends on other tokens or on its place in the row. Each rank holds "
+            f"only its own tokens, as one row. {advice}"
+        )
+    sharding.changes.harmless.update(changes)
+
+
+def _sees_a_part(context: ForwardContext, unit: nn.Module) -> bool:
+    layers = context.sharding.parts.layers
+    if isinstance(context.embedding, LocalEmbedding):
+        return True
+    return unit is not context.sharding.parts.decoder and any(part in layers for part in unit.modules())
+
+
+def _differing(run: Run, length: int, other_length: int, first_token: int) -> set[int]:
+    """The places of the tokens whose results change with their company. Each token is in one of two other runs."""
+    tokens, generator = torch.arange(length), torch.Generator().manual_seed(0)
+    wanted, differing = _rows(run(first_token + tokens), length), set()
+    for kept in (tokens[0::2], tokens[1::2]):
+        places = torch.randperm(other_length, generator=generator)[: len(kept)]
+        others = (length + torch.arange(other_length)).index_copy(0, places, kept)
+        for got, reference in zip(_rows(run(first_token + others), other_length), wanted, strict=True):
+            allowed = max(2 * torch.finfo(got.dtype).eps, _precision_of_products(got.device))
+            got, reference = got.cpu()[places].double(), reference.cpu()[kept].double()
+            differing.update(kept[(got - reference).norm(dim=1) > allowed * reference.norm(dim=1)].tolist())
+    return differing
+
+
+def _precision_of_products(device: torch.device) -> float:
+    if torch.is_autocast_enabled(device.type):
+        return 2 * torch.finfo(torch.get_autocast_dtype(device.type)).eps
+    backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    return 2e-5 if backend.matmul.fp32_precision in ("ieee", "none") else 1e-2  # type: ignore[attr-defined]
+
+
+def _rows(result: Any, tokens: int) -> list[Tensor]:
+    """Each tensor of a result that has an entry for each token, as `[tokens, any]`."""
+    tensors = [torch.view_as_real(x) if x.is_complex() else x for x in tensors_in(result)]
+    per_token = [x for x in tensors if x.is_floating_point() and tokens in x.shape]
+    return [x.movedim(x.shape.index(tokens), 0).reshape(tokens, -1) for x in per_token]
+
+
+@dataclass(frozen=True)
+class _PerToken:
+    """An argument that has an entry for each token."""
+
+    axis: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def make(self, tokens: Tensor, seed: int) -> Tensor:
+        shape = self.shape[: self.axis] + self.shape[self.axis + 1 :]
+        generator = torch.Generator()
+        values = torch.stack([torch.randn(shape, generator=generator.manual_seed(seed + t)) for t in tokens.tolist()])
+        if self.dtype == torch.bool:
+            values = torch.ones_like(values)
+        elif not (self.dtype.is_floating_point or self.dtype.is_complex):  # ids, or positions
+            values = (values * 100).abs() % 8
+        elif len(shape) == 2 and not seed:  # small states, so that the residual stream hides nothing
+            values /= 16
+        return values.movedim(0, self.axis).to(self.device, self.dtype).contiguous()
+
+
+def _template(partition: Partition, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return None if isinstance(value, Cache) else value
+    (batch, tokens), shape = partition.unpadded.shape, value.shape
+    for axis in range(1, value.ndim):
+        if shape[axis - 1 : axis + 1] in ((1, len(partition.rows)), (1, tokens), (batch, tokens)):
+            return _PerToken(axis, (*shape[: axis - 1], 1, 1, *shape[axis + 1 :]), value.dtype, value.device)
+    return value
+
+
+def _run(context: ForwardContext, unit: nn.Module, call: tuple, tokens: Tensor) -> Any:
+    alone, places = Partition.undivided(1, len(tokens)), torch.arange(len(tokens))
+    alone = replace(alone, unpadded=replace(alone.unpadded, cu_seqlens=torch.arange(len(tokens) + 1)))
+    embedding = context.embedding if isinstance(context.embedding, LocalEmbedding) else LocalEmbedding(places[-1])
+    context = replace(context, partition=alone, mode=Training(), output=AllTokens(), embedding=embedding, tiled=False)
+    context = replace(context, probing=True)
+    plan = make_plan(Ranges(places, places + 1), alone.placement, alone.placement, alone.layout, 0, (0,))
+    mask, seeds = TileMask(ShardedMask(context, plan), _attend_alone), iter(range(0, 2**31, 2**16))
+
+    def made_up(value: Any) -> Any:
+        if isinstance(value, _PerToken):
+            return value.make(tokens, next(seeds))
+        return mask if isinstance(value, ShardedMask) else value
+
+    args, kwargs = map_arguments(made_up, *call)
+    with activate(context):
+        return unit(*args, **kwargs)
+
+
+def _attend_alone(attend: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
+    """A token that sees only itself gets its value. Here its query and its key show too."""
+    return attend(*operands) + sum(x.flatten(1).mean(1) for x in operands)[:, None, None]  # type: ignore[index]
+
+
+@contextmanager
+def _without_hooks(hooks: Sequence[Change]) -> Iterator[None]:
+    """Those that only look at a result are not shown made-up ones. One before a forward may serve another after it."""
+    with ExitStack() as stack:
+        for hook in hooks:
+            if hook.kind == "hook":
+                stack.enter_context(replaced_hook(hook.module, hook.identity, lambda *_: None))
+        yield
+
+
+class _Revealing(TorchFunctionMode):
+    """Takes chance out of the trial, and opens the gates that start shut: a weight near 0 gets values that show."""
+
+    RANDOM = ("bernoulli", "bernoulli_", "normal", "normal_", "rand", "rand_like", "randn", "randn_like", "uniform_")
+    MANAGING = re.compile(r".*[^_]_|__set.*|data.*|grad.*|is_.*|requires_grad|record_stream|.*storage")  # as engines do
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._opened: dict[Tensor, Tensor | None] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name.startswith("dropout"):
+            return args[0]
+        if name in self.RANDOM and "generator" not in kwargs:
+            return function(*args, **kwargs).fill_(0.5)
+        if name == "__get__":
+            name = function.__self__.__name__
+        if not self.MANAGING.fullmatch(name):
+            args, kwargs = map_tensors(self._open, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def _open(self, weight: Tensor) -> Tensor:
+        if type(weight) is not nn.Parameter or not weight.requires_grad or not weight.numel():
+            return weight
+        if weight not in self._opened:
+            shut = weight.untyped_storage().size() > 0 and bool(weight.abs().max() < 0.01)
+            values = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0)) - 0.25 if shut else None
+            self._opened[weight] = None if values is None else values.to(weight)
+        opened = self._opened[weight]
+        return weight if opened is None else opened

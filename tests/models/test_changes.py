@@ -1,0 +1,275 @@
+"""A model that its user has changed is exact in every gradient, or is refused on every rank."""
+
+import copy
+import random
+from contextlib import ExitStack
+from unittest import mock
+
+import deepspeed
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.func import functional_call
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForImageTextToText, LlamaForCausalLM
+
+import sp_train
+from sp_train.compat.patching import intercept
+from sp_train.models.changes import Changes
+from sp_train.models.loss.lazy import LazyLogits
+from sp_train.models.sharding import sharding_of
+from tests.families.configs import family_config, slow
+from tests.media.families import vision_config
+from tests.models.changes import ORDINARY, OTHERS, steering
+from tests.support.parity import (
+    assert_exact,
+    assert_same_step,
+    build,
+    gradients,
+    model_pair,
+    packed,
+    text_batch,
+    text_config,
+)
+from tests.support.training import assert_same_training, fresh_engines, whole_weights, zero
+
+CHANGES = ORDINARY | OTHERS
+FAMILIES = ("llama", "gemma2", "qwen3_moe", "deepseek_v3", "lfm2", "granitemoehybrid", "qwen3_next", "qwen3_vl")
+TILINGS = {
+    "none": {"tiled_mlp": False},
+    "mlp": {"tiled_mlp": True, "tile_tokens": 6},
+    "checkpointed": {"tile_tokens": 6},
+    "layers": {"tiled_layers": True, "tile_tokens": 6},
+}
+
+
+def built(family, attention):
+    if family == "qwen3_vl":
+        return build(vision_config(family), attention, AutoModelForImageTextToText)
+    return build(text_config() if family == "llama" else family_config(family), attention)
+
+
+def outcome(change, family, tiling, when, seed):
+    """None if it is exact, or else the refusal. With 13 tokens, one rank has two tiles and the other has one."""
+    sp_train.enable(**TILINGS[tiling])
+    model, plain = built(family, "sp_auto"), built(family, "eager")
+    batch = text_batch(random.Random(seed).choice([[13], [19, 9]]))
+    batch["input_ids"].clamp_(max=80)
+    if tiling == "checkpointed":
+        model.activation_checkpointing_enable()
+
+    def loss_of(one, term):
+        loss = one(**batch).loss
+        return loss + term(batch) if term else loss
+
+    with ExitStack() as stack:
+        try:
+            if when != "before":
+                sp_train.parallelize(model)
+            if when == "after a call":
+                model(**batch)
+            terms = [CHANGES[change](one, random.Random(seed), stack) for one in (model, plain)]
+            sp_train.parallelize(model)
+            loss = loss_of(model, terms[0])
+            loss.backward()
+        except sp_train.UnsupportedModelError as refusal:
+            return str(refusal)
+        wanted = loss_of(plain, terms[1])
+        wanted.backward()
+    torch.testing.assert_close(loss, wanted, rtol=1e-5, atol=1e-7)
+    assert_exact(gradients(model, averaged=True), gradients(plain))
+
+
+def judge(ranks, change, *rest):
+    first, second = ranks(2, outcome, change, *rest)
+    assert first == second
+    assert first is None or change in OTHERS, first
+    return first
+
+
+@pytest.mark.parametrize("examples", [25, pytest.param(200, marks=pytest.mark.slow)])
+def test_any_change_is_exact_or_refused_and_an_ordinary_one_is_exact(ranks, examples):
+    # Not shrunk, since each failure costs the pool its workers.
+    @settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        st.sampled_from(list(CHANGES)),
+        st.sampled_from(FAMILIES),
+        st.sampled_from(list(TILINGS)),
+        st.sampled_from(["before", "after", "after a call"]),
+        st.integers(0, 2**16),
+    )
+    def check(change, family, tiling, when, seed):
+        judge(ranks, change, family, tiling, when, seed)
+
+    check()
+
+
+def same_step(model, plain, batch=None, **more):
+    batch = batch or text_batch([19, 6])
+    assert_same_step(model(**batch, **more).loss, model, plain(**batch, **more).loss, plain)
+
+
+def two_adapters():
+    def adapted(model):
+        config = peft.LoraConfig(r=2, target_modules=["lm_head", "down_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+        model.add_adapter("other", copy.deepcopy(config))
+        return model
+
+    def under_both(model, logprobs):
+        total = 0
+        for name, sign in (("default", 1), ("other", -2)):
+            model.set_adapter(name)
+            total = total + sign * logprobs(model).sum()
+        for name, weight in model.named_parameters():
+            weight.requires_grad_("lora" in name)
+        return total
+
+    def plain_logprobs(model):
+        logits = model(batch["input_ids"]).logits[:, :-1]
+        return logits.log_softmax(-1).gather(2, batch["labels"][:, 1:, None])
+
+    sp_train.enable(tiled_mlp=True, tile_tokens=4)
+    model, plain = (adapted(build(text_config(), name)) for name in ("sp_auto", "eager"))
+    batch = text_batch([21])
+    got = under_both(sp_train.parallelize(model), lambda model: sp_train.token_logprobs(model, batch))
+    assert_same_step(got, model, under_both(plain, plain_logprobs), plain)
+
+
+def functional(tiling):
+    model, plain = model_pair(text_config(), "sp_auto", **TILINGS[tiling])
+    doubled = ({name: 2 * weight for name, weight in one.named_parameters()} for one in (model, plain))
+    got, wanted = (
+        functional_call(one, weights, (), text_batch([21])).loss
+        for one, weights in zip((model, plain), doubled, strict=True)
+    )
+    assert_same_step(got, model, wanted, plain)
+
+
+def test_tiles_run_again_under_the_adapter_and_the_weights_of_their_forward(ranks):
+    ranks(2, two_adapters)
+    ranks(2, functional, "mlp")
+    ranks(2, functional, "layers")
+
+
+def steered_engine(engine, tiling):
+    """One rank has two tiles and the other has one. The second step shows that the trial has upset no engine."""
+    fresh_engines()
+    sp_train.enable(**TILINGS[tiling])
+    model, plain = (build(text_config(), name) for name in ("sp_auto", "eager"))
+    for one in (model, plain):
+        function, down = steering(one, 24), one.model.layers[0].mlp.down_proj
+        down.forward = lambda x, own=down.forward, function=function: function(own(x))
+        one.model.layers[1].mlp.register_forward_hook(lambda _, args, output, function=function: function(output))
+    sp_train.parallelize(model).activation_checkpointing_enable()
+    if dist.get_rank() == 0:
+        model.model.layers[1].self_attn.register_forward_hook(lambda *_: None)
+    start, batch = whole_weights(plain), text_batch([13])
+    if engine == "fsdp":
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    optimizer, plain_optimizer = (torch.optim.SGD(one.parameters(), 0.1) for one in (model, plain))
+    wrapped, backward, step = model, torch.Tensor.backward, optimizer.step
+    if engine == "ddp":
+        wrapped = DistributedDataParallel(model)
+    elif engine != "fsdp":
+        config = zero(engine, train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=1, gradient_clipping=0.0)
+        wrapped = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        backward, step = wrapped.backward, wrapped.step
+    for _ in range(2):
+        backward(wrapped(**batch).loss)
+        step()
+        optimizer.zero_grad()
+        plain(**batch).loss.backward()
+        plain_optimizer.step()
+        plain.zero_grad()
+    assert_same_training(whole_weights(model), whole_weights(plain), start)
+
+
+@pytest.mark.parametrize(
+    ("engine", "tiling"), [("ddp", "checkpointed"), slow(2, "layers"), slow(3, "checkpointed"), slow("fsdp", "layers")]
+)
+def test_a_weight_from_outside_a_tiled_module_under_each_engine(ranks, engine, tiling):
+    ranks(2, steered_engine, engine, tiling)
+
+
+def refused_by_name():
+    model, plain = model_pair(text_config(), "sp_auto", **TILINGS["layers"])
+    batch, attention = text_batch([13]), model.model.layers[1].self_attn
+
+    def refused(words):
+        return pytest.raises(sp_train.SequenceParallelError, match=words)
+
+    with mock.patch.object(attention, "is_causal", False), refused("LlamaAttention has is_causal=False"):
+        model(**batch)
+    passing = attention.register_forward_pre_hook(lambda _, a, k: (a, k | {"softmax_scale": 2.0}), with_kwargs=True)
+    with passing, refused("passes on the argument softmax_scale"):
+        model(**batch)
+    with refused("double backward"):
+        torch.autograd.grad(model(**batch).loss, list(model.parameters()), create_graph=True)
+    own = model.model.layers[0]
+    model.model.layers[0] = plain.model.layers[0]
+    with refused(r'layers\.0\.self_attn \(LlamaAttention\) has the attention "eager"'):
+        model(**batch)
+    model.model.layers[0] = own
+    same_step(model, plain, sample_id=torch.tensor([3]))  # a column of the data, which no attention reads
+
+    model = build(text_config(), "sp_auto")
+    intercept(model, lambda model, _, labels, **inputs: model.model(**inputs))  # as a library's own loss would
+    with refused("never called its loss_function"):
+        sp_train.parallelize(model)(**batch)
+
+
+def test_what_would_be_silently_different_is_refused_by_name(ranks):
+    ranks(2, refused_by_name)
+
+
+class Masking(LlamaForCausalLM):
+    def forward(self, labels, **inputs):
+        return super().forward(labels=labels.where(labels % 3 > 0, -100), **inputs)
+
+
+def without_whole_logits():
+    sp_train.enable(tile_tokens=4)
+    model, plain = (build(text_config(), name) for name in ("sp_auto", "eager"))
+    model.__class__ = plain.__class__ = Masking
+    documents = [text_batch([length], seed=length) for length in (19, 2, 11)]
+    count = sum((one["labels"][:, 1:] % 3 > 0).sum() for one in documents)
+    with mock.patch.object(LazyLogits, "whole", side_effect=AssertionError):
+        got = sp_train.parallelize(model)(**packed(documents)).loss
+    assert_same_step(got, model, sum(plain(**one, num_items_in_batch=count).loss for one in documents), plain)
+
+
+def test_a_subclass_keeps_its_documents_apart_and_makes_no_whole_logits(ranks):
+    ranks(2, without_whole_logits)
+
+
+def stock_is_left_alone(family):
+    """No trial, and no second look: each call costs one comparison."""
+    model = sp_train.parallelize(built(family, "sp_auto"))
+    changes = sharding_of(model).changes
+    assert changes == Changes(), family
+    for _ in range(2):
+        model(input_ids=torch.tensor([[5, 6, 7]]), labels=torch.tensor([[5, 6, 7]]))
+        assert sharding_of(model).changes is changes, family
+
+
+def stock_families():
+    sp_train.enable()
+    for family in FAMILIES:
+        stock_is_left_alone(family)
+
+
+def test_a_stock_model_has_no_changes(ranks):
+    ranks(2, stock_families)
