@@ -10,6 +10,7 @@ from sp_train.finetune.fields import SHAPING
 from sp_train.finetune.recipe import TRAINING_FIELDS, Recipe
 
 MODEL_CONTENTS = "model contents"
+SHARES_PREFIXES = "shares prefixes"  # decided at the first start and then kept, since the order of samples follows it
 # Fingerprints, each with what a change means. They are known only once the files are read, and older runs lack some.
 _CONTENTS = {
     "data contents": "the contents of the data have changed",
@@ -47,7 +48,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     changed = {}
     for name in before | now:
         is_free = name in TRAINING_FIELDS and name not in SHAPING  # older runs noted some of these
-        if before.get(name) == now.get(name) or is_free:
+        if before.get(name) == now.get(name) or is_free or name == SHARES_PREFIXES:
             continue
         if name not in _CONTENTS:
             changed[name] = f"{name} was {before.get(name)}, is {now.get(name)}"

@@ -13,6 +13,7 @@ from sp_train.errors import UnsupportedModelError
 from sp_train.finetune.model_files import ModelFiles
 from sp_train.finetune.recipe import Recipe, RecipeError
 from sp_train.models.families.peft_methods import refuse_inexact_methods
+from sp_train.models.media.division import DividedMedia
 from sp_train.models.sharding import Sharding, sharding_of
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,11 @@ def check_data(data: PreparedData, sharding: Sharding) -> None:
             )
 
     towers = sharding.adapter.media
+    has_media, size = summary.images or summary.videos, sharding.group.size
+    if has_media and size > 1 and not (isinstance(towers, DividedMedia) and towers.divides_tower):
+        logger.info(
+            "This model's tower is not divided: each of a group's %d ranks decodes and encodes all media.", size
+        )
     if summary.audios and not (towers and "input_features" in towers.host_keys and model.config.audio_config):
         raise UnsupportedModelError(
             f"The data has {summary.audios:,} audio clip(s), and this {type(model).__name__} has no tower for audio. "

@@ -40,15 +40,17 @@ class Start:
     needs_conversion: bool = False  # for another number of ranks
     damaged: list[Path] = field(default_factory=list)  # later checkpoints
 
+    @property
+    def settings(self) -> dict[str, Any] | None:
+        """Those of the run that saved the checkpoint, if they are known."""
+        record = record_of(self.checkpoint) if self.checkpoint else None
+        return record and record["settings"]
+
     def check_contents(self, output: Output, settings: dict[str, Any], permission: Permission) -> None:
         """Refuses to go on from files that have changed. Another run's checkpoint needs at least the same model."""
         output.judge(settings, permission)
-        record = self.checkpoint and record_of(self.checkpoint)
-        if (
-            record
-            and permission != "resume"
-            and (change := differences(record["settings"], settings).get(MODEL_CONTENTS))
-        ):
+        change = differences(self.settings or {}, settings).get(MODEL_CONTENTS)
+        if change and permission != "resume":
             raise RecipeError(f"Since {self.checkpoint} was saved, {change}. Pass --resume to go on all the same.")
 
     def adapter_config(self) -> Any:

@@ -3,6 +3,7 @@
 import logging
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from sp_train.finetune.checksums import fingerprint
 from sp_train.finetune.engine import engine_config, frozen_engine, start_job, take_shared_values, zero_stage
 from sp_train.finetune.experts import check_division, check_new_tokens
 from sp_train.finetune.fsdp import FsdpFinetuner
-from sp_train.finetune.identity import MODEL_CONTENTS, run_settings
+from sp_train.finetune.identity import MODEL_CONTENTS, SHARES_PREFIXES, run_settings
 from sp_train.finetune.meters import DivergedError, FlopCounter
 from sp_train.finetune.model import adapter_config, load_model, starts_as_its_base, trainable_skeleton, trains_adapter
 from sp_train.finetune.model_files import ModelFiles, serve_script
@@ -34,7 +35,7 @@ from sp_train.finetune.output import Output, Permission
 from sp_train.finetune.preflight import check_data, check_model, check_saving
 from sp_train.finetune.recipe import Recipe
 from sp_train.finetune.regrouping import Regrouping
-from sp_train.finetune.resume import CheckpointInfo, find_start
+from sp_train.finetune.resume import CheckpointInfo, Start, find_start
 from sp_train.finetune.samples import batch_size, data_seed, train_order
 from sp_train.finetune.saving import Saver
 from sp_train.finetune.stopping import Stopped, StopRequest
@@ -42,7 +43,8 @@ from sp_train.finetune.trainer import Finetuner
 from sp_train.finetune.weight_files import source_files
 from sp_train.hangs.watchdog import HangError
 from sp_train.models.loading.source import ModelSource
-from sp_train.models.sharding import sharding_of
+from sp_train.models.sharding import Sharding, sharding_of
+from sp_train.models.step.prefixes import why_not_shared
 from sp_train.planning.shape import shape_of
 from sp_train.trainers.divided import DividedCollator
 
@@ -76,7 +78,8 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
 
         # 4. Read and check the data. Only now is it known whether the files are those that the checkpoint saw.
         processor = load_processor(source.processor_name, trust_remote_code=recipe.trust_remote_code)
-        data, held_out = _read_data(recipe, processor, args)
+        settings[SHARES_PREFIXES] = on_first_rank(lambda: _shares_prefixes(recipe, sharding, start))
+        data, held_out = _read_data(recipe, processor, args, settings[SHARES_PREFIXES])
         for each in filter(None, (data, held_out)):
             check_data(each, sharding)
         order = train_order(data.dataset, args, _regrouping(recipe, data, flops))
@@ -136,13 +139,27 @@ def _flop_counter(recipe: Recipe, source: ModelSource) -> FlopCounter:
     )
 
 
-def _read_data(recipe: Recipe, processor: Any, args: TrainingArguments) -> tuple[PreparedData, PreparedData | None]:
-    data = prepare_data(recipe.train_data, processor, recipe.data_options, seed=data_seed(args))
+def _shares_prefixes(recipe: Recipe, sharding: Sharding, start: Start) -> bool:
+    """Whether --group-by-prefix pays. Older runs grouped their rows in any case."""
+    if not recipe.data_options.group_by_prefix:
+        return True
+    if start.settings:
+        return start.settings.get(SHARES_PREFIXES, True)
+    sharding.parts.model.train()
+    if reason := why_not_shared(sharding):
+        logger.info("Samples cannot share a prefix: %s.", reason)
+    return reason is None
+
+
+def _read_data(
+    recipe: Recipe, processor: Any, args: TrainingArguments, shares_prefixes: bool
+) -> tuple[PreparedData, PreparedData | None]:
+    read = partial(prepare_data, processor=processor, shares_prefixes=shares_prefixes)
+    data = read(recipe.train_data, options=recipe.data_options, seed=data_seed(args))
     if not recipe.eval_data:
         return data, None
     # With a length, the last round can be filled up. A stream's would repeat samples.
-    options = replace(recipe.data_options.for_evaluation(), streaming=False)
-    return data, prepare_data(recipe.eval_data, processor, options)
+    return data, read(recipe.eval_data, options=replace(recipe.data_options.for_evaluation(), streaming=False))
 
 
 def _regrouping(recipe: Recipe, data: PreparedData, flops: FlopCounter) -> Regrouping | None:

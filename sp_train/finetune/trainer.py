@@ -32,7 +32,7 @@ from sp_train.finetune.saving import Saver
 from sp_train.finetune.step import Step
 from sp_train.finetune.stopping import StopRequest
 from sp_train.models.parts import find_sharded
-from sp_train.trainers.pixels import with_pixels
+from sp_train.trainers.divided import with_pixels
 
 logger = logging.getLogger(__name__)
 

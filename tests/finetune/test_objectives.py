@@ -76,6 +76,22 @@ def test_a_video_that_is_damaged_late_counts_for_nothing(ranks, output, tmp_path
     assert_same_updates(parameters(AutoModelForImageTextToText.from_pretrained(output)), parameters(model), start)
 
 
+@pytest.mark.slow
+def test_rows_are_grouped_only_if_the_model_will_share_their_prefix(lesson, output, tmp_path):
+    system = {"role": "system", "content": "A long document. " * 200}
+    rows = [json.loads(line) for line in lesson.data.read_text().splitlines()[:2]]
+    (tmp_path / "d.jsonl").write_text(
+        "".join(json.dumps({"messages": [system, *row["messages"]]}) + "\n" for row in rows)
+    )
+    (tmp_path / "adapters.py").write_text("print('the adapters are registered')")
+    (tmp_path / "r.yaml").write_text("lora: {lora_dropout: 0.1}\nadapters: adapters.py")
+    command = [tmp_path / "r.yaml", "--model", lesson.model, "--data", tmp_path / "d.jsonl", "--group-by-prefix", 2]
+    log = succeed(1, *command, "--output", output)
+    assert "dropout is on" in log and "the adapters are registered" in log and len(logged(output)) == 2
+    succeed(1, *command, "--output", tmp_path / "shared", "--no-lora")
+    assert len(logged(tmp_path / "shared")) == 1
+
+
 def write_pairs(path, rows, media=None):
     """The lesson's chats, with a rejected answer for each."""
     pairs = []

@@ -2,16 +2,19 @@
 
 import argparse
 import json
+import runpy
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+import transformers
 
 from sp_train.cli.finetune import add_arguments
 from sp_train.cli.recipe import recipe_from
 from sp_train.comm.groups import Group
+from sp_train.finetune import trainer
 from sp_train.finetune.engine import BUILT_IN, engine_config, take_shared_values
 from sp_train.finetune.output import Output
 from sp_train.finetune.recipe import RecipeError
@@ -54,6 +57,26 @@ def test_the_shipped_configs_are_the_built_in_ones(name):
     shipped, ascend = (json.loads((CONFIGS / f"{prefix}{name}.json").read_text()) for prefix in ("", "ascend-"))
     assert ascend["zero_optimization"].pop("overlap_comm") is False
     assert shipped == ascend == {"sp_train": {"size": 2}, **BUILT_IN[name]}
+
+
+@pytest.mark.parametrize(
+    ("config", "across_ranks", "across_micro_batches"),
+    [
+        ({"zero_optimization": {"stage": 3}}, "fp32", "fp32"),
+        ({"zero_optimization": {"stage": 1}}, "fp32", None),
+        ({"communication_data_type": "bf16", "data_types": {"grad_accum_dtype": "bf16"}}, "bf16", "bf16"),
+    ],
+)
+def test_a_users_config_sums_gradients_in_fp32_unless_it_says_otherwise(config, across_ranks, across_micro_batches):
+    completed = engine_config(config)
+    assert completed["communication_data_type"] == across_ranks
+    assert completed.get("data_types", {}).get("grad_accum_dtype") == across_micro_batches
+
+
+def test_a_method_that_the_trainer_has_dropped_is_an_error(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_save_checkpoint")
+    with pytest.raises(ImportError, match=r"needs Trainer\._save_checkpoint"):
+        runpy.run_path(trainer.__file__)
 
 
 @pytest.mark.parametrize(
