@@ -1,18 +1,30 @@
-"""The best checkpoint of a run, and early stopping."""
+"""Measures during a run, the best checkpoint, and early stopping."""
 
 import logging
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sp_train.errors import suggest
-from sp_train.finetune.recipe import RecipeError
+from sp_train.evaluation import EvaluationOptions, metric_names, read_options
+from sp_train.finetune.objectives import DirectPreference, Supervised
+from sp_train.finetune.recipe import Recipe, RecipeError
 
 logger = logging.getLogger(__name__)
 
 
-def check_metric(training: dict[str, Any], known: Sequence[str]) -> None:
+def further_measures(recipe: Recipe) -> EvaluationOptions | None:
+    """What the recipe's `evaluation` asks for, beside the loss that every run reports."""
+    if not (recipe.evaluation and recipe.eval_data):
+        return None
+    options = read_options(recipe.evaluation)
+    measures = [name for name in options.measures if name != "loss"]
+    return replace(options, measures=measures) if measures else None
+
+
+def check_metric(recipe: Recipe, training: dict[str, Any], measures: EvaluationOptions | None) -> None:
+    known = [*(DirectPreference if recipe.dpo else Supervised).METRICS, *(metric_names(measures) if measures else ())]
     name = (training.get("metric_for_best_model") or "loss").removeprefix("eval_")
     if name not in known:
         raise RecipeError(
@@ -31,9 +43,13 @@ class KeepBest(TrainerCallback):
         self.patience = patience
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if not args.metric_for_best_model or state.global_step == 0:
+        if not args.metric_for_best_model:
             return
         key, sign = "eval_" + args.metric_for_best_model.removeprefix("eval_"), 1 if args.greater_is_better else -1
+        if key not in state.log_history[-1]:
+            raise RecipeError(f"metric_for_best_model={args.metric_for_best_model!r} applies to no held-out row.")
+        if state.global_step == 0:  # the Trainer does not count the model that it started from
+            return
         scores = [sign * entry[key] for entry in state.log_history if key in entry and entry["step"]]
         since_best = len(scores) - 1 - scores.index(max(scores))
         if since_best == 0 and args.load_best_model_at_end:  # the Trainer would lose one that falls between two saves

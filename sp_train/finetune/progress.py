@@ -6,6 +6,8 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+_TIMINGS = ("_runtime", "_time", "_per_second")
+
 
 class ProgressBar(TrainerCallback):
     def __init__(self) -> None:
@@ -23,7 +25,9 @@ class ProgressBar(TrainerCallback):
             return
         step = f"step {state.global_step}/{state.max_steps}"
         if "eval_loss" in logs:
-            tqdm.write(f"{step}: held-out loss {logs['eval_loss']:.4f}")
+            names = [name for name in logs if name.startswith("eval_") and not name.endswith(_TIMINGS)]
+            measures = (f"{name.removeprefix('eval_')} {logs[name]:.4f}" for name in names)
+            tqdm.write(f"{step}: held-out {', '.join(measures)}")
         if "loss" in logs:
             figures = [f"loss {logs['loss']:.4f}"]
             if "train_tokens_per_second" in logs:

@@ -19,8 +19,9 @@ from sp_train.comm.groups import current_group
 from sp_train.data import PreparedData, load_processor, prepare_data
 from sp_train.data.media.served import served_processor
 from sp_train.errors import SequenceParallelError
+from sp_train.evaluation import Evaluator
 from sp_train.finetune.arguments import training_arguments, with_defaults
-from sp_train.finetune.best import KeepBest, check_metric
+from sp_train.finetune.best import KeepBest, check_metric, further_measures
 from sp_train.finetune.checksums import fingerprint
 from sp_train.finetune.engine import engine_config, frozen_engine, start_job, take_shared_values, zero_stage
 from sp_train.finetune.experts import check_division, check_new_tokens
@@ -64,7 +65,8 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
     training = take_shared_values(config, recipe.training, group) if config else recipe.training
     training = with_defaults(recipe, training, trains_adapter(recipe, source))
     optimizer = choose_optimizer(recipe, training, config)
-    check_metric(training, (DirectPreference if recipe.dpo else Supervised).METRICS)
+    measures = further_measures(recipe)
+    check_metric(recipe, training, measures)
     skeleton, flops = trainable_skeleton(recipe, source), _flop_counter(recipe, source)
     if recipe.ep_size > 1:
         check_division(recipe, source, skeleton, flops.shape, training)
@@ -82,6 +84,7 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         data, held_out = _read_data(recipe, processor, args, settings[SHARES_PREFIXES])
         for each in filter(None, (data, held_out)):
             check_data(each, sharding)
+        evaluator = measures and Evaluator(recipe.eval_data, processor, recipe.data_options, measures)
         order = train_order(data.dataset, args, _regrouping(recipe, data, flops))
         settings |= data.fingerprints | {MODEL_CONTENTS: fingerprint(source_files(source))}
         on_first_rank(lambda: start.check_contents(output, settings, permission))
@@ -105,7 +108,7 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
             flops,
             Saver(output, files, layout, recipe.save_minutes),
             stop_request,
-            None,
+            evaluator,
             model=model,
             args=args,
             processing_class=files.processor,

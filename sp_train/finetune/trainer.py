@@ -22,6 +22,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import current_group
 from sp_train.compat.patching import shadowed
+from sp_train.evaluation import Evaluator
 from sp_train.finetune.meters import FlopCounter, Interval, SkippedSteps, Sums, means_over
 from sp_train.finetune.objectives import Batch, Objective
 from sp_train.finetune.optimizer import MUON, customized
@@ -50,7 +51,7 @@ def overrides(method: Method) -> Method:
 
 
 class Finetuner(Trainer):
-    """`order` is None for a stream. `measure` gives further metrics of the model. The keywords are the Trainer's."""
+    """`order` is None for a stream. `evaluator` has the measures beside the loss. The keywords are the Trainer's."""
 
     def __init__(
         self,
@@ -60,12 +61,12 @@ class Finetuner(Trainer):
         flops: FlopCounter,
         saver: Saver,
         stop_request: StopRequest,
-        measure: Callable[[nn.Module], dict[str, float]] | None,
+        evaluator: Evaluator | None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.recipe, self.objective, self.order, self.flops = recipe, objective, order, flops
-        self.saver, self.stop_request, self.measure = saver, stop_request, measure
+        self.saver, self.stop_request, self.evaluator = saver, stop_request, evaluator
         self.loss_is_scaled_for_ga, self.label_smoother = True, None  # the objective sees to both
         self.since_log, self.since_start, self.skipped = Interval(), Interval(), SkippedSteps(self.args.fp16)
         self.peak_memory = 0
@@ -172,7 +173,7 @@ class Finetuner(Trainer):
         self.eval_sums = Sums()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         means = means_over(on_every_rank(self.eval_sums.read)[:: current_group().size])
-        metrics = (self.measure(self.model) if self.measure else {}) | means
+        metrics = means | (self.evaluator.metrics(self.model) if self.evaluator else {})
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output
 

@@ -24,11 +24,11 @@ class Ended:
     log: str
 
 
-def finetune(world, *words, hooks=()):
+def finetune(world, *words, hooks=(), command="finetune"):
     """No launcher ends the survivors here: each rank has to leave by itself. `hooks` are called on each rank first."""
     context, port = multiprocessing.get_context("forkserver"), free_port()
     with tempfile.NamedTemporaryFile("r") as log:
-        words = ["finetune", *map(str, words)]
+        words = [command, *map(str, words)]
         ranks = [context.Process(target=_rank, args=(r, world, port, log.name, words, hooks)) for r in range(world)]
         for rank in ranks:
             rank.start()

@@ -62,7 +62,7 @@ def test_lora_trains_the_language_model_alone_and_reports_held_out_loss(lesson, 
     model = peft.PeftModel.from_pretrained(transformers.AutoModelForImageTextToText.from_pretrained(base), output)
     with model.disable_adapter():
         before = model(**batch).loss.item()
-    reported = [float(number) for number in re.findall(r"held-out loss (\S+)", log)]
+    reported = [float(number) for number in re.findall(r"held-out loss ([\d.]+)", log)]
     assert reported == pytest.approx([before, model(**batch).loss.item()], abs=1e-4) and reported[1] < reported[0]
 
 
