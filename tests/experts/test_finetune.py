@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sp_train.cli import main
-from tests.families.configs import family_config
+from tests.families.configs import text_config
 from tests.finetune.jobs import finetune, spoil_steps, stop_after, succeed
 from tests.finetune.lesson import (
     SGD,
@@ -101,15 +101,19 @@ def test_dpo_and_the_best_model_are_those_under_zero(lesson, tmp_path):
 
 
 SAVERS = {"tiled_layers": True, "tile_tokens": 4, "offload_activations": True}
+MIXTURES = {
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},  # its experts' matrices are the other way round
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 8},
+}
 
 
 def save_mixture(family, folder):
-    """With the lesson's tokenizer. gpt-oss has its experts' matrices the other way round."""
+    """With the lesson's tokenizer."""
     save_tiny_model("qwen3_moe", folder)
     if family != "qwen3_moe":
-        fields = {"vocab_size": AutoConfig.from_pretrained(folder).vocab_size, "num_local_experts": 4}
+        vocabulary = {"vocab_size": AutoConfig.from_pretrained(folder).vocab_size}
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(family_config(family, **fields)).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(text_config(family, **vocabulary, **MIXTURES[family])).save_pretrained(folder)
     return folder
 
 

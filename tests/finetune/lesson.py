@@ -1,5 +1,6 @@
 """One small fine-tuning task, and what a plain loop in one process makes of it."""
 
+import itertools
 import json
 from functools import cached_property
 
@@ -142,7 +143,7 @@ def assert_same(found, expected, tolerance=1e-5):
 
 
 def weights(folder):
-    return load_file(next(folder.glob("*.safetensors")))
+    return load_file(next(itertools.chain(folder.glob("*.safetensors"), folder.glob("for_changed_base/*.safetensors"))))
 
 
 def checkpoints(output):

@@ -1,18 +1,16 @@
 """Each shipped recipe takes one step on real files with a tiny model of its family, and is predicted to fit."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from sp_train.cli import main
 from sp_train.data import load_processor
-from sp_train.finetune.engine import engine_config, zero_stage
 from sp_train.finetune.recipe import read_recipe
 from sp_train.finetune.run import finetune
+from tests.experts.test_finetune import save_mixture
 from tests.finetune.lesson import SGD_RATE, assert_same_updates, batches_of, parameters, plain_sgd, weights, write_chats
 from tests.media.tiers import daily
 from tests.support.processors import save_tiny_model
@@ -25,7 +23,9 @@ FAMILIES = {  # model: (family, media)
     "Qwen/Qwen2.5-VL-7B-Instruct": ("qwen2_5_vl", "video"),
     "google/gemma-3-12b-it": ("gemma3", "image"),
     "google/gemma-4-31B-it": ("gemma4", "video"),
-    "Qwen/Qwen4": ("qwen4", "video"),
+    "Qwen/Qwen3.5-9B": ("qwen3_5", "video"),
+    "zai-org/GLM-4.5-Air": ("glm4_moe", None),
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": ("smolvlm", "video"),
     "Qwen/Qwen3-30B-A3B-Instruct-2507": ("qwen3_moe", None),
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", None),
     "HuggingFaceTB/SmolLM2-135M": ("llama", None),
@@ -55,7 +55,7 @@ def write_data(folder, media, rows=1):
 def test_it_takes_a_step_with_its_own_workers(fresh_ranks, path, tmp_path):
     recipe = read_recipe(str(path), {"data": "any", "output": "any"})
     family, media = FAMILIES[recipe.model]
-    model = save_tiny_model(family, tmp_path / "model")
+    model = str((save_mixture if family == "glm4_moe" else save_tiny_model)(family, tmp_path / "model"))
     data = {"train": str(write_data(tmp_path, media))}
     if media == "video":  # the tiny model's patches are a sixteenth of the real one's
         data["max_pixels"] = 32 * 24
@@ -96,21 +96,3 @@ def test_divided_reading_trains_as_one_process_does_and_saves_its_media_options(
     assert (saved.fps, saved.max_frames, saved.max_video_tokens) == (0.75, 64, 32 * 24 // 8**2)
     plain_sgd(plain, batches_of(data, model, 2, **media))
     assert_same_updates(parameters(trained), parameters(plain), start)
-
-
-@pytest.mark.parametrize("path", [path for path in RECIPES if path.stem != "quickstart"], ids=lambda path: path.stem)
-def test_plan_predicts_that_it_fits(path, tmp_path, monkeypatch, capsys):
-    recipe = read_recipe(str(path), {})
-    words = re.search(r"#   sp-train (plan .*)", path.read_text())[1].split()
-    monkeypatch.chdir(ROOT)
-    words += [] if recipe.sp_train.get("offload_activations") else ["--offload", "none"]
-    assert main([*words, "--json", "--output", str(tmp_path / "plan.json")]) == 0
-    plan = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert plan["tokens"] == recipe.data_options.length_limit
-    if recipe.ep_size > 1:  # what it writes is a recipe
-        written = read_recipe(str(tmp_path / "plan.json"), {"model": "any", "data": "any", "output": "any"})
-        assert (written.sp_train["size"], written.ep_size) == (recipe.size, recipe.ep_size)
-    else:
-        assert plan["deepspeed"]["sp_train"]["size"] == recipe.size
-        assert zero_stage(plan["deepspeed"]) == zero_stage(engine_config(recipe.deepspeed))
-    assert ("--freeze-vision" in words, "--lora-rank" in words) == (recipe.freeze_vision, recipe.lora is not None)

@@ -18,7 +18,6 @@ from sp_train.cli import main
 from sp_train.cli.finetune import add_arguments
 from sp_train.cli.recipe import recipe_from
 from sp_train.finetune.recipe import read_recipe
-from sp_train.models.loading.adapter import SUBFOLDER
 from tests.finetune.jobs import finetune, report_engine, succeed
 from tests.finetune.lesson import Lesson, assert_same, weights, zero_a_page
 
@@ -117,7 +116,7 @@ def test_an_adapter_of_902f3fa_merges_and_goes_on_with_its_own_targets(ranks, tm
     # That release left the experts out.
     lesson.recipe.write_text(lesson.recipe.read_text() + "lora: {r: 2, target_parameters: []}")
     succeed(1, *command, tmp_path / "unbroken")
-    assert_same(weights(output / SUBFOLDER), weights(tmp_path / "unbroken" / SUBFOLDER))
+    assert_same(weights(output), weights(tmp_path / "unbroken"))
 
 
 def test_its_checkpoint_goes_on_to_the_weights_of_an_unbroken_run(released, tmp_path):
