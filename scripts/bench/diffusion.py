@@ -21,20 +21,17 @@ def wan(setup):
     from diffusers import WanTransformer3DModel
 
     scale = setup.scale
-    sizes = {"num_attention_heads": scale.heads, "attention_head_dim": scale.hidden // scale.heads}
+    sizes = {"num_attention_heads": scale.hidden // scale.dim, "attention_head_dim": scale.dim}
     torch.manual_seed(0)
     plain = WanTransformer3DModel(**sizes, ffn_dim=scale.mlp, text_dim=scale.hidden, num_layers=scale.layers)
     plain.to(setup.device, setup.dtype).enable_gradient_checkpointing()
     latents, text = torch.randn(1, 16, setup.tokens // 64, 16, 16), torch.randn(1, WORDS, scale.hidden)
     inputs = [x.to(setup.device, setup.dtype) for x in (latents, torch.tensor([500.0]), text)]
 
-    sp_train.enable()
-    strategy = setup.attention.removeprefix("sp_")
-    models = {
-        OURS: sp_train.parallelize(copy.deepcopy(plain), strategy=strategy),
-        PEER: _peer(plain, setup),
-        ONE: plain,
-    }
+    models, strategy = {PEER: _peer(plain, setup)}, setup.attention.removeprefix("sp_")
+    for name, size in (ONE, 1), (OURS, setup.ranks):
+        sp_train.enable(size=size)
+        models[name] = sp_train.parallelize(copy.deepcopy(plain), strategy=strategy)
     results = {}
 
     def step(name):
@@ -56,7 +53,7 @@ def wan(setup):
     times = meters.interleaved(steps, setup.rounds, setup.clock)
     yield compared("wan", label, {name: times[name] for name in (OURS, PEER)}, checked)
     yield Figure("wan-memory", "The same, peak memory", peaks[OURS] / peaks[PEER], "bytes", peaks)
-    label = f"The same, {setup.ranks} ranks against the plain model on 1"
+    label = f"The same, {setup.ranks} ranks against 1"
     yield compared("wan-scaling", label, {name: times[name] for name in (OURS, ONE)}, checked)
 
 
