@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import sp_train
 from sp_train.batch import prefixes
+from sp_train.models.families import tested
 from sp_train.models.sharding import sharding_of
 from tests.families.configs import slow
 from tests.generation.checks import check_greedy
@@ -68,7 +69,7 @@ def drawn_step(seed, size):
     settings = {
         "tile_tokens": draw.choice([None, 5, 16]),
         "keep_attention": draw.random() < 0.7,
-        "tiled_layers": draw.random() < 0.4,
+        "tiled_layers": draw.random() < 0.4 and tested.tested_adapter(config_of(variant)).tiled_layers,
         "offload_activations": draw.random() < 0.3,
     }
     model, plain = hybrid_pair(variant, draw.choice(STRATEGIES), size=size, **settings)

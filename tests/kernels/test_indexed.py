@@ -86,6 +86,11 @@ def test_backward_replays_the_dropout(kernel):
         assert not torch.allclose(attend(q, kv, matrix), attend(q, kv, matrix, 0.0))
 
 
+def top_k(scores, count):
+    top, columns = scores.topk(count)
+    return columns.masked_fill(top == -torch.inf, -1)
+
+
 def compare_best_keys(dtype, tile_values):
     torch.manual_seed(0)
     q, k, weights = torch.randn(70, 16, 12).to(dtype), torch.randn(300, 12).to(dtype), torch.randn(70, 16)
@@ -94,9 +99,8 @@ def compare_best_keys(dtype, tile_values):
     keys = torch.arange(300)
     seen = sum((keys >= term.lo[:, None]) & (keys < term.hi[:, None]) for term in mask.terms).bool()
     scores = torch.einsum("qh,qhk->qk", weights.double(), (q.double() @ k.double().T).relu())
-    top, wanted = scores.masked_fill(~seen, -torch.inf).topk(9)
-    got = scoring.best_keys(q, k, weights, scoring.Candidates(mask), 9, tile_values)
-    assert torch.equal(got.long().sort().values, wanted.masked_fill(top == -torch.inf, -1).sort().values)
+    got = scoring.best_keys(q, k, weights, scoring.Candidates(mask), 9, top_k, tile_values)
+    assert torch.equal(got.long(), top_k(scores.masked_fill(~seen, -torch.inf), 9))
 
 
 @pytest.mark.parametrize("tile_values", [1, 16 * 700, 2**20])

@@ -16,6 +16,10 @@ from sp_train.layout.mask import Mask
 from sp_train.layout.ranges import Ranges
 from sp_train.layout.rows import Rows
 
+TopK = Callable[
+    [Tensor, int], Tensor
+]  # (scores, k) -> the columns of the k best in each row, and -1 for a score of -inf
+
 
 class Candidates:
     """The keys among which each query may choose. It is planned on the host, once for all layers."""
@@ -38,7 +42,9 @@ class Candidates:
         return self._tiles[area]
 
 
-def best_keys(q: Tensor, k: Tensor, weights: Tensor, candidates: Candidates, count: int, tile_values: int) -> Tensor:
+def best_keys(
+    q: Tensor, k: Tensor, weights: Tensor, candidates: Candidates, count: int, top: TopK, tile_values: int
+) -> Tensor:
     """`[queries, at most count]`, int32 rows of `k` in any order, and -1 where a query has fewer candidates.
 
     q is `[queries, heads, dim]`, k `[keys, dim]` in the same dtype, and `weights` `[queries, heads]` in fp32.
@@ -50,8 +56,8 @@ def best_keys(q: Tensor, k: Tensor, weights: Tensor, candidates: Candidates, cou
     score: Callable[..., Tensor] = fused_scores if fused else plain_scores
     for rows, keys in candidates.tiles(tile_values if fused else tile_values // q.shape[1]):
         scores = score(q[rows], k[keys], weights[rows], bounds[rows], keys.start)
-        top, chosen = scores.topk(min(best.shape[1], scores.shape[1]), sorted=False)
-        best[rows, : top.shape[1]] = chosen.add_(keys.start).masked_fill_(top == -math.inf, -1)
+        chosen = top(scores, min(best.shape[1], scores.shape[1]))
+        best[rows, : chosen.shape[1]] = torch.where(chosen < 0, chosen, chosen + keys.start) if keys.start else chosen
     return best
 
 

@@ -21,7 +21,7 @@ from sp_train.memory.tiles import tile_tokens
 from sp_train.models.context import ForwardContext, ShardedMask
 from sp_train.models.hooks.carried import Carried, carried_through
 from sp_train.models.hooks.keywords import refuse_unread
-from sp_train.models.hooks.rebinding import names_used, redirected
+from sp_train.models.hooks.rebinding import names_used, own_forward, redirected
 from sp_train.models.indexed.pools import Pools, plan_pools, pools_by_document
 from sp_train.models.indexed.scores import LazyScores, operands
 from sp_train.strategies.function import SavedAttention
@@ -31,6 +31,7 @@ SELECT_AFTER = {
     "prepare_indexer_keys": "select_indexer_tokens",
     "prepare_compression_groups": "select_compression_indices",
 }
+TOP_K = "select_topk_indices"  # it decides how ties fall, so the model's own is used
 
 
 def is_indexer(module: nn.Module) -> bool:
@@ -125,7 +126,7 @@ class _IndexerCall:
         if any(pools.counts):
             k = pools.in_order.take(all_gather(k, pools.counts, order.group))
         state.keys = k = k if state.keys is None else torch.cat([state.keys, k])
-        rows, count = slice(order.tokens), budget // group_size
+        rows, count, top = slice(order.tokens), budget // group_size, own_forward(self.indexer).__globals__[TOP_K]
         with torch.autocast(q.device.type, enabled=False):
-            chosen = best_keys(q[rows], k, weights[rows], pools.candidates, count, tile_values(self.context))
+            chosen = best_keys(q[rows], k, weights[rows], pools.candidates, count, top, tile_values(self.context))
         return with_dummy_token(pools.tokens(chosen, include_tail))[None]
