@@ -103,10 +103,10 @@ def token_entropy(model: nn.Module, batch: Mapping[str, Any], *, temperature: fl
 
 
 def _per_token(
-    model: nn.Module, batch: Mapping[str, Any], temperature: float, measure: Callable[[Tensor, Tensor], Tensor]
+    model: nn.Module, batch: Mapping[str, Any], temperature: float, per_token_fn: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     from sp_train.models.hooks.masks import NOT_PARALLELIZED
-    from sp_train.models.loss.language_model import MEASURE
+    from sp_train.models.loss.language_model import PER_TOKEN_FN
     from sp_train.models.sharding import sharding_of
 
     sharding = sharding_of(model)
@@ -120,6 +120,6 @@ def _per_token(
         raise SequenceParallelError(f"temperature={temperature} must be above 0.")
 
     def tempered(logits: Tensor, targets: Tensor) -> Tensor:
-        return measure(logits if temperature == 1 else logits / temperature, targets)
+        return per_token_fn(logits if temperature == 1 else logits / temperature, targets)
 
-    return model(**{**batch, "return_dict": True, MEASURE: tempered}).logits[:, :-1]
+    return model(**{**batch, "return_dict": True, PER_TOKEN_FN: tempered}).logits[:, :-1]

@@ -115,7 +115,8 @@ def by_tiles(module: nn.Module, forward: Callable[..., Tensor], *args: Any, **kw
     tokens, local = settings.tile_tokens or tile_tokens(6 * width, x.device.type), x.local
     drops = any(isinstance(part, nn.Dropout) and part.p and part.training for part in module.modules())
     with own_randomness(x.device, x.axis.group.rank) if drops else nullcontext():
-        rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), local.flatten(0, -2), module.parameters(), tokens)
+        rows = local.flatten(0, -2)
+        rows = tiled(lambda tile, _: forward(tile[None]).squeeze(0), rows, module.parameters(), tokens, module)
     return sharded(rows.view(*local.shape[:-1], rows.shape[1]), x.axis)
 
 

@@ -17,7 +17,7 @@ from sp_train.comm.device import current_device
 from sp_train.compat.diffusers import CHECKPOINT, foreign_backend, has_own_parallelism, mark_zero3_leaf, wrap_checkpoint
 from sp_train.compat.patching import intercept
 from sp_train.compat.subclass import map_instances
-from sp_train.compat.zero import with_watched_input
+from sp_train.compat.zero import require_input_grad
 from sp_train.diffusion import arithmetic, attention, shapes  # noqa: F401  (they register the rules)
 from sp_train.diffusion.blocks import Arguments, Block, argument_names, find_blocks, replaced
 from sp_train.diffusion.memory import BlockCheckpoint, by_tiles, is_feed_forward
@@ -39,7 +39,7 @@ def shard_transformer(model: nn.Module, sharding: DiffusionSharding) -> None:
         for part in filter(is_feed_forward, module.modules()):
             if "forward" not in vars(part):
                 mark_zero3_leaf(part)
-                part.register_forward_pre_hook(with_watched_input, with_kwargs=True, prepend=True)
+                part.register_forward_pre_hook(require_input_grad, with_kwargs=True, prepend=True)
                 intercept(part, by_tiles)
     calls = _Calls(sharding, argument_names(model))
     vars(model)[SHARDING] = sharding
