@@ -21,7 +21,7 @@ SHORTEST_BRANCH = 16  # tokens from one fork to the next. A shorter run would co
 LEAST_SAVING = 1 / 16  # of a batch's tokens
 
 
-class _Piece(NamedTuple):
+class _Span(NamedTuple):
     """A document's tokens from `lo` to `hi` are run at the positions from `position` on."""
 
     lo: int
@@ -36,7 +36,7 @@ class PrefixTree:
     cu_seqlens: Tensor  # of the batch's documents
     token: Tensor  # [positions]: the token that is run there
     position: Tensor  # [tokens]: where it, or its equal, is run
-    pieces: Tensor  # [documents, terms, 3]: each document's own `_Piece`, and then its ancestors' from the root on
+    spans: Tensor  # [documents, terms, 3]: each document's own `_Span`, and then its ancestors' from the root on
 
     @property
     def saving(self) -> float:
@@ -48,8 +48,8 @@ class PrefixTree:
         start = self.cu_seqlens[document]
         lo, hi = ranges.lo[self.token] - start, ranges.hi[self.token] - start
         terms = []
-        for pieces in self.pieces.permute(1, 2, 0).contiguous():
-            first, end, position = (column.index_select(0, document) for column in pieces)
+        for spans in self.spans.permute(1, 2, 0).contiguous():
+            first, end, position = (column.index_select(0, document) for column in spans)
             position -= first
             terms.append(Ranges(lo.clamp(first, end).add_(position), hi.clamp(first, end).add_(position)))
         return Mask(tuple(terms))
@@ -72,50 +72,50 @@ def may_share(ids: Tensor, cu_seqlens: Tensor) -> bool:
     beginnings = ids[starts[:, None] + torch.arange(SHORTEST_BRANCH)].numpy()
     if len({beginning.tobytes() for beginning in beginnings}) == len(starts):
         return False
-    return _pays(_share(ids[:, None], cu_seqlens, None), len(ids))
+    return _saves_enough(_share(ids[:, None], cu_seqlens, None), len(ids))
 
 
 def find_tree(features: Tensor, cu_seqlens: Tensor, joined: Tensor | None = None) -> PrefixTree | None:
     """The tree of the documents, or None if it would save too little.
 
     `features` `[tokens, any]` holds all that a token's result depends on, apart from the tokens before it. No fork
-    parts a token that is `joined` from the one before it, since that one may see it.
+    falls directly before a token that is `joined`, since the token before that one may see it.
     """
     shares = _share(features, cu_seqlens, joined)
-    if not _pays(shares, len(features)):
+    if not _saves_enough(shares, len(features)):
         return None
     edges, paths, runs = cu_seqlens.tolist(), {}, []
     position = torch.empty(len(features), dtype=torch.int64)
-    path: list[_Piece] = []
+    path: list[_Span] = []
     count = 0
     for document, shared in shares:
         start, end = edges[document], edges[document + 1]
-        own = _Piece(shared, end - start, count)
-        ancestors = [piece._replace(hi=min(piece.hi, shared)) for piece in path if piece.lo < shared]
+        own = _Span(shared, end - start, count)
+        ancestors = [span._replace(hi=min(span.hi, shared)) for span in path if span.lo < shared]
         path, paths[document] = [*ancestors, own], [own, *ancestors]
         for lo, hi, first in path:
             torch.arange(first, first + hi - lo, out=position[start + lo : start + hi])
         runs.append(torch.arange(start + shared, end))
         count += len(runs[-1])
     terms = max(map(len, paths.values()))
-    pieces = [paths[document] + [_Piece(0, 0, 0)] * (terms - len(paths[document])) for document in sorted(paths)]
-    return PrefixTree(cu_seqlens, torch.cat(runs), position, torch.tensor(pieces))
+    spans = [paths[document] + [_Span(0, 0, 0)] * (terms - len(paths[document])) for document in sorted(paths)]
+    return PrefixTree(cu_seqlens, torch.cat(runs), position, torch.tensor(spans))
 
 
-def _pays(shares: list[tuple[int, int]], tokens: int) -> bool:
+def _saves_enough(shares: list[tuple[int, int]], tokens: int) -> bool:
     return sum(shared for _, shared in shares) >= max(LEAST_SAVING * tokens, 1)
 
 
 def _share(features: Tensor, cu_seqlens: Tensor, joined: Tensor | None) -> list[tuple[int, int]]:
     """The documents in depth-first order, each with how many tokens it takes from the one before."""
-    spans = list(pairwise(cu_seqlens.tolist()))
-    documents = [features[start:end] for start, end in spans]
+    borders = list(pairwise(cu_seqlens.tolist()))
+    documents = [features[start:end] for start, end in borders]
     order = sorted(range(len(documents)), key=lambda index: documents[index].numpy().tobytes())
     common = [_common_length(documents[first], documents[second]) for first, second in pairwise(order)]
     if joined is not None:
         block_start = torch.arange(len(joined)).masked_fill(joined, 0).cummax(0).values
         for index, pair in enumerate(pairwise(order)):
-            forks = [(start, start + common[index], end) for start, end in (spans[document] for document in pair)]
+            forks = [(start, start + common[index], end) for start, end in (borders[document] for document in pair)]
             allowed = [max(int(block_start[fork]) - start, 0) for start, fork, end in forks if fork < end]
             common[index] = min([common[index], *allowed])
     return [(order[index], shared) for index, shared in _depth_first(common)]

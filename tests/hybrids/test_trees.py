@@ -15,6 +15,7 @@ from sp_train.models.sharding import sharding_of
 from tests.families.configs import slow
 from tests.generation.checks import check_greedy
 from tests.hybrids.models import VARIANTS, config_of, hybrid_pair, with_ngrams
+from tests.models.test_shared_media import questions
 from tests.support.parity import STRATEGIES, VOCABULARY, assert_exact, build, gradients, packed, plain_loss
 from tests.support.training import assert_same_training, fresh_engines, whole_weights, zero
 from tests.support.trees import branching, rows, tokens_run
@@ -132,6 +133,12 @@ def drawn_generation(seed):
 )
 def test_generate_gives_the_plain_models_tokens_and_logits(ranks, world, seeds):
     ranks(world, at_every_fork, drawn_generation, seeds)
+
+
+@SLOW
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen4"])
+def test_questions_about_one_video(ranks, family):
+    ranks(2, questions, family, "sp_auto")
 
 
 def under_zero3(variant):

@@ -1,42 +1,41 @@
-"""Attention that scales each query by its column, as Llama 4's does. It counts them by `torch.arange`."""
+"""Attention that scales each query by its column, as Llama 4's does. It counts them on from its cache's length."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
+from transformers import Cache
 
-from sp_train.batch.partition import Partition
 from sp_train.models.context import ForwardContext
 from sp_train.models.hooks.rebinding import names_used, shard_forward
 
 
 def hook_temperature(decoder: nn.Module) -> None:
-    """In decoding, the cache tells the module the column."""
+    """In decoding, the real cache tells the module the column."""
     for module in decoder.modules():
-        scales = getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", False)
-        if scales and "arange" in names_used(module):
+        if getattr(module, "attn_temperature_tuning", False) and "get_seq_length" in names_used(module):
             shard_forward(module, _attend)
 
 
 def _attend(
     module: nn.Module, forward: Callable[..., Any], context: ForwardContext, /, *args: Any, **kwargs: Any
 ) -> Any:
-    with _CountingOwnColumns(context.partition):
-        return forward(*args, **kwargs)
+    return forward(*args, **kwargs | {"cache": _OwnColumns(context, kwargs.get("cache"))})
 
 
-class _CountingOwnColumns(TorchFunctionMode):
-    """The first `arange` of this rank's tokens gives the column of each in its row or its document."""
+@dataclass(frozen=True)
+class _OwnColumns:
+    """Stands in for the module's cache, or for its lack of one."""
 
-    def __init__(self, partition: Partition) -> None:
-        super().__init__()
-        self._columns, self._counted = partition.own_columns, False
+    context: ForwardContext
+    cache: Cache | None
 
-    def __torch_function__(self, function: Any, types: object, args: tuple = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if self._counted or function is not torch.arange or args != (len(self._columns),):
-            return result
-        self._counted = True
-        return self._columns.on(result.device)
+    def get_seq_length(self, layer_idx: int) -> Tensor:
+        """What turns each token's index on this rank into its column in its row or its document."""
+        columns = self.context.partition.own_columns.on(self.context.sharding.device)
+        return columns - torch.arange(len(columns), device=columns.device)
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return (keys, values) if self.cache is None else self.cache.update(keys, values, *args, **kwargs)

@@ -50,7 +50,7 @@ def _mechanism(module: nn.Module) -> ShardMixer | None:
 
 @torch.compiler.disable
 def hand_over_context(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-    """A mixer is handed a padding mask, token counts or None. It needs the context, also when it is recomputed."""
+    """Puts the context in place of the padding mask that a mixer would get, so that its recomputation has it too."""
     context = context_among((*args, *kwargs.values()))
     if context is None or isinstance(context.mode, Decoding):
         return None

@@ -19,8 +19,9 @@ def replicate(module: nn.Module) -> None:
     """Every rank calls the module on each document alone, with no mask."""
     shard_forward(module, _mix)
     # Groups differ in their numbers of documents, so ZeRO-3 has to gather the module's weights all at once.
-    vars(module)["_sp_train_replicated"] = True
-    module.register_forward_pre_hook(_positional, with_kwargs=True, prepend=True)
+    if "_sp_train_replicated" not in vars(module):  # a model that has changed is sharded again
+        vars(module)["_sp_train_replicated"] = True
+        module.register_forward_pre_hook(_positional, with_kwargs=True, prepend=True)
 
 
 def _positional(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

@@ -41,7 +41,7 @@ def shared_prefixes(
         return None
     if (features := token_features(sharding, module, inputs, unpadded)) is None:
         return None
-    tree = find_tree(features, unpadded.cu_seqlens, _inside_media(inputs, unpadded))
+    tree = find_tree(features, unpadded.cu_seqlens, _continues_media(inputs, unpadded))
     if tree:
         message = f"shared prefixes save {tree.saving:.0%} of a batch's {len(unpadded)} tokens"
         sharding.log_once(f"saving {tree.saving:.1f}", message)
@@ -112,7 +112,7 @@ def token_features(
     return torch.stack(features, 1)
 
 
-def _inside_media(inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor | None:
+def _continues_media(inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor | None:
     """Which tokens go on with the image before them. In some models, an image's tokens all see each other."""
     types = [x for name, x in inputs.items() if name.endswith("token_type_ids") and isinstance(x, Tensor)]
     types = [unpadded.pick(x) != 0 for x in types if x.shape == unpadded.shape]
