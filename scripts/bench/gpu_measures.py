@@ -111,14 +111,14 @@ def rehearsal(device):
 
     layers, (fewer, more) = config["num_hidden_layers"], FEW_LAYERS
     # Every layer does the same, so that a few stand for all.
-    zero_options = ZeroOptions(zero=3, offload_activations=True)
-    budget = Budget(45e9 / USABLE, None, [8], [zero_options], offloads_every_layer=True)
+    engine = ZeroOptions(zero=3, offload_activations=True)
+    budget = Budget(45e9 / USABLE, None, [8], [engine], offloads_every_layer=True)
     option = options(job(layers), budget, sizes.rehearsal)[0]
     short, long = (play.measure(job(count), option, sizes.rehearsal, device) for count in FEW_LAYERS)
     seconds = long.seconds + (layers - more) * (long.seconds - short.seconds) / (more - fewer)
     peak = long.peak  # offloaded layers add nothing to it, and room is held for the whole model's states
     figure = (
-        f"a rank of 8 on {sizes.rehearsal:,} tokens of Qwen3, as {option.layout} with {option.zero_options}, "
+        f"a rank of 8 on {sizes.rehearsal:,} tokens of Qwen3, as {option.layout} with {option.engine}, "
         f"scaled from {fewer} and {more} layers to {layers}, with nothing sent: {seconds:.3g} s in {peak / 1e9:.3g} GB"
     )
     return figure, "300 s in 45 GB", seconds < 300 and peak < 45e9

@@ -167,16 +167,16 @@ def _budget(args: argparse.Namespace, recipe: Recipe) -> Budget:
         raise SequenceParallelError("CPU ranks hold everything in host memory already. Leave out --offload.")
     offloads = [OFFLOADS[args.offload or "none"]] if args.offload or args.cpu else OFFLOADS.values()
     stages = (2, 3) if args.zero is None else (args.zero,)
-    zero_options = [ZeroOptions(stage, *offload) for offload in offloads for stage in stages if stage or not offload[1]]
+    engines = [ZeroOptions(stage, *offload) for offload in offloads for stage in stages if stage or not offload[1]]
     if recipe.ep_size > 1:
         if args.zero is not None or args.offload in ("states", "both"):
             raise SequenceParallelError(
                 "--ep-size keeps the states on the devices, under FSDP2. Leave out --zero and any offload of states."
             )
-        zero_options = [ZeroOptions(3, activations, fsdp=True) for activations, states in offloads if not states]
-    if not zero_options:
+        engines = [ZeroOptions(3, activations, fsdp=True) for activations, states in offloads if not states]
+    if not engines:
         raise SequenceParallelError("DeepSpeed offloads states from ZeRO-1 on. Raise --zero, or change --offload.")
-    return Budget(args.memory, args.host_memory, sizes, zero_options, offloads_every_layer=bool(args.offload))
+    return Budget(args.memory, args.host_memory, sizes, engines, offloads_every_layer=bool(args.offload))
 
 
 def _longest(job: Job, budget: Budget) -> tuple[int, Budget, list[str]]:
@@ -184,7 +184,7 @@ def _longest(job: Job, budget: Budget) -> tuple[int, Budget, list[str]]:
     tokens, least, notes = 0, budget, []
     for name, kind in OFFLOADS.items():
         narrowed = replace(
-            budget, zero_options=[s for s in budget.zero_options if (s.offload_activations, s.offload_states) == kind]
+            budget, engines=[s for s in budget.engines if (s.offload_activations, s.offload_states) == kind]
         )
         most = longest(job, narrowed)
         if most and not tokens:
@@ -195,7 +195,7 @@ def _longest(job: Job, budget: Budget) -> tuple[int, Budget, list[str]]:
 
 
 def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
-    layout, zero_options, needed = least_memory(job, budget, tokens)
+    layout, engine, needed = least_memory(job, budget, tokens)
     most = longest(job, budget)
     fixes = [f"--tokens {most}, the most that fit"] * bool(most) + ["more --devices"]
     fixes += ["more --host-memory"] * (needed.total <= USABLE * budget.device)
@@ -203,7 +203,7 @@ def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
     fixes += ["--freeze-vision"] * bool(job.shape.tower and job.trains_tower)
     host = f", and {report.amount(needed.host * job.ranks_per_node)} on each host" * bool(needed.host)
     return (
-        f"No layout is predicted to fit {tokens:,} tokens. The smallest, {layout} with {zero_options}, needs "
+        f"No layout is predicted to fit {tokens:,} tokens. The smallest, {layout} with {engine}, needs "
         f"{report.amount(needed.total)} of the usable {report.amount(USABLE * budget.device)}{host}. "
         f"Try {'; '.join(fixes)}."
     )

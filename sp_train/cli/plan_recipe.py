@@ -59,10 +59,10 @@ def option_of(recipe: Recipe, job: Job, tokens: int, device_memory: float) -> Op
     if recipe.training.get("activation_checkpointing") is False:
         settings = replace(settings, keep_activations=len(job.shape.layers))
     strategy, packed = recipe.attention.removeprefix("sp_"), bool(recipe.data_options.pack)
-    return as_configured(job, settings, strategy, _zero_options(recipe), tokens, device_memory, packed)
+    return as_configured(job, settings, strategy, _engine(recipe), tokens, device_memory, packed)
 
 
-def _zero_options(recipe: Recipe) -> ZeroOptions:
+def _engine(recipe: Recipe) -> ZeroOptions:
     if recipe.ep_size > 1:
         return ZeroOptions(3, fsdp=True)
     config = engine_config(recipe.deepspeed)

@@ -71,7 +71,7 @@ class Findings:
         needs = f"{report.amount(own.memory.total)} of the {report.amount(USABLE * budget.device)} that are usable"
         needs += f", and {report.amount(own.memory.host * job.ranks_per_node)} on each host" * bool(own.memory.host)
         lines = [f"The recipe {'fits' if fits else 'does NOT fit'}: {_named(own)}.", f"  It needs {needs}."]
-        lines.append(f"  {report.policy_in_words(job, own.layer_memory)}")
+        lines.append(f"  {report.policy_in_words(job, own.policy)}")
         if not fits:
             return [*lines, ""]
         if not self.recipe_agrees:
@@ -80,16 +80,16 @@ class Findings:
         lines.append("  These are the recommended settings.")
         faster = with_spare_memory(job, budget, own, self.tokens)
         if not own.needs_offload and (gain := faster.speed.tokens_per_second / own.speed.tokens_per_second) > CLOSE:
-            setting = f"sp_train: {{keep_activations: {faster.layer_memory.keep_activations}}}"
+            setting = f"sp_train: {{keep_activations: {faster.policy.keep_activations}}}"
             lines.append(f"  Once it runs, `{setting}` would spend the spare memory on {gain - 1:.0%} more speed.")
         return lines
 
     def _recipe_keys(self) -> list[str]:
-        section, zero = report.settings_section(self.job, self.best), self.best.zero_options
+        section, engine = report.settings_section(self.job, self.best), self.best.engine
         keys = [f"size: {section.pop('size')}", f"attention: {report.attention_name(self.best)}"]
-        if zero.zero >= 2 and not zero.fsdp and not (zero.offload_states and zero.zero == 2):
-            keys.append(f"deepspeed: zero{zero.zero}{'-offload' * zero.offload_states}")
-        elif not zero.fsdp:  # it has no name
+        if engine.zero >= 2 and not engine.fsdp and not (engine.offload_states and engine.zero == 2):
+            keys.append(f"deepspeed: zero{engine.zero}{'-offload' * engine.offload_states}")
+        elif not engine.fsdp:  # it has no name
             keys.append(f"deepspeed: {json.dumps({'zero_optimization': self.config['zero_optimization']})}")
         return [*keys, f"sp_train: {json.dumps(section)}"]
 
@@ -104,11 +104,11 @@ class Findings:
 
 
 def _named(option: Option) -> str:
-    return f"groups of {option.layout.size}, as {option.layout}, with {option.zero_options}"
+    return f"groups of {option.layout.size}, as {option.layout}, with {option.engine}"
 
 
 def _plain(option: Option) -> dict[str, Any]:
     needed = asdict(option.memory) | {"working": option.memory.working}
-    chosen = {"layout": option.layout, "savings": option.zero_options, "mix": option.layer_memory}
+    chosen = {"layout": option.layout, "savings": option.engine, "mix": option.policy}
     totals = {"memory": needed, "size": option.layout.size, "total": option.memory.total}
     return {name: asdict(value) for name, value in chosen.items()} | asdict(option.speed) | totals

@@ -49,11 +49,9 @@ class _States(NamedTuple):
     host: float = 0.0
 
 
-def memory(job: Job, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, tokens: int) -> Memory:
-    states = (
-        _under_fsdp(job) if zero_options.fsdp else _under_zero(job, zero_options, layer_memory, tokens / layout.size)
-    )
-    held, media = activations(job, layout, tokens, layer_memory), _media(job, layout, tokens)
+def memory(job: Job, layout: Layout, engine: ZeroOptions, policy: LayerMemoryPolicy, tokens: int) -> Memory:
+    states = _under_fsdp(job) if engine.fsdp else _under_zero(job, engine, policy, tokens / layout.size)
+    held, media = activations(job, layout, tokens, policy), _media(job, layout, tokens)
     return Memory(*states[:4], held.saved, held.peak, states.host + held.offloaded + media, media)
 
 
@@ -71,36 +69,34 @@ def _under_fsdp(job: Job) -> _States:
     return _States(weights, trained + max(shape.vocabulary * shape.hidden, layer) * (size + FP32), 2 * trained)
 
 
-def _under_zero(job: Job, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, own_tokens: float) -> _States:
+def _under_zero(job: Job, engine: ZeroOptions, policy: LayerMemoryPolicy, own_tokens: float) -> _States:
     shape, size, trained = job.shape, job.element_size, job.trained_parameters
 
     def share(stage: int) -> float:
-        return 1 / job.devices if zero_options.zero >= stage else 1
+        return 1 / job.devices if engine.zero >= stage else 1
 
     copies = 2 if job.reference and not job.lora_rank else 1  # LoRA's reference is the model without its adapters
     weights = (copies * shape.parameters + sum(job.adapter_parameters)) * size * share(3)
     if job.quantized:  # experts are no linear layers, and stay as they are
         linear = sum(layer.parameters - layer.expert_parameters for layer in shape.layers)
         weights -= linear * (size - QUANTIZED) * share(3)
-    gradients = trained * (FP32 if zero_options.fp32_sums and zero_options.zero >= 2 else size) * share(2)
+    gradients = trained * (FP32 if engine.fp32_sums and engine.zero >= 2 else size) * share(2)
     optimizer = trained * 3 * FP32 * share(1)  # a master copy and two moments
     update = trained * FP32 * share(1)
     host = 0.0
-    if zero_options.offload_states:
+    if engine.offload_states:
         host, gradients, optimizer, update = optimizer + update, 0, 0, 0
-        if zero_options.zero == 3:
+        if engine.zero == 3:
             host, weights = host + weights, 0
 
     # A parameter is gathered whole, and its gradient is whole until it has been reduced, by way of a copy in fp32.
     largest = max(shape.vocabulary * shape.hidden, shape.layer_parameters)
-    if zero_options.zero == 3:
+    if engine.zero == 3:
         weights += (largest + shape.layer_parameters) * size
-    if zero_options.zero >= 2 and job.trains_layers:
-        gradients += largest * (size + FP32 * (zero_options.fp32_sums and size < FP32))
-    if (
-        zero_options.zero == 3 and layer_memory.tiled_layers
-    ):  # a layer is then gathered whole, by a hook that holds its gradient
-        gradients += own_tokens * shape.hidden * size
+    if engine.zero >= 2 and job.trains_layers:
+        gradients += largest * (size + FP32 * (engine.fp32_sums and size < FP32))
+    if engine.zero == 3 and policy.tiled_layers:
+        gradients += own_tokens * shape.hidden * size  # the hook that gathers a whole layer holds its input's gradient
     return _States(weights, gradients, optimizer, update, host)
 
 

@@ -47,7 +47,7 @@ def table(found: list[Option], budget: Budget) -> str:
             option.speed.zero_bytes,
         ]
         speed = option.speed.tokens_per_second / found[0].speed.tokens_per_second
-        labels = [str(option.layout.size), str(option.layout), str(option.zero_options)]
+        labels = [str(option.layout.size), str(option.layout), str(option.engine)]
         rows.append(
             [*labels, *(f"{size / unit:,.1f}" for size in sizes), f"{option.speed.imbalance:.2f}", f"{speed:.2f}"]
         )
@@ -66,51 +66,51 @@ def table(found: list[Option], budget: Budget) -> str:
 def reasons(job: Job, budget: Budget, found: list[Option], tokens: int) -> list[str]:
     """Why the first of the options is recommended."""
     best, others = found[0], found[1:]
-    layout, zero_options, layers = best.layout, best.zero_options, len(job.shape.layers)
-    said = [f"It needs {amount(best.memory.total)} of the {amount(USABLE * budget.device)} that are usable."]
-    said.append(policy_in_words(job, best.layer_memory))
-    if rivals := [other for other in others if other.needs_offload == best.needs_offload]:
+    layout, engine, layers = best.layout, best.engine, len(job.shape.layers)
+    lines = [f"It needs {amount(best.memory.total)} of the {amount(USABLE * budget.device)} that are usable."]
+    lines.append(policy_in_words(job, best.policy))
+    if comparable := [other for other in others if other.needs_offload == best.needs_offload]:
         kind = (
-            "fit" if best.needs_offload or len(rivals) == len(others) else "fit without offload or repeated attention"
+            "fit"
+            if best.needs_offload or len(comparable) == len(others)
+            else "fit without offload or repeated attention"
         )
-        said.append(
-            f"Of the {len(rivals) + 1} layouts that {kind}, it sends the fewest bytes among those within "
+        lines.append(
+            f"Of the {len(comparable) + 1} layouts that {kind}, it sends the fewest bytes among those within "
             f"{TIE - 1:.0%} of the fastest."
         )
-    if (place := budget.zero_options.index(zero_options)) > 0:
-        milder = budget.zero_options[place - 1]
-        layer_memory = replace(
-            best.layer_memory, keep_activations=0, offload_activations=layers * milder.offload_activations
-        )
-        if not budget.fits_device(needed := memory(job, layout, milder, layer_memory, tokens)):
-            said.append(f"With {milder}, it would need {amount(needed.total)}.")
+    if (place := budget.engines.index(engine)) > 0:
+        faster = budget.engines[place - 1]
+        policy = replace(best.policy, keep_activations=0, offload_activations=layers * faster.offload_activations)
+        if not budget.fits_device(needed := memory(job, layout, faster, policy, tokens)):
+            lines.append(f"With {faster}, it would need {amount(needed.total)}.")
     smaller = [size for size in budget.sizes if size < layout.size]
     if smaller and not any(
         other.layout.size in smaller and other.needs_offload == best.needs_offload for other in others
     ):
         *_, needed = least_memory(
-            job, replace(budget, sizes=smaller, zero_options=[zero_options]), tokens, best.layer_memory.keep_attention
+            job, replace(budget, sizes=smaller, engines=[engine]), tokens, best.policy.keep_attention
         )
-        said.append(f"A smaller group would need at least {amount(needed.total)} with {zero_options}.")
+        lines.append(f"A smaller group would need at least {amount(needed.total)} with {engine}.")
     if layout.size > job.per_node >= layout.head_degree > 1 and job.per_node % layout.head_degree == 0:
-        said.append("The all-to-all stays inside a node, and only keys and values cross the network.")
+        lines.append("The all-to-all stays inside a node, and only keys and values cross the network.")
     if best.memory.host:
         host, media = (amount(size * job.ranks_per_node) for size in (best.memory.host, best.memory.media))
-        purpose = (f", {media} of it for media" if zero_options.offloads else " for media") if best.memory.media else ""
-        said.append(f"Each node must have {host} of free memory{purpose}.")
+        purpose = (f", {media} of it for media" if engine.offloads else " for media") if best.memory.media else ""
+        lines.append(f"Each node must have {host} of free memory{purpose}.")
     groups = job.devices // layout.size
-    return [*said, f"A step takes {groups} sequence{'s' * (groups > 1)}, or {groups * tokens:,} tokens."]
+    return [*lines, f"A step takes {groups} sequence{'s' * (groups > 1)}, or {groups * tokens:,} tokens."]
 
 
-def policy_in_words(job: Job, layer_memory: LayerMemoryPolicy) -> str:
+def policy_in_words(job: Job, policy: LayerMemoryPolicy) -> str:
     layers = len(job.shape.layers)
-    recomputed = layers - layer_memory.keep_activations
+    recomputed = layers - policy.keep_activations
     if not recomputed:
         return f"All {layers} layers keep their activations, and none is recomputed."
-    said = f"{recomputed} of the {layers} layers are recomputed{' by tiles' * layer_memory.tiled_layers}"
-    if layer_memory.keep_attention < layers:
-        said += f", and only {layer_memory.keep_attention} of them keep attention's output"
-    return said + (f". {layer_memory.offload_activations} are offloaded." if layer_memory.offload_activations else ".")
+    lines = f"{recomputed} of the {layers} layers are recomputed{' by tiles' * policy.tiled_layers}"
+    if policy.keep_attention < layers:
+        lines += f", and only {policy.keep_attention} of them keep attention's output"
+    return lines + (f". {policy.offload_activations} are offloaded." if policy.offload_activations else ".")
 
 
 def attention_name(option: Option) -> str:
@@ -124,7 +124,7 @@ def settings_section(job: Job, option: Option) -> dict[str, Any]:
         "head_degree": layout.head_degree,
         "head_chunks": layout.head_chunks,
     }
-    section |= option.layer_memory.settings(len(job.shape.layers))
+    section |= option.policy.settings(len(job.shape.layers))
     if job.deterministic:
         section["deterministic"] = True
     return section
@@ -136,7 +136,4 @@ def fsdp_recipe(job: Job, option: Option) -> dict[str, Any]:
 
 
 def deepspeed_config(job: Job, option: Option) -> dict[str, Any]:
-    return {
-        SECTION: settings_section(job, option),
-        **zero_config(option.zero_options.zero, option.zero_options.offload_states),
-    }
+    return {SECTION: settings_section(job, option), **zero_config(option.engine.zero, option.engine.offload_states)}

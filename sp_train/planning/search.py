@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from statistics import mean
 
 from sp_train.layout.cost import MOST_CHUNKS, TIE
 from sp_train.layout.placement import Layout
@@ -22,7 +23,7 @@ class Budget:
     device: float  # bytes
     host: float | None  # for each node
     sizes: Sequence[int]  # rising
-    zero_options: Sequence[ZeroOptions]  # the mildest first
+    engines: Sequence[ZeroOptions]  # those that cost the least time first
     offloads_every_layer: bool = False  # or else as few as need be, where activations are offloaded
     keeps_activations: bool = True  # whether memory that is left over is spent on layers that are not recomputed
 
@@ -36,26 +37,23 @@ class Budget:
 @dataclass(frozen=True)
 class Option:
     layout: Layout
-    zero_options: ZeroOptions
-    layer_memory: LayerMemoryPolicy
+    engine: ZeroOptions
+    policy: LayerMemoryPolicy
     memory: Memory
     speed: Speed
     repeats_attention: bool  # in the recomputation of some layers
 
     @classmethod
-    def of(
-        cls, job: Job, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, tokens: int
-    ) -> "Option":
-        needed = memory(job, layout, zero_options, layer_memory, tokens)
-        pace = speed(job, layout, zero_options, layer_memory, needed, tokens)
-        return cls(
-            layout, zero_options, layer_memory, needed, pace, layer_memory.keep_attention < len(job.shape.layers)
-        )
+    def of(cls, job: Job, layout: Layout, engine: ZeroOptions, policy: LayerMemoryPolicy, tokens: int) -> "Option":
+        needed = memory(job, layout, engine, policy, tokens)
+        predicted = speed(job, layout, engine, policy, needed, tokens)
+        repeats_attention = policy.keep_attention < len(job.shape.layers)
+        return cls(layout, engine, policy, needed, predicted, repeats_attention)
 
     @property
     def needs_offload(self) -> bool:
-        """Or repeats attention. Options that do neither come first, whatever their predicted speed."""
-        return self.zero_options.offloads or self.repeats_attention
+        """Whether it offloads or repeats attention. Other options come first, whatever their predicted speed."""
+        return self.engine.offloads or self.repeats_attention
 
 
 def options(job: Job, budget: Budget, tokens: int) -> list[Option]:
@@ -63,13 +61,9 @@ def options(job: Job, budget: Budget, tokens: int) -> list[Option]:
     found = []
     for variants in (variants for size in budget.sizes for variants in _layouts(job, size)):
         tried: list[Option] = []
-        for zero_options in budget.zero_options:
-            policies = {layout: _fastest_policy(job, budget, layout, zero_options, tokens) for layout in variants}
-            tried += [
-                Option.of(job, layout, zero_options, layer_memory, tokens)
-                for layout, layer_memory in policies.items()
-                if layer_memory
-            ]
+        for engine in budget.engines:
+            policies = {layout: _fastest_policy(job, budget, layout, engine, tokens) for layout in variants}
+            tried += [Option.of(job, layout, engine, policy, tokens) for layout, policy in policies.items() if policy]
             if not all(option.repeats_attention for option in tried):
                 break
         found += sorted(tried, key=_preference)[:1]
@@ -85,39 +79,31 @@ def options(job: Job, budget: Budget, tokens: int) -> list[Option]:
 
 
 def as_configured(
-    job: Job, settings: Settings, strategy: str, zero_options: ZeroOptions, tokens: int, device: float, packed: bool
+    job: Job, settings: Settings, strategy: str, engine: ZeroOptions, tokens: int, device: float, packed: bool
 ) -> Option:
     """What a run would do under these settings, on devices of so many bytes. It may not fit."""
     shape, size = job.shape, settings.group_size(job.devices, "with --size")
-    tiled = settings.tiled_layers
+    layers, tiled = len(shape.layers), settings.tiled_layers
     if tiled is None:  # a `packed` row may hold only short documents, which get no tiles
-        keys = sum(min(kind.window or tokens, tokens / 2) * n for kind, n in shape.attentions.items())
-        cheap = keys / shape.attentions.total() >= KEYS_PER_WIDTH * shape.hidden and not packed
-        states = tokens / size * shape.hidden * job.element_size
-        short = job.cpu or memory_is_short(states, len(shape.layers), device)
-        tiled = shape.adapter.tiled_layers and cheap and short
+        keys = mean(min(kind.window or tokens, tokens / 2) for kind in shape.attentions.elements())
+        short = job.cpu or memory_is_short(tokens / size * shape.hidden * job.element_size, layers, device)
+        tiled = shape.adapter.tiled_layers and keys >= KEYS_PER_WIDTH * shape.hidden and short and not packed
     counts = settings.keep_attention, settings.offload_activations, settings.keep_activations
-    layer_memory = LayerMemoryPolicy(
-        tiled, *(len(shape.layers) if n is True else min(n, len(shape.layers)) for n in counts)
-    )
-    zero_options = replace(zero_options, offload_activations=bool(layer_memory.offload_activations))
-    return Option.of(
-        job, chosen_layout(job, settings, strategy, size, tokens, tiled), zero_options, layer_memory, tokens
-    )
+    policy = LayerMemoryPolicy(tiled, *(layers if count is True else min(count, layers) for count in counts))
+    engine = replace(engine, offload_activations=bool(policy.offload_activations))
+    return Option.of(job, chosen_layout(job, settings, strategy, size, tokens, tiled), engine, policy, tokens)
 
 
 def least_memory(job: Job, budget: Budget, tokens: int, keep_attention: int = 0) -> tuple[Layout, ZeroOptions, Memory]:
     """The choice that needs the least of a device, whether it fits or not."""
 
-    def needs(layout: Layout, zero_options: ZeroOptions) -> Memory:
-        layer_memory = LayerMemoryPolicy(
-            not layout.overlap, keep_attention, len(job.shape.layers) * zero_options.offload_activations
+    def needs(layout: Layout, engine: ZeroOptions) -> Memory:
+        policy = LayerMemoryPolicy(
+            not layout.overlap, keep_attention, len(job.shape.layers) * engine.offload_activations
         )
-        return memory(job, layout, zero_options, layer_memory, tokens)
+        return memory(job, layout, engine, policy, tokens)
 
-    choices = (
-        (layout, zero_options, needs(layout, zero_options)) for layout, zero_options in _smallest_choices(job, budget)
-    )
+    choices = ((layout, engine, needs(layout, engine)) for layout, engine in _smallest_choices(job, budget))
     return min(choices, key=lambda choice: choice[2].total)
 
 
@@ -129,76 +115,78 @@ def longest(job: Job, budget: Budget) -> int:
 
 def micro_batch_tokens(job: Job, budget: Budget, option: Option, tokens: int) -> int:
     """The most tokens that a group can take at once under an option that fits `tokens`."""
-    chosen = option.layout, option.zero_options, option.layer_memory
+    chosen = option.layout, option.engine, option.policy
     return max(_most_tokens(lambda more: budget.admits(job, memory(job, *chosen, more))), tokens)
 
 
 def with_spare_memory(job: Job, budget: Budget, option: Option, tokens: int) -> Option:
     """The same option, in which as many layers keep their activations as fit."""
-    layer_memory = _keeping_activations(job, budget, option.layout, option.zero_options, option.layer_memory, tokens)
-    return Option.of(job, option.layout, option.zero_options, layer_memory, tokens)
+    policy = _keeping_activations(job, budget, option.layout, option.engine, option.policy, tokens)
+    return Option.of(job, option.layout, option.engine, policy, tokens)
 
 
 def _preference(option: Option) -> tuple[bool, float]:
     return option.needs_offload, -option.speed.tokens_per_second
 
 
-def _most(limit: int, fits: Callable[[int], object]) -> int:
+def _highest(limit: int, fits: Callable[[int], object]) -> int:
     """The highest number up to `limit` that fits, or 0. All below it must fit too."""
     return bisect_left(range(1, limit + 1), True, key=lambda number: not fits(number))
 
 
 def _most_tokens(fit: Callable[[int], bool]) -> int:
-    return STEP * _most(MOST_STEPS, lambda steps: fit(steps * STEP))
+    return STEP * _highest(MOST_STEPS, lambda steps: fit(steps * STEP))
 
 
 def _fastest_policy(
-    job: Job, budget: Budget, layout: Layout, zero_options: ZeroOptions, tokens: int
+    job: Job, budget: Budget, layout: Layout, engine: ZeroOptions, tokens: int
 ) -> LayerMemoryPolicy | None:
-    """Memory goes first to attention's outputs, then to sparing offload, and last to sparing recomputation."""
+    """Memory goes first to attention's outputs, then to layers that are not offloaded, and last to kept activations."""
     layers = len(job.shape.layers)
 
-    def keeping(outputs: int) -> LayerMemoryPolicy | None:
-        return _least_offload(job, budget, layout, zero_options, outputs, tokens)
+    def with_outputs(outputs: int) -> LayerMemoryPolicy | None:
+        return _least_offload(job, budget, layout, engine, outputs, tokens)
 
-    if (layer_memory := keeping(layers)) is None:
-        return keeping(0) and keeping(_most(layers, keeping))
-    if layer_memory.offload_activations or not budget.keeps_activations:
-        return layer_memory
-    return _keeping_activations(job, budget, layout, zero_options, layer_memory, tokens)
+    if (policy := with_outputs(layers)) is None:
+        return with_outputs(0) and with_outputs(_highest(layers, with_outputs))
+    if policy.offload_activations or not budget.keeps_activations:
+        return policy
+    return _keeping_activations(job, budget, layout, engine, policy, tokens)
 
 
 def _keeping_activations(
-    job: Job, budget: Budget, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, tokens: int
+    job: Job, budget: Budget, layout: Layout, engine: ZeroOptions, policy: LayerMemoryPolicy, tokens: int
 ) -> LayerMemoryPolicy:
     def fits(kept: int) -> bool:
-        return budget.admits(
-            job, memory(job, layout, zero_options, replace(layer_memory, keep_activations=kept), tokens)
-        )
+        return budget.admits(job, memory(job, layout, engine, replace(policy, keep_activations=kept), tokens))
 
-    return replace(layer_memory, keep_activations=_most(len(job.shape.layers), fits))
+    return replace(policy, keep_activations=_highest(len(job.shape.layers), fits))
 
 
 def _least_offload(
-    job: Job, budget: Budget, layout: Layout, zero_options: ZeroOptions, outputs: int, tokens: int
+    job: Job, budget: Budget, layout: Layout, engine: ZeroOptions, outputs: int, tokens: int
 ) -> LayerMemoryPolicy | None:
     """The policy that fits while so many layers keep attention's `outputs`, if there is one."""
-    most = len(job.shape.layers) * zero_options.offload_activations
+    most = len(job.shape.layers) * engine.offload_activations
 
-    def needs(spared: int) -> Memory:
-        return memory(job, layout, zero_options, LayerMemoryPolicy(not layout.overlap, outputs, most - spared), tokens)
+    def needs(on_device: int) -> Memory:
+        return memory(job, layout, engine, LayerMemoryPolicy(not layout.overlap, outputs, most - on_device), tokens)
 
     if not budget.fits_device(needs(0)):
         return None
-    spared = 0 if budget.offloads_every_layer else _most(most - 1, lambda more: budget.fits_device(needs(more)))
-    return LayerMemoryPolicy(not layout.overlap, outputs, most - spared) if budget.admits(job, needs(spared)) else None
+    on_device = 0 if budget.offloads_every_layer else _highest(most - 1, lambda more: budget.fits_device(needs(more)))
+    return (
+        LayerMemoryPolicy(not layout.overlap, outputs, most - on_device)
+        if budget.admits(job, needs(on_device))
+        else None
+    )
 
 
 def _smallest_choices(job: Job, budget: Budget) -> Iterator[tuple[Layout, ZeroOptions]]:
     """Those among which the one with the least memory must be: the largest group, and the finest chunks of heads."""
     for variants in _layouts(job, budget.sizes[-1]):
-        for zero_options in budget.zero_options:
-            yield variants[-1], zero_options
+        for engine in budget.engines:
+            yield variants[-1], engine
 
 
 def _layouts(job: Job, size: int) -> Iterator[list[Layout]]:

@@ -42,7 +42,7 @@ class _AttentionCost(NamedTuple):
 
 
 def speed(
-    job: Job, layout: Layout, zero_options: ZeroOptions, layer_memory: LayerMemoryPolicy, needed: Memory, tokens: int
+    job: Job, layout: Layout, engine: ZeroOptions, layer_memory: LayerMemoryPolicy, needed: Memory, tokens: int
 ) -> Speed:
     shape, hardware, own = job.shape, job.hardware, tokens / layout.size
     passes = (3 if job.trains_layers else 2) + job.reference  # forward, and backward for the inputs and for the weights
@@ -54,26 +54,24 @@ def speed(
     seconds = wire = 0.0
     for layer, policy in zip(shape.layers, layer_memory.per_layer(shape), strict=True):
         flops += 2 * own * layer.active_parameters * policy.recompute
-        mixed = (2 + policy.recompute + job.reference) * MIXER_EXCHANGES * own * layer.mixer * job.element_size
-        wire += mixed * (1 - 1 / layout.size)
-        seconds += mixed / job.bandwidth(layout.size)
+        mixer_bytes = (2 + policy.recompute + job.reference) * MIXER_EXCHANGES * own * layer.mixer * job.element_size
+        wire += mixer_bytes * (1 - 1 / layout.size)
+        seconds += mixer_bytes / job.bandwidth(layout.size)
         if job.ep_size > 1:  # each token goes to its experts' ranks and comes back
             copies = (2 + policy.recompute + job.reference) * 2 * layer.experts_per_token * (1 - 1 / job.ep_size)
-            routed = copies * own * shape.hidden * job.element_size
-            wire += routed
-            seconds += routed / job.bandwidth(job.ep_size)
+            expert_bytes = copies * own * shape.hidden * job.element_size
+            wire += expert_bytes
+            seconds += expert_bytes / job.bandwidth(job.ep_size)
         if layer.attention:
-            again = (policy.recompute and not policy.keep_attention) + job.reference
+            extra_forwards = (policy.recompute and not policy.keep_attention) + job.reference
             cost = costs[layer.attention]
-            seconds, wire = (
-                seconds + cost.seconds + again * cost.forward_seconds,
-                wire + cost.received + again * cost.forward_received,
-            )
+            seconds += cost.seconds + extra_forwards * cost.forward_seconds
+            wire += cost.received + extra_forwards * cost.forward_received
             if layer_memory.tiled_layers and policy.recompute:
                 flops += 2 * own * shape.hidden * layer.attention.inputs * TILED_PROJECTIONS
 
-    gathered = (2 + job.reference) * shape.parameters if zero_options.zero == 3 else job.trained_parameters
-    reduced = job.trained_parameters * (FP32 if zero_options.fp32_sums else job.element_size)
+    gathered = (2 + job.reference) * shape.parameters if engine.zero == 3 else job.trained_parameters
+    reduced = job.trained_parameters * (FP32 if engine.fp32_sums else job.element_size)
     zero_bytes = (reduced + gathered * job.element_size) * (1 - 1 / job.devices)
     if job.ep_size > 1:  # an expert moves only among the ranks that share it
         experts = sum(layer.expert_parameters for layer in shape.layers)
@@ -82,7 +80,7 @@ def speed(
     # A ring over all ranks uses every link of a node.
     seconds += zero_bytes / (hardware.uplink_bandwidth if job.devices > job.per_node else hardware.node_bandwidth)
     seconds += flops / hardware.flops + 2 * (needed.host - needed.media) / HOST_BANDWIDTH
-    if zero_options.offload_states:
+    if engine.offload_states:
         seconds += job.trained_parameters / job.devices / HOST_UPDATES
     slowest = max(costs.values(), key=lambda cost: cost.seconds)
     return Speed(wire, zero_bytes, slowest.imbalance, own / seconds)

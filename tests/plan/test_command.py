@@ -92,13 +92,11 @@ def test_states_follow_the_zero_paper(plan):
 
 
 def test_lora_a_frozen_tower_and_offload_each_save_what_they_should():
-    def needed(zero_options=None, **options):
-        zero_options = zero_options or ZeroOptions()
+    def needed(engine=None, **options):
+        engine = engine or ZeroOptions()
         job = Job(shape, 8, **options)
-        layer_memory = LayerMemoryPolicy(
-            False, keep_attention=36, offload_activations=36 * zero_options.offload_activations
-        )
-        return memory(job, Layout(8, 1), zero_options, layer_memory, 2**18)
+        policy = LayerMemoryPolicy(False, keep_attention=36, offload_activations=36 * engine.offload_activations)
+        return memory(job, Layout(8, 1), engine, policy, 2**18)
 
     shape = shape_of(read_model_config(str(QWEN)))
 

@@ -92,12 +92,12 @@ GEMMA4 = {"model_type": "gemma4_text", "num_hidden_layers": 6, "vocab_size": 819
 ULYSSES, LEAN = Layout(8, 1), Layout(8, 1, head_chunks=4, overlap=False)
 
 
-def case(name, config, layout, layer_memory, tokens=2**18, marks=slow, **job):
-    return pytest.param(config, layout, layer_memory, tokens, job, id=name, marks=marks)
+def case(name, config, layout, policy, tokens=2**18, marks=slow, **job):
+    return pytest.param(config, layout, policy, tokens, job, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(
-    ("config", "layout", "layer_memory", "tokens", "options"),
+    ("config", "layout", "policy", "tokens", "options"),
     [
         case("tiles, offload, and one output kept", LLAMA, LEAN, LayerMemoryPolicy(True, 1, 3), marks=()),
         case("two layers keep everything", LLAMA, Layout(2, 4, "ring", 2), LayerMemoryPolicy(False, 4, 0, 2), marks=()),
@@ -115,13 +115,13 @@ def case(name, config, layout, layer_memory, tokens=2**18, marks=slow, **job):
         case("two head widths", GEMMA4, Layout(4, 2), LayerMemoryPolicy(False, 6)),
     ],
 )
-def test_the_planner_is_within_10_percent_of_a_rehearsal(config, layout, layer_memory, tokens, options):
+def test_the_planner_is_within_10_percent_of_a_rehearsal(config, layout, policy, tokens, options):
     job = Job(verified(shape_of(AutoConfig.for_model(**config))), layout.size, **options)
-    option = Option.of(job, layout, ZeroOptions(), layer_memory, tokens)
+    option = Option.of(job, layout, ZeroOptions(), policy, tokens)
     counts = count(job, option, tokens)
     print(f"predicted over rehearsed: {option.memory.activations / counts.activations:.3f}")
     assert option.memory.activations == pytest.approx(counts.activations, rel=0.1)
-    if layer_memory.offload_activations:
+    if policy.offload_activations:
         assert option.memory.host == pytest.approx(counts.host, rel=0.1)
 
 
