@@ -76,11 +76,15 @@ def run(args: argparse.Namespace) -> int:
     if tokens > (positions := getattr(job.shape.config.get_text_config(), "max_position_embeddings", None) or tokens):
         notes.append(f"The model is made for {positions:,} positions. Text beyond that needs rotary scaling.")
 
-    # For a recipe, memory that is left over is a margin. The report says what it could buy.
-    found = options(job, replace(budget, keeps_activations=not path), tokens)
+    own = plan_recipe.option_of(recipe, job, tokens, budget.device) if path else None
+    found = []
+    if own:
+        # Memory that is left over is a margin. And another size would change the batch, so that is the last resort.
+        budget = replace(budget, keeps_activations=False)
+        found = options(job, replace(budget, sizes=[own.layout.size]), tokens)
+    found = found or options(job, budget, tokens)
     if not found:
         raise SequenceParallelError(_why_nothing_fits(job, budget, tokens))
-    own = plan_recipe.option_of(recipe, job, tokens, budget.device) if path else None
     findings = Findings(job, budget, tokens, found, notes, own)
     if output:
         _write(output, findings.config)

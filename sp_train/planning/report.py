@@ -84,14 +84,11 @@ def reasons(job: Job, budget: Budget, found: list[Option], tokens: int) -> list[
         policy = replace(best.policy, keep_activations=0, offload_activations=layers * faster.offload_activations)
         if not budget.fits_device(needed := memory(job, layout, faster, policy, tokens)):
             lines.append(f"With {faster}, it would need {amount(needed.total)}.")
-    smaller = [size for size in budget.sizes if size < layout.size]
-    if smaller and not any(
-        other.layout.size in smaller and other.needs_offload == best.needs_offload for other in others
-    ):
-        *_, needed = least_memory(
-            job, replace(budget, sizes=smaller, engines=[engine]), tokens, best.policy.keep_attention
-        )
-        lines.append(f"A smaller group would need at least {amount(needed.total)} with {engine}.")
+    if sizes := [size for size in budget.sizes if size < layout.size]:
+        smaller = replace(budget, sizes=sizes, engines=[engine])
+        *_, needed = least_memory(job, smaller, tokens, best.policy.keep_attention)
+        if not budget.fits_device(needed):
+            lines.append(f"A smaller group would need at least {amount(needed.total)} with {engine}.")
     if layout.size > job.per_node >= layout.head_degree > 1 and job.per_node % layout.head_degree == 0:
         lines.append("The all-to-all stays inside a node, and only keys and values cross the network.")
     if best.memory.host:
