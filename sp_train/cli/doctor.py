@@ -15,6 +15,7 @@ from sp_train.comm.device import current_device, device_type
 from sp_train.comm.groups import Group, build_group
 from sp_train.comm.launch import join, node_of_each_rank
 from sp_train.comm.probes import Probe, Probes
+from sp_train.compat.versions import too_old
 from sp_train.errors import SequenceParallelError
 from sp_train.kernels import KERNEL_NAMES, Scores, select_kernel
 from sp_train.kernels.check import THOROUGH, CallKind, compare
@@ -24,7 +25,7 @@ from sp_train.kernels.timing import measure
 T = TypeVar("T")
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-PACKAGES = ["sp_train", "torch", "transformers", "accelerate", "deepspeed", "peft"]
+PACKAGES = ["sp_train", "torch", "transformers", "accelerate", "deepspeed", "peft", "trl"]
 PACKAGES += ["flash-attn", "flash-attn-3", "flash-attn-4", "torch-npu", "megatron-core"]
 
 
@@ -98,6 +99,7 @@ def describe_job(report: Report) -> None:
     report.fact("python", f"{platform.python_version()} on {platform.platform()}")
     for package in PACKAGES:
         report.fact(package, _version(package))
+    report.check("releases", too_old())
     report.say("\nDevices")
     report.row("ranks", f"{dist.get_world_size()} on {len(set(node_of_each_rank()))} node(s), {dist.get_backend()}")
     device = current_device()

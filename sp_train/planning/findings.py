@@ -48,7 +48,9 @@ class Findings:
             lines += [f"  {reason}" for reason in report.reasons(self.job, self.budget, self.options, self.tokens)]
             if self.own is not None:
                 lines += ["Set these in the recipe:", *(f"  {line}" for line in self._recipe_keys())]
-        return lines + (self._how_to_use(written) if written else [])
+        if written:
+            lines += ["", f"Wrote {written}."] if self.own else self._how_to_use(written)
+        return lines
 
     def for_json(self) -> dict[str, Any]:
         findings = {

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from sp_train.cli import doctor, main
+from sp_train.compat import versions
 from sp_train.kernels import timing
 from sp_train.kernels.select import KERNELS
 from tests.kernels.test_select import IgnoresTheWindow
@@ -25,6 +26,16 @@ def run_doctor(*words):
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed), patch.dict(timing.TOKENS, cpu=16):
         return main([*SMALL, *words]), printed.getvalue()
+
+
+def run_with_a_newer_transformers_needed():
+    with patch.dict(versions.OLDEST, transformers="99.0"):
+        return run_doctor()
+
+
+def test_a_library_that_is_too_old_fails_with_the_release_that_is_needed(ranks):
+    ((status, printed),) = ranks(1, run_with_a_newer_transformers_needed)
+    assert status == 1 and 'pip install --upgrade "transformers>=99.0"' in printed and "FAILED: releases" in printed
 
 
 def run_with_faults_on_rank_1():

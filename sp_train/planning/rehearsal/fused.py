@@ -1,26 +1,45 @@
 """A model of compiled per-token functions: one kernel each way, which reads its operands and writes its results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from sp_train.planning.rehearsal.meter import Meter
 from sp_train.planning.rehearsal.work import Work, size_of
 
+_Trial = tuple[list[Tensor], TreeSpec, bool]
+_tried: dict[Hashable, _Trial] = {}  # layers and tiles repeat themselves
+
 
 def run_as_one_kernel(meter: Meter, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Runs `function` uncounted, to learn its results' shapes and whether its backward needs its inputs."""
-    leaves, saves_inputs = tree_leaves((args, kwargs)), []
+    leaves = tree_leaves((args, kwargs))
     operands = [x for x in leaves if isinstance(x, Tensor)]
     operands += [weight for x in leaves if isinstance(x, nn.Module) for weight in x.parameters()]
-    with meter.paused(), torch.autograd.graph.saved_tensors_hooks(lambda x: saves_inputs.append(x.requires_grad), id):
-        results, structure = tree_flatten(function(*args, **kwargs))
+    kind = function, torch.is_grad_enabled(), *kwargs, *map(_describe, (*leaves, *operands))
+    if kind not in _tried:
+        with meter.paused():
+            _tried[kind] = _try(function, args, kwargs)
+    results, structure, saves_inputs = _tried[kind]
     # A function that is linear in what is trained, as a rotation is, keeps only its other operands.
-    saved = [x for x in operands if any(saves_inputs) or not x.requires_grad]
+    saved = [x for x in operands if saves_inputs or not x.requires_grad]
     return tree_unflatten(_OneKernel.apply(meter, results, saved, *operands), structure)
+
+
+def _try(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> _Trial:
+    """Its results' shapes, and whether its backward needs its inputs."""
+    saved: list[bool] = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.requires_grad), id):
+        results, structure = tree_flatten(function(*args, **kwargs))
+    return [torch.empty_like(x) for x in results], structure, any(saved)
+
+
+def _describe(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
+    return leaf if isinstance(leaf, int | float | str) else type(leaf)
 
 
 class _OneKernel(torch.autograd.Function):
