@@ -48,12 +48,12 @@ def test_latent_attention_caches_its_latents(ranks):
     ranks(2, latents)
 
 
-def traffic_of_a_step(model):
+def traffic_of_a_step(model, **options):
     """The calls with data in a third decoding step, and the number of those without."""
     counts = []
     for new in (2, 3):
         with count_traffic() as traffic:
-            generated(model, prompt([9, 30]), new)
+            generated(model, prompt([9, 30]), new, **options)
         counts.append(traffic)
     step = counts[1].data[len(counts[0].data) :]
     return [(call.dtype, call.received) for call in step], len(counts[1].metadata) - len(counts[0].metadata)
@@ -63,7 +63,8 @@ def collectives():
     config = text_config(num_hidden_layers=3)
     model, _ = eval_pair(config, "sp_allgather", head_degree=2)
     logits = 3 * config.vocab_size * 4  # from the other ranks, each padded to one row, in fp32
-    assert traffic_of_a_step(model) == ([(torch.float32, logits)], 1)  # and the first rank's tokens
+    assert traffic_of_a_step(model) == ([], 1)  # the tokens
+    assert traffic_of_a_step(model, output_logits=True) == ([(torch.float32, logits)], 1)
 
     # Only one rank is short of memory.
     with mock.patch("sp_train.models.generation.rows.HOST_BYTES", 2**30 if dist.get_rank() else 1000):
@@ -71,7 +72,7 @@ def collectives():
         assert traffic_of_a_step(model) == ([(torch.float32, each)] * config.num_hidden_layers, 1)
 
 
-def test_a_step_makes_two_collectives_where_the_cache_fits_and_else_one_in_each_layer(ranks):
+def test_a_step_makes_at_most_two_collectives_where_the_cache_fits_and_else_one_in_each_layer(ranks):
     ranks(4, collectives)
 
 

@@ -45,6 +45,25 @@ def test_sampling_draws_what_one_process_with_the_first_ranks_seed_draws(ranks, 
     ranks(2, sampling, seeded_alike)
 
 
+def sampling_own_rows():
+    """With nobody reading the logits, each rank picks the tokens of its own rows. One rank may still stream."""
+    model, plain = eval_pair(text_config(), "sp_auto")
+    options = {"max_new_tokens": 12, "do_sample": True, "top_p": 0.9, "repetition_penalty": 1.3}
+    options |= {"eos_token_id": list(range(2, 12))}
+    for lengths in ([11, 4, 7, 2], [5, 9]):
+        streams, results = (Collector(), Collector()), []
+        for each, stream in ((plain, streams[0]), (model, None), (model, streams[1] if dist.get_rank() else None)):
+            torch.manual_seed(5)
+            results.append(each.generate(**prompt(lengths), **options, streamer=stream).tolist())
+        assert results[0] == results[1] == results[2]
+        assert dist.get_rank() == 0 or streams[0] == streams[1]
+        assert len({row.count(0) for row in (row[max(lengths) :] for row in results[0])}) > 1  # they end apart
+
+
+def test_ranks_that_pick_their_own_rows_sample_the_tokens_of_one_process(ranks):
+    ranks(3, sampling_own_rows)
+
+
 def ranks_that_disagree():
     """As a clock or a nondeterministic kernel would make them."""
     model, plain = eval_pair(text_config(), "sp_auto")

@@ -40,6 +40,7 @@ class CacheState:
         self.key_map = key_map
         self.rows = torch.arange(key_map.spans.shape[2])  # of the batch, which this rank runs; an unbroken range
         self.row_counts: list[int] | None = None  # once the rows are divided, how many each rank decodes
+        self.gathers_logits = False  # whether every rank then needs the other ranks' rows of the logits
         self.length = 0  # as the model is told. Each prefill chunk is a part of the whole prompt, so 0 until the last.
         self.arriving = Rows(torch.empty(0, dtype=torch.int64))  # those of this forward's tokens that this rank keeps
         self.latest: CacheIndex | None = None  # of the layer that was updated last

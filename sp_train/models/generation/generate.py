@@ -51,7 +51,7 @@ def generate(model: PreTrainedModel, own: Callable[..., Any], /, *args: Any, **k
     _check_arguments(arguments)
     if lockstep := sharding.group.count > 1 and _gathers_weights(model):
         kwargs["synced_gpus"] = True
-    generation = Generation(sharding, arguments.get("assistant_model"), lockstep, scoring)
+    generation = Generation(sharding, arguments, lockstep, scoring)
 
     with ExitStack() as stack:
         stack.enter_context(surrounded(model, "forward", generation.forward))
@@ -68,15 +68,16 @@ class Generation:
     """One call of `generate`. Each method takes the model's own as its first argument."""
 
     sharding: Sharding
-    assistant: nn.Module | None
+    arguments: dict[str, Any]
     lockstep: bool  # whether all groups must run equally many forwards
     scoring: Scoring | None
     config: GenerationConfig = field(init=False)  # transformers fills in its max_length later
     chunking: Chunking = field(init=False)
+    agreement: AgreedStop = field(init=False)
 
     def configure(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         config, model_kwargs = own(*args, **kwargs)
-        mode = config.get_generation_mode(self.assistant).value
+        mode = config.get_generation_mode(self.arguments.get("assistant_model")).value
         if mode not in ("greedy_search", "sample"):
             raise SequenceParallelError(
                 f"{mode} is not supported on a sharded cache: only greedy search and sampling are. Unset "
@@ -108,7 +109,8 @@ class Generation:
         )
 
     def stop(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> AgreedStop:
-        return AgreedStop(own(*args, **kwargs), self.sharding.group)
+        self.agreement = AgreedStop(own(*args, **kwargs), self.sharding.group)
+        return self.agreement
 
     def forward(self, own: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
         inputs = dict(zip(signature(own).parameters, args, strict=False), **inputs) if args else inputs
@@ -125,8 +127,17 @@ class Generation:
         cache = outputs["cache"]
         if (steps := self._most_steps(cache.get_seq_length())) > 0:
             generating = self.scoring.prompts if self.scoring else len(outputs.logits)
-            choose_rows(self.sharding, cache, inputs, generating, steps)
+            choose_rows(self.sharding, cache, inputs, generating, steps, self._reads_all_logits())
+        self.agreement.row_counts = None if cache.state.gathers_logits else cache.state.row_counts
         return outputs
+
+    def _reads_all_logits(self) -> bool:
+        """Whether the caller sees more than the tokens, or has code that may not treat each row by itself."""
+        criteria = [own for own in self.arguments.get("stopping_criteria") or () if own is not self.scoring]
+        if criteria or self.arguments.get("logits_processor") or self.arguments.get("streamer") is not None:
+            return True
+        config = self.config
+        return bool(config.output_scores or config.output_logits or config.max_time or config.guidance_scale)
 
     def _most_steps(self, prompt_length: int) -> int:
         """How many forwards may follow the prefill."""

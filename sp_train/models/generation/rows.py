@@ -1,7 +1,7 @@
 """Which rows a rank decodes.
 
 After the prefill every rank holds a part of every row's keys, so each layer of a step needs a collective. Where the
-cache fits, each rank instead gets all keys of a few rows. It then runs those rows alone, and only logits are exchanged.
+cache fits, each rank instead gets all keys of a few rows. It then runs those rows alone, and picks their tokens.
 """
 
 import torch
@@ -15,8 +15,13 @@ from sp_train.models.sharding import Inputs, Sharding
 HOST_BYTES = 2**30  # the most that a rank's cache may take on a CPU, where the ranks share their memory
 
 
-def choose_rows(sharding: Sharding, cache: ShardedCache, inputs: Inputs, generating: int, new_tokens: int) -> None:
-    """Leaves this rank only the rows that it decodes. The first `generating` of the batch are all that go on."""
+def choose_rows(
+    sharding: Sharding, cache: ShardedCache, inputs: Inputs, generating: int, new_tokens: int, reads_logits: bool
+) -> None:
+    """Leaves this rank only the rows that it decodes. The first `generating` of the batch are all that go on.
+
+    `reads_logits` says whether code on this rank needs the logits of rows that it would not decode.
+    """
     if not (cache.can_drop_rows and _runs_on_any_rows(sharding, inputs)):
         return
     group, settings = sharding.group, sharding.settings
@@ -27,8 +32,10 @@ def choose_rows(sharding: Sharding, cache: ShardedCache, inputs: Inputs, generat
         rows = len(shares[group.rank])
         counts = {index: len(keys[group.rank]) + rows * new_tokens for index, keys in wanted.items()}
         fits = cache.bytes_for(counts) <= _spare_bytes(sharding.device)
-        if all(there for (there,) in gather_integers([fits], group)):
+        everyone_fits, anyone_reads = zip(*gather_integers([fits, reads_logits], group), strict=True)
+        if all(everyone_fits):
             cache.divide_by_rows(shares, wanted)
+            cache.state.gathers_logits = any(anyone_reads)
             return
     if generating < len(cache.state.rows):
         cache.keep_rows(torch.arange(generating))
@@ -40,7 +47,9 @@ def _runs_on_any_rows(sharding: Sharding, inputs: Inputs) -> bool:
     asked = (
         inputs.get(name, getattr(config, name, False)) for name in ("output_hidden_states", "output_router_logits")
     )
-    return sharding.adapter.lean and inputs.get("position_ids") is not None and not any(asked)
+    if any(asked) or sharding.drops_out(sharding.parts.decoder):  # the ranks' random states would drift apart
+        return False
+    return sharding.adapter.lean and inputs.get("position_ids") is not None
 
 
 def _keys_read(cache: ShardedCache, index: CacheIndex, rows: Tensor) -> Tensor:

@@ -33,14 +33,12 @@ def step(sharding: Sharding, forward: Callable[..., Any], inputs: Inputs, cache:
     # Length-dependent rotary scaling goes by the whole batch's highest position.
     embedding = LocalEmbedding(inputs["position_ids"].max())
     own = slice(int(state.rows[0]), int(state.rows[-1]) + 1)
-    with sharding.independent_dropout(sharding.parts.decoder):
-        outputs = _run(sharding, forward, _only_rows(inputs, own), cache, embedding)
-    logits = outputs.logits
-    if state.row_counts is not None:
-        logits = all_gather(logits[: state.row_counts[sharding.group.rank]], state.row_counts, sharding.group)
-    if len(logits) < batch:  # the last rows were only scored
-        logits = nn.functional.pad(logits, (0, 0, 0, 0, 0, batch - len(logits)))
-    outputs["logits"] = logits
+    outputs = _run(sharding, forward, _only_rows(inputs, own), cache, embedding)
+    logits, first = outputs.logits, own.start
+    if state.row_counts and state.gathers_logits:
+        logits, first = all_gather(logits[: state.row_counts[sharding.group.rank]], state.row_counts, sharding.group), 0
+    # The other rows get zeros. Their tokens come from the rank that decodes them, or they were only scored.
+    outputs["logits"] = nn.functional.pad(logits, (0, 0, 0, 0, first, batch - first - len(logits)))
     return outputs
 
 
