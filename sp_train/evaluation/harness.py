@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 from sp_train.batch.unpadded import IGNORED
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import current_group
-from sp_train.models.loss.language_model import MEASURE
+from sp_train.compat.patching import require_names
+from sp_train.models.loss.language_model import PER_TOKEN_FN
 
 Request = tuple[Any, list[int], list[int]]  # its texts, and the tokens of its context and of its continuation
 
-if not hasattr(HFLM, "_loglikelihood_tokens"):  # the harness would quietly go back to whole logits
-    raise ImportError("This release of lm_eval has no HFLM._loglikelihood_tokens. sp_train is tested with 0.4.13.")
+require_names(HFLM, "_loglikelihood_tokens")  # or the harness would quietly go back to whole logits
 
 
 class ShardedLM(HFLM):
@@ -49,7 +49,7 @@ class ShardedLM(HFLM):
             "shift_labels": pad_sequence(targets, batch_first=True, padding_value=IGNORED),
         }
         inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
-        sums = self.model(**inputs, **{MEASURE: _logprob_and_miss}).logits.sum(1)
+        sums = self.model(**inputs, **{PER_TOKEN_FN: _logprob_and_miss}).logits.sum(1)
         return [(logprob, misses == 0) for logprob, misses in sums.tolist()]
 
 

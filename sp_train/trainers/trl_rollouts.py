@@ -17,7 +17,7 @@ from torch import nn
 from sp_train.comm.broadcast import HostBroadcast
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import current_group
-from sp_train.compat.patching import patch, shadowed
+from sp_train.compat.patching import patch, require_names, shadowed
 from sp_train.errors import SequenceParallelError
 from sp_train.trainers.loader import HostRandomState
 from sp_train.trainers.trainer import GroupTrainer, mix_in
@@ -74,9 +74,11 @@ def recount_generation_batch(args: Any) -> None:
 
 def adapt(trainer: Any) -> None:
     """Called on any TRL trainer that counts groups, before it connects to a server."""
-    if not hasattr(trainer, "_generate_and_score_completions") or trainer.sp_sharding.group.size == 1:
-        return
     args = trainer.args
+    if not hasattr(args, "num_generations") or trainer.sp_sharding.group.size == 1:
+        return
+    if hasattr(args, "max_tool_calling_iterations"):  # GRPO has tools, and RLOO has none
+        require_names(trainer, "environment_factories", "_standalone_tools", "rollout_func")
     if args.use_vllm and args.vllm_mode != "server":
         raise SequenceParallelError(
             f"vllm_mode={args.vllm_mode!r} starts an engine on each rank, and the ranks of a group must share their "
@@ -95,6 +97,7 @@ def adapt(trainer: Any) -> None:
 
 class RolloutTrainer(GroupTrainer):
     def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> Any:
+        require_names(self, "reward_funcs", "_pending_extra_logs", "_pending_metrics")
         broadcast = self.accelerator.sp_broadcast
         first_rank = _FirstRank(self)
         with self.sp_counting_groups(), ExitStack() as stack:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from trl import GRPOConfig, GRPOTrainer
 
 from sp_train.comm.failures import on_every_rank
-from sp_train.compat.patching import surrounded
+from sp_train.compat.patching import require_names, surrounded
 from sp_train.data import DataError, DataOptions
 from sp_train.data.collate import Collator
 from sp_train.data.encode import Sample, SampleEncoder
@@ -33,15 +33,10 @@ from sp_train.trainers.divided import DividedCollator, with_pixels
 logger = logging.getLogger(__name__)
 
 ROW = "sp_row"  # in TRL's batches, each rollout's row of the data
-_OVERRIDDEN = (
-    "_generate_and_score_completions",
-    "_tokenize_prompts",
-    "_compute_loss",
-    "_get_per_token_logps_and_entropies",
-)
 
-if _gone := [name for name in _OVERRIDDEN if not hasattr(GRPOTrainer, name)]:  # the model would not see the videos
-    raise ImportError(f"This release of TRL has no GRPOTrainer.{_gone[0]}. `sp-train doctor` names the tested one.")
+# If one of these were gone, ours would never be called, and the model would not see the videos.
+require_names(GRPOTrainer, "_generate_and_score_completions", "_tokenize_prompts")
+require_names(GRPOTrainer, "_compute_loss", "_get_per_token_logps_and_entropies")
 
 
 @dataclass(frozen=True)

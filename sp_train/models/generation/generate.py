@@ -49,6 +49,7 @@ def generate(model: PreTrainedModel, own: Callable[..., Any], /, *args: Any, **k
     arguments = dict(zip(POSITIONAL, args, strict=False), **kwargs)
     _check_agreement(sharding, arguments)
     _check_arguments(arguments)
+    sharding.notice_changes()
     if lockstep := sharding.group.count > 1 and _gathers_weights(model):
         kwargs["synced_gpus"] = True
     generation = Generation(sharding, arguments, lockstep, scoring)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import StoppingCriteria, StoppingCriteriaList
 
 from sp_train.batch.unpadded import IGNORED
-from sp_train.models.loss.language_model import MEASURE
+from sp_train.models.loss.language_model import PER_TOKEN_FN
 from sp_train.models.sharding import Inputs
 
 SCORING = "sp_train_scoring"  # the keyword by which `generate` is handed a `Scoring`
@@ -33,7 +33,7 @@ class Scoring(StoppingCriteria):
     def add(self, forward: Callable[..., Any], inputs: Inputs, among: Tensor) -> None:
         """Runs a forward that scores the tokens which `among`, `[batch, tokens]`, marks."""
         targets = self.targets.masked_fill(~among, IGNORED).to(inputs["input_ids"].device)
-        logprobs = forward(**inputs, shift_labels=targets, **{MEASURE: _logprobs}).logits
+        logprobs = forward(**inputs, shift_labels=targets, **{PER_TOKEN_FN: _logprobs}).logits
         self.logprobs = logprobs if self.logprobs is None else self.logprobs + logprobs
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
