@@ -1,6 +1,7 @@
 """One step of a parallelized model, from top to bottom. Every rank of a group is handed the same whole batch.
 
     run_language_model                  wraps the model's forward
+      notice_changes                    a model that its user has changed is admitted again: see changes.py
       begin                             the ranks agree, drop padding, fold shared prefixes and place the tokens
       LabelShares                       the labelled tokens are shared evenly
       the model's own forward
@@ -8,11 +9,26 @@
           backbone_inputs               this rank's ids, positions and image features
           the backbone's own forward
             masks.sharded_mask          the model's mask function becomes a plan, once for all layers
-            the layers                  [1, this rank's tokens, hidden], checkpointed and tiled by recomputation.py
-              attention.sharded_attention    the ranks exchange queries, keys and values; mixers do likewise
-          backbone_outputs              states go to the ranks that measure their labels, or to all
+            the layers                  on [1, this rank's tokens, hidden]
+          probing                       a user's code in the layers is tried once, for whether it mixes tokens
+          backbone_outputs              states go to the ranks that hold their labels, or to all
         loss_by_tiles                   in place of the output layer and the loss function
       the whole batch's loss, on every rank
+
+Inside a layer, the files of hooks/ act in this order. The context reaches them inside the layer's mask.
+
+    layers                              takes this rank's tokens, if the model has embedded the whole batch
+    recomputation                       opens the checkpoint, and offloads what it keeps
+      tiled_layer                       runs the layer's own forward on one tile at a time
+        fusion                          norms, the rotary function and gated activations are compiled
+        latent                          holds back the expansion of keys and values, so that latents travel
+        attention                       the ranks exchange queries, keys and values; ../mixers/ do likewise
+        tiling, experts                 the MLP runs by tiles if the layer does not; so do divided experts
+
+No modelling code is copied, so a model's own forward is sometimes left by an exception that is no error. A tile leaves
+its layer where it reaches attention, a mixer or divided experts (`_Reached` in hooks/tiled_layer.py). A run on two
+tokens ends at its first mask (`_Answered` in step/jumps.py). Torch's checkpoint ends a recomputation in the same way.
+Whatever a hook sets up must therefore be undone by `with`.
 
 Backward needs no code here: each collective's backward is its adjoint.
 """
