@@ -24,7 +24,7 @@ def prefix_key(conversation: Conversation, row: Row, media_share: float = 1.0) -
     turns = conversation.turns
     first = next((number for number, turn in enumerate(turns) if turn.role != "system"), len(turns))
     parts = [(turn.role, part) for turn in turns[: first + 1] for part in turn.parts]
-    before = [conversation.tools, conversation.template_arguments]
+    before: list[object] = [conversation.tools, conversation.template_arguments]
     if media := [at for at, (_, part) in enumerate(parts) if isinstance(part, Medium)]:
         before.append(row.source.folders)
         if media_share >= LEAST_SHARE:

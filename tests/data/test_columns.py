@@ -28,6 +28,7 @@ TWINS = [
     ({"problem": "2+2?", "solution": "4", "level": "Level 1", "tags": ["sums", "easy"], "id": 7}, "2+2?", "4"),
     ({"messages": chat("Who?")["messages"], "response": "Mara", "notes": STORY}, "Who?", "Mara"),
     ({"messages": [], "question": "Who?", "document": "doc_17", "answer": "Mara"}, "Who?", "Mara"),
+    ({"prompt": "", "completion": "Mara"}, "", "Mara"),
     # Columns that only repeat others
     ({"prompt": f"{STORY} Who?", "context": STORY, "completion": "Mara"}, f"{STORY} Who?", "Mara"),
     ({"instruction": "Who?", "output": "Mara", "prompt": "### Task: Who?\n### Answer: Mara"}, "Who?", "Mara"),
@@ -88,6 +89,12 @@ def test_a_prompt_beside_unanswered_turns_stops_the_run(folder):
     row = {"messages": [{"role": "system", "content": "Be brief."}], "question": "Who?", "answer": "Mara"}
     with pytest.raises(DataError, match="--ignore-keys question"):
         encode(folder, row, "qwen2")
+
+
+def test_a_prompt_of_an_unknown_shape_is_never_left_empty(folder):
+    for prompt in ({"prompt": [{"role": "narrator", "content": "Hi"}]}, {"input": {"x": 1}}, {"document": "doc_17"}):
+        with pytest.raises(DataError, match=r"unknown role|no prompt can be made"):
+            encode(folder, prompt | {"answer": "Mara"}, "qwen2")
 
 
 def test_an_ignored_column_takes_nothing_from_the_turns(folder):

@@ -109,7 +109,7 @@ class ChatTemplate:
         """The added tokens on which a trained model has to stop: those that end its answers and its tool calls."""
         question, answer = Turn("user", ["U"]), Turn("assistant", ["A"], labelled=True)
         thought, call = replace(answer, reasoning="T"), replace(answer, parts=[], calls=[ToolCall("probe", {})])
-        ends, inside = set(), set()
+        ends, inside = set[str](), set[str]()
         for turns in ([question, answer] * 2, [question, thought], [question, call]) if self._source else ():
             with suppress(BadRow):  # not every template writes calls
                 rendering = self.render(self.adapt(Conversation(turns), set()))

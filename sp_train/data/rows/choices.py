@@ -101,7 +101,7 @@ def _python_list(value: Any) -> Any:
 def _labelled(value: Any) -> dict[str, Any] | None:
     """The options by the row's labels for them; None for a value of any other shape."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC has two lists side by side
-        labels = value.get("label")
+        labels: Any = value.get("label")
         value = dict(zip(labels, value["text"], strict=False)) if _are_texts(labels) else value["text"]
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         value = {str(first_of(item, "label", "key")): first_of(item, "text", "value") for item in value}

@@ -41,7 +41,7 @@ def prompt_from_columns(row: Fields, answer: Any) -> list[Any]:
         elif not holds_turns(value):
             if key not in _PASSAGE_KEYS or is_prose(str(value)):
                 texts[key] = row.text(key)
-        elif all(isinstance(turn, dict) and role_of(row.of(turn, "a turn")) for turn in as_turns(value, "user")):
+        elif key in ("prompt", *QUESTION_KEYS) or all(_is_turn(turn, row) for turn in as_turns(value, "user")):
             turns += as_turns(row.take(key), "user")
     for key in ("text", "prompt"):
         if key in texts and _restates_the_row(key, texts, answer):
@@ -49,7 +49,10 @@ def prompt_from_columns(row: Fields, answer: Any) -> list[Any]:
     whole = texts.get("prompt", "")  # it often includes the other columns
     parts = [text for key, text in texts.items() if key == "prompt" or not (text in whole and is_prose(text))]
     said = [text_of(turn, row) for turn in turns]
-    return with_text(turns, "\n\n".join(text for text in dict.fromkeys(parts) if text and text not in said), row)
+    turns = with_text(turns, "\n\n".join(text for text in dict.fromkeys(parts) if text and text not in said), row)
+    if not turns and not texts:
+        raise AmbiguousRow(f"no prompt can be made of {list(row.unread)}. Name its columns in --prompt-template")
+    return turns or as_turns("", "user")  # the media may be the whole question
 
 
 def with_text(turns: list[Any], text: str, row: Fields, separator: str = "\n\n") -> list[Any]:
@@ -114,6 +117,10 @@ def _restates_the_row(key: str, texts: dict[str, str], answer: Any) -> bool:
     if "instruction" in texts:
         return text.startswith(_ALPACA_PREAMBLE) or has_answer or (key == "prompt" and asked[0] in text)
     return key == "text" and has_answer
+
+
+def _is_turn(value: Any, row: Fields) -> bool:
+    return isinstance(value, dict) and role_of(row.of(value, "a turn")) is not None
 
 
 def text_of(turn: Any, row: Fields) -> str:
