@@ -95,6 +95,8 @@ def default_config(model_type):
 
     if getattr(config, "image_token_id", False) is None:
         config.image_token_id = 101
+    if getattr(config, "video_token_id", False) is None:
+        config.video_token_id = 102
     if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
         config.vision_config.out_hidden_size = config.get_text_config().hidden_size
     return config

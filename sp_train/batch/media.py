@@ -17,6 +17,7 @@ from sp_train.layout.assignment import assign
 
 MODALITIES = ("image", "video", "audio")  # in the order of a batch's pieces
 EVERY_RANK = -1  # the holder of a piece that the ranks encode together
+RENAMED = {"pixel_values_images": "pixel_values"}  # what Video-LLaVA's processor still gives, and its model renames
 _SAMPLED = 64  # values of a piece, which tell most pieces apart
 
 Shape = tuple[int, ...]

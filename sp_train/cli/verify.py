@@ -188,7 +188,7 @@ def _prepare(args: argparse.Namespace, recipe: Recipe) -> tuple[Any, Any, list[A
         drawn = [cases]
         if cases is None and plain is not None:
             sampler = Sampler(plain, unit=32)
-            drawn = [sampler.text_cases() + sampler.image_cases()]
+            drawn = [sampler.text_cases() + sampler.media_cases()]
         dist.broadcast_object_list(drawn)
         return model, plain, drawn[0] or []
 

@@ -36,6 +36,11 @@ def can_use_varlen_attention(parts: Sequence[nn.Module]) -> bool:
     return bool(names) and names <= {"sdpa", _VARLEN}
 
 
+def has_attention_layers(parts: Sequence[nn.Module]) -> bool:
+    """Of a kind that may take `use_varlen_attention`."""
+    return any(True for _ in _attention_layers(parts))
+
+
 def _attention_layers(parts: Sequence[nn.Module]) -> Iterator[Any]:
     for part in parts:
         for layer in part.modules():

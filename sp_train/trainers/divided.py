@@ -34,6 +34,7 @@ from sp_train.data.media.vision import FrameSpec
 from sp_train.data.records import Row
 from sp_train.errors import SequenceParallelError
 from sp_train.models.media.division import DividedMedia
+from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.sharding import Sharding, sharding_of
 from sp_train.validation import refuse_unknown
 
@@ -197,14 +198,14 @@ class _Reading:
 
     def _divide(self, towers: DividedMedia) -> tuple[Division, list[_Task]]:
         sharding, media = self.reader.sharding, self._media
-        backbone, rank = sharding.parts.backbone, sharding.group.rank
+        backbone, rank = tower_owner(sharding.parts), sharding.group.rank
         pieces = {one: towers.pieces(backbone, item.tensors()) for one, item in media.items.items()}
         sources = {recording: list(_sources(recording, own)) for recording, own in pieces.items()}
         numbers = {recording: number for number, recording in enumerate(sources)}
         found = [(source, span, numbers[one]) for span, one in media.uses for source in sources[one]]
         found.sort(key=lambda entry: MODALITIES.index(entry[0].piece.modality))
         identities = [(number, source.number) for source, _, number in found]
-        division = towers.divide(backbone, [source.piece for source, *_ in found], sharding, identities)
+        division = towers.divide([source.piece for source, *_ in found], sharding, identities)
 
         own, tasks = set(division.encoded_by(rank)), dict[Recording, _Task]()
         for (source, span, _), original in zip(found, division.originals, strict=True):
@@ -302,7 +303,7 @@ def _read(reader: PixelReader, tasks: list[_Task], unwanted: threading.Event) ->
         if media.audio and task.recording.kind == "audio":  # taken for a clip, the stretch might be cut again
             found = [Piece("audio", media.audio.spectrogram(tensors))]
         else:
-            found = replace(towers, whole_tower=False).pieces(sharding.parts.backbone, tensors)
+            found = replace(towers, whole_tower=False).pieces(tower_owner(sharding.parts), tensors)
         pieces |= {index: found[pick] for index, pick in task.picks.items()}
     return pieces, faults
 

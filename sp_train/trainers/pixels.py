@@ -14,6 +14,7 @@ from sp_train.comm.broadcast import HostBroadcast
 from sp_train.comm.failures import on_every_rank
 from sp_train.errors import SequenceParallelError
 from sp_train.models.media.division import DividedMedia
+from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.sharding import Sharding
 from sp_train.trainers.divided import DividedCollator, with_pixels
 
@@ -67,10 +68,10 @@ class TensorSplitter:
             return batch, None
         tensors = {key: batch[key].detach().cpu().contiguous() for key in keys}
         try:
-            pieces = self.media.pieces(self.sharding.parts.backbone, {**batch, **tensors})
+            pieces = self.media.pieces(tower_owner(self.sharding.parts), {**batch, **tensors})
         except SequenceParallelError:  # the model says so, if the batch is still like that by then
             return batch, None
-        division = self.media.divide(self.sharding.parts.backbone, pieces, self.sharding)
+        division = self.media.divide(pieces, self.sharding)
 
         wholes = {key: _Whole(tensor.to("meta"), {}) for key, tensor in tensors.items()}
         for index, piece in enumerate(pieces):

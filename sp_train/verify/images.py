@@ -1,20 +1,35 @@
-"""A small image of noise, as the arguments that a model takes it in."""
+"""Small images and videos of noise, as the arguments that a model takes them in."""
 
-import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from sp_train.batch.media import RENAMED, holds_pixels
 from sp_train.models.sharding import accepts
 
 Pixels = dict[str, Any]
 
-# An image processor's settings that its tower must share, by the tower's names for them where those differ.
+
+class Noise(NamedTuple):
+    """An image or a video. Equal ones have equal pixels."""
+
+    height: int  # in patches
+    width: int
+    frames: int = 1
+
+    def values(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=torch.Generator().manual_seed(hash(self) % 2**31))
+
+
+Form = Callable[[Sequence[Sequence[Noise]]], Pixels]  # from the media of each row
+
+# A processor's settings that its tower must share, by the tower's names for them where those differ.
 SHARED = {
     "patch_size": (),
     "encoder_patch_size": ("patch_size",),
@@ -30,92 +45,113 @@ LIMITS = {
     "max_soft_tokens": 70,  # the least that it takes
     "min_image_tokens": 1,
     "min_num_patches": 4,
-    "max_crops": 1,
-    "max_slice_nums": 1,
+    "max_crops": 2,
+    "max_slice_nums": 2,
     "overlap_margins": [1, 1],
+    "video_target_num_patches": 16,
+    "draw_on_frames": False,  # which needs a font
 }
-MOST_VALUES = 2**22  # in an image's pixel tensors
+# What some classes leave to their saved settings.
+UNSET = {"do_rescale": True, "rescale_factor": 1 / 255, "norm_mean": [0.5] * 3, "norm_std": [0.5] * 3}
+MOST_VALUES = 2**22  # in the pixel tensors of one medium
 
 
-def image_forms(model: PreTrainedModel, generator: torch.Generator) -> Iterator[Pixels]:
-    """First what its image processor makes, and then the usual forms. The model may take none of them."""
+def media_forms(model: PreTrainedModel, modality: str) -> Iterator[Form]:
+    """First its own processor, and then the usual forms. The model may take none of them."""
     with suppress(Exception):  # it has no processor, or one that cannot be fitted to a shrunken tower
-        pixels = _processed(model, generator)
-        if 0 < sum(x.numel() for x in pixels.values() if isinstance(x, torch.Tensor)) <= MOST_VALUES:
-            yield pixels
-    yield from _usual_forms(model, generator)
+        yield partial(_processed, model, modality, fitted(_processor(model.config, modality), model.config))
+    patch, frames = setting(model.config, "patch_size") or 14, setting(model.config, "temporal_patch_size") or 1
+    if accepts(model, f"{modality}_grid_thw"):
+        for shape in ((3 * frames * patch**2,), (3 * patch**2,), (3, patch, patch)):
+            yield partial(_flat_patches, modality, shape)
+    side = setting(model.config, "image_size") or 4 * patch
+    if modality == "image":
+        for tiles in ((), (1,), (2,), (3,)):
+            yield partial(_stacked, model, (*tiles, 3, side, side))
+        yield partial(_stacked, model, (6, 3 * patch**2))  # patches, for a model with no tower
 
 
-def _processed(model: PreTrainedModel, generator: torch.Generator) -> Pixels:
-    processor = _fitted(_image_processor(model.config), model.config)
-    patch = _setting(model.config, "patch_size") or 14
-    image = torch.randint(256, (8 * patch, 12 * patch, 3), generator=generator, dtype=torch.uint8).numpy()
-    made = processor(images=[image], return_tensors="pt")
-    return {name: value for name, value in made.to(model.dtype).items() if accepts(model, name)}
+def _processed(model: PreTrainedModel, modality: str, processor: Any, rows: Sequence[Sequence[Noise]]) -> Pixels:
+    patch = setting(model.config, "patch_size") or 14
+
+    def drawn(one: Noise) -> Tensor:
+        return (256 * one.values(one.frames, 3, one.height * patch, one.width * patch)).to(torch.uint8)
+
+    if modality == "image":
+        made = processor(images=[[drawn(one)[0] for one in row] for row in rows], return_tensors="pt")
+    else:
+        videos = [drawn(one) for row in rows for one in row]
+        times = [{"total_num_frames": len(x), "fps": 1.0, "frames_indices": list(range(len(x)))} for x in videos]
+        made = processor(videos=videos, video_metadata=times, do_sample_frames=False, return_tensors="pt")
+    pixels = {
+        RENAMED.get(name, name): value for name, value in made.items() if accepts(model, name) and value is not None
+    }
+    large = {name: value for name, value in pixels.items() if holds_pixels(name) and value.is_floating_point()}
+    if not 0 < sum(map(Tensor.numel, large.values())) <= MOST_VALUES * sum(map(len, rows)):
+        raise ValueError(f"the processor makes {[tuple(x.shape) for x in large.values()]} pixels")
+    return pixels | {name: value.to(model.dtype) for name, value in large.items()}
 
 
-def _image_processor(config: PreTrainedConfig) -> Any:
-    """The one saved with the model, if it is on this machine. Otherwise its type's, as its class sets it up."""
+def _flat_patches(modality: str, shape: tuple[int, ...], rows: Sequence[Sequence[Noise]]) -> Pixels:
+    media = [one for row in rows for one in row]
+    grids = torch.tensor([[one.frames, one.height, one.width] for one in media])
+    pixels = torch.cat([one.values(one.frames * one.height * one.width, *shape) - 0.5 for one in media])
+    return {"pixel_values" if modality == "image" else "pixel_values_videos": pixels, f"{modality}_grid_thw": grids}
+
+
+def _stacked(model: PreTrainedModel, shape: tuple[int, ...], rows: Sequence[Sequence[Noise]]) -> Pixels:
+    pixels = torch.stack([one.values(*shape) - 0.5 for row in rows for one in row])
+    sizes = {"image_sizes": torch.tensor([shape[-2:]] * len(pixels))} if accepts(model, "image_sizes") else {}
+    masks = {"pixel_mask": pixels[..., 0, :, :] > -1} if accepts(model, "pixel_mask") else {}
+    return {"pixel_values": pixels, **sizes, **masks}
+
+
+def _processor(config: PreTrainedConfig, modality: str) -> Any:
+    """The one saved with the model, if it is on this machine. Otherwise its type's class."""
     with suppress(OSError, ValueError):
         if config.name_or_path:
-            options = {"local_files_only": True, "trust_remote_code": False}
-            return transformers.AutoImageProcessor.from_pretrained(config.name_or_path, **options)
-    by_backend = transformers.IMAGE_PROCESSOR_MAPPING[type(config)]
-    return next(kind for kind in by_backend.values() if kind and not getattr(kind, "is_dummy", False))()
+            auto = getattr(transformers, f"Auto{modality.title()}Processor")
+            return auto.from_pretrained(config.name_or_path, local_files_only=True, trust_remote_code=False)
+    return processor_class(config, modality)
 
 
-def _fitted(processor: Any, config: PreTrainedConfig) -> Any:
+def processor_class(config: PreTrainedConfig, modality: str) -> Any:
+    found = getattr(transformers, f"{modality.upper()}_PROCESSOR_MAPPING")[type(config)]
+    kinds = found.values() if isinstance(found, dict) else [found]  # by backend
+    return next(kind for kind in kinds if kind and not getattr(kind, "is_dummy", False))
+
+
+def fitted(processor: Any, config: PreTrainedConfig) -> Any:
+    """An image or video processor like this one, or of this class, for the shrunken tower of `config`."""
+    if isinstance(processor, type):
+        processor = processor(**{"draw_on_frames": False} if hasattr(processor, "draw_on_frames") else {})
     settings = processor.to_dict()
     for name, others in SHARED.items():
-        if isinstance(settings.get(name), int | str) and (value := _setting(config, name, *others)):
+        if isinstance(settings.get(name), int | str) and (value := setting(config, name, *others)):
             settings[name] = value
     settings |= {name: limit for name, limit in LIMITS.items() if name in settings}
-    if "max_patches" in settings and "patch_size" not in settings:  # it means tiles
+    if "max_patches" in settings and "merge_size" not in settings:  # it means tiles
         settings["max_patches"] = 2
-    patch, side = _setting(config, "patch_size") or 14, _setting(config, "image_size")
+    patch, side = setting(config, "patch_size") or 14, setting(config, "image_size")
     for name in ("size", "crop_size"):
         size = {key: value for key, value in dict(settings.get(name) or {}).items() if value}
         if "merge_size" in settings and size.keys() == {"shortest_edge", "longest_edge"}:  # these are areas
-            settings[name] = {"shortest_edge": (4 * patch) ** 2, "longest_edge": (12 * patch) ** 2}
+            settings[name] = {"shortest_edge": (4 * patch) ** 2, "longest_edge": (24 * patch) ** 2}
         elif size and side and not any(key.startswith("max_") for key in size):
             settings[name] = dict.fromkeys(size, side)
+    settings |= {name: value for name, value in UNSET.items() if getattr(processor, name, value) is None}
     if "scale_resolution" in settings:
         settings["scale_resolution"] = 8 * patch
+    if "image_grid_pinpoints" in settings and hasattr(config, "image_grid_pinpoints"):
+        settings["image_grid_pinpoints"] = config.image_grid_pinpoints
     if "high_res_size" in settings:
         settings["high_res_size"] = dict.fromkeys(("height", "width"), config.high_res_vision_config.image_size)
     return type(processor).from_dict(settings)
 
 
-def _setting(config: PreTrainedConfig, *names: str) -> Any:
+def setting(config: PreTrainedConfig, *names: str) -> Any:
     """The tower's, or else the whole model's. Of a height and a width, the first."""
     tower = getattr(config, "vision_config", None)
     parts = tower, *(getattr(tower, name) for name in getattr(tower, "sub_configs", ())), config
     value = next(filter(None, (getattr(part, name, None) for part in parts for name in names)), None)
     return value[0] if isinstance(value, list | tuple) else value
-
-
-def _usual_forms(model: PreTrainedModel, generator: torch.Generator) -> Iterator[Pixels]:
-    setting, noise = partial(_setting, model.config), partial(torch.randn, generator=generator)
-    patch, merge = setting("patch_size") or 14, setting("spatial_merge_size") or 2
-    if accepts(model, "image_grid_thw"):  # a flat list of patches
-        grid, frames = torch.tensor([[1, 2 * merge, 3 * merge]]), setting("temporal_patch_size") or 1
-        for shape in ((3 * frames * patch**2,), (3 * patch**2,), (3, patch, patch)):
-            yield {"pixel_values": noise((int(grid.prod()), *shape)), "image_grid_thw": grid}
-    side = setting("image_size") or 4 * patch
-    sizes = {"image_sizes": torch.tensor([[side, side]])} if accepts(model, "image_sizes") else {}
-    for tiles in ((), (1,), (2,), (3,)):
-        yield {"pixel_values": noise((1, *tiles, 3, side, side)), **sizes}
-    yield {"pixel_values": noise((1, 6, 3 * patch**2))}  # patches, for a model with no tower
-
-
-def count_features(model: PreTrainedModel, pixels: Pixels) -> int:
-    """How many placeholders the image needs."""
-    encode = (model.base_model if hasattr(model.base_model, "get_image_features") else model).get_image_features
-    taken = inspect.signature(encode).parameters
-    tower = getattr(model.config, "vision_config", None)
-    choices = (name for name in taken if name.startswith("vision_feature"))
-    defaults = {name: getattr(model.config, name, getattr(tower, name, None)) for name in choices}
-    outputs = encode(**defaults, **{name: value for name, value in pixels.items() if name in taken})
-    names = ("pooler_output", "last_hidden_state")
-    features = next((value for name in names if (value := getattr(outputs, name, None)) is not None), outputs)
-    return sum(part.numel() // part.shape[-1] for part in features)

@@ -151,10 +151,12 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
 
     def shrunk(key: str, value: Any) -> Any:
         if key == "image_grid_pinpoints" and not plan.fits_data:  # multiples of the tower's image size
-            return [[shrunk("vision_config", section["vision_config"])["image_size"]] * 2]
+            return [[side := shrunk("vision_config", section["vision_config"])["image_size"], side], [2 * side, side]]
         if key == "projector_patch_to_query_dict" and not plan.fits_data:  # by the number of an image's patches
             vision = shrunk("vision_config", section["vision_config"])
             return {(vision["image_size"] // vision["patch_size"]) ** 2: 16}
+        if key == "insert_layer_id":  # of a tower, which keeps two layers
+            return min(value, 0)
         if key == "mamba_d_head":  # the heads must fill the mixer's width
             return "auto"
         if key == "mamba_headdim":

@@ -55,7 +55,7 @@ def shrink(
         try:
             model = build(kind, small, "eager", seed)
             sampler = Sampler(copy.deepcopy(model), unit, seed)
-            text, images = sampler.text_cases(), sampler.image_cases()
+            text, images = sampler.text_cases(), sampler.media_cases()
             # A fresh model for each case, since a dynamic rotary embedding remembers the longest row that it has seen.
             steps = [
                 (case, take_step(copy.deepcopy(model), case.plain, case.checkpointed)) for case in (*text, *images)

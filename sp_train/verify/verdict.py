@@ -21,6 +21,7 @@ from sp_train.models.sharding import predicts_tokens
 from sp_train.settings import Settings
 from sp_train.verify.blame import first_to_differ, tracing, where_raised
 from sp_train.verify.cases import BRANCHING, TOKEN_TYPES, Case
+from sp_train.verify.media import Steps, with_media
 from sp_train.verify.step import Small, StepResult, compare, shrink, take_step
 from sp_train.verify.threads import simulate
 
@@ -34,7 +35,7 @@ TEXT_INPUTS = re.compile(
     r"(use_)?cache.*|past_key_values|output_.*|return_dict|num_items_in_batch|cu_seq_lens_.|max_length_.|seq_idx"
 )
 
-_verdicts: dict[tuple[type, str], Adapter | str] = {}
+_verdicts: dict[tuple[type, str, bool], Adapter | str] = {}
 
 
 def checked_adapter(parts: ModelParts) -> Adapter:
@@ -53,50 +54,64 @@ def subject_of(parts: ModelParts) -> PreTrainedModel:
     return parts.model if predicts_tokens(parts.model) else parts.backbone
 
 
-def _verdict(model: PreTrainedModel) -> Adapter | str:
-    """An adapter, or why there is none."""
+def confirmed_adapter(parts: ModelParts, listed: Adapter) -> Adapter:
+    """The table's adapter, if it is exact with this release of transformers too. Otherwise what the check finds."""
+    return listed if on_first_rank(partial(_verdict, subject_of(parts), listed)) == "exact" else checked_adapter(parts)
+
+
+def _verdict(model: PreTrainedModel, listed: Adapter | None = None) -> Adapter | str:
+    """An adapter, or why there is none. Of a `listed` adapter, only whether it is "exact"."""
     try:
-        key = type(model), repr(model.config.to_dict())
+        key = type(model), repr(model.config.to_dict()), listed is None
         if key not in _verdicts:
             started = time.monotonic()
             with apart_from_the_job(), ties_by_position():
-                (_verdicts[key],) = simulate(1, lambda _: _examine(model))
+                (_verdicts[key],) = simulate(1, lambda _: _examine(model, listed))
             logger.info("checked a shrunken %s in %.1f s", type(model).__name__, time.monotonic() - started)
         return _verdicts[key]
     except Exception as error:
         return f"it is not among the tested types, and a shrunken copy could not be run to check it ({_brief(error)})"
 
 
-def _examine(model: PreTrainedModel) -> Adapter | str:
+def _examine(model: PreTrainedModel, listed: Adapter | None) -> Adapter | str:
     small = shrink(type(model), model.config)
     trial = _Trial(small, small.twin("sp_allgather"))
-    text = [(case, step) for case, step in small.steps if "pixel_values" not in case.batch]
-    images = [(case, step) for case, step in small.steps if "pixel_values" in case.batch]
+    if listed is not None:
+        sees = listed.media is None or any(case.media for case, _ in small.steps)
+        return "exact" if sees and trial.passes(listed, small.steps) else "different"
+    text = _adapter_for_text(trial, (True, False))
+    if isinstance(text, str):
+        return text
+
+    def after_the_embedding() -> Adapter | None:
+        adapter = _adapter_for_text(trial, (False,)) if text.lean else text
+        return None if isinstance(adapter, str) else adapter
+
+    return with_media(small, text, trial.passes, after_the_embedding)
+
+
+def _adapter_for_text(trial: "_Trial", leans: tuple[bool, ...]) -> Adapter | str:
+    """It refuses every other input."""
+    model = trial.small.model
+    text = [(case, step) for case, step in trial.small.steps if not case.media]
     unpacked = [pair for pair in text if not pair[0].packed and pair[0].name != BRANCHING]
     branching = [pair for pair in text if pair[0].name == BRANCHING]
+    packed = [pair for pair in text if pair[0].packed]
 
-    # Sharded before the embedding, the model would be handed all the pixels and only some of the placeholders.
-    leans = (False,) if images else (True, False)
     losses = (True, False) if predicts_tokens(model) else (True,)
-    adapters = [Adapter(lean=lean, tiled_loss=tiled) for tiled in losses for lean in leans]
     failure = None
-    for adapter in adapters:
+    for adapter in (Adapter(lean=lean, tiled_loss=tiled) for tiled in losses for lean in leans):
         if (failure := trial.failure(adapter, unpacked)) is None:
             break
     if failure:
         return failure if isinstance(failure, str) else trial.explain(adapter, failure)
 
-    sees_images = bool(images) and not trial.failure(adapter, images[:1])
-    packed = [pair for pair in (*text, *images * sees_images) if pair[0].packed]
-    untested = inputs_beyond_text(type(model))
-    tested = [*TOKEN_TYPES, *(name for case, _ in images * sees_images for name in case.batch)]
-    tested += [name for name in untested if sees_images and _describes_images(name)]
-    refused = tuple(name for name in untested if name not in tested)
-    shares = bool(branching) and not trial.failure(replace(adapter, shares_prefixes=True), branching)
-    tiles = not trial.failure(replace(adapter, tiled_layers=True), [*unpacked, *images[:1] * sees_images])
-    packs = not trial.failure(adapter, packed)
-    if not packs and adapter.tiled_loss and not trial.failure(replace(adapter, tiled_loss=False), packed):
+    shares = bool(branching) and trial.passes(replace(adapter, shares_prefixes=True), branching)
+    tiles = trial.passes(replace(adapter, tiled_layers=True), unpacked)
+    packs = trial.passes(adapter, packed)
+    if not packs and adapter.tiled_loss and trial.passes(replace(adapter, tiled_loss=False), packed):
         packs, adapter = True, replace(adapter, tiled_loss=False)  # a loss of its own, which must be shown no borders
+    refused = tuple(name for name in inputs_beyond_text(type(model)) if name not in TOKEN_TYPES)
     return replace(adapter, packing=packs, refused_inputs=refused, shares_prefixes=shares, tiled_layers=tiles)
 
 
@@ -104,16 +119,15 @@ def inputs_beyond_text(kind: type[PreTrainedModel]) -> list[str]:
     return [name for name in inspect.signature(kind.forward).parameters if not TEXT_INPUTS.fullmatch(name)]
 
 
-def _describes_images(argument: str) -> bool:
-    return bool(re.search("pixel|image|vision_feature", argument)) and "video" not in argument
-
-
 @dataclass(frozen=True)
 class _Trial:
     small: Small
     twin: PreTrainedModel  # with an sp_ attention name
 
-    def failure(self, adapter: Adapter, steps: list[tuple[Case, StepResult]]) -> "Case | str | None":
+    def passes(self, adapter: Adapter, steps: Steps) -> bool:
+        return self.failure(adapter, steps) is None
+
+    def failure(self, adapter: Adapter, steps: Steps) -> "Case | str | None":
         """The first case in which two ranks differ from the plain model, or else where and how they crash."""
         for case, wanted in steps:
             models = self._pair()

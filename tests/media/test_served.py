@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import transformers as hf
-from transformers.video_utils import load_video
 
 from sp_train.data import DataOptions
 from sp_train.data.media.files import Finder
@@ -15,7 +14,7 @@ from sp_train.data.media.served import served_processor
 from sp_train.data.media.videos import open_videos
 from sp_train.data.rows.references import Medium
 from tests.data.helpers import SMOLVLM2, assert_same, chat, encode, picture, processor, text
-from tests.support.processors import HEARING_FAMILIES, VIDEO_FAMILIES, tiny_processor
+from tests.support.processors import HEARING_FAMILIES, VIDEO_FAMILIES, decoding_with_pyav, tiny_processor
 from tests.support.videos import write_video
 
 
@@ -31,14 +30,9 @@ def assert_served_as_trained(folder, name, part, call=None, **options):
 
 
 @pytest.fixture(autouse=True)
-def decode_with_pyav(monkeypatch):
-    """By default transformers decodes with torchcodec, which needs a system's FFmpeg. This is its other decoder."""
-
-    def fetch_videos(self, paths, sample_indices_fn):
-        loaded = (load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn) for path in paths)
-        return zip(*loaded, strict=True)
-
-    monkeypatch.setattr(hf.BaseVideoProcessor, "fetch_videos", fetch_videos)
+def pyav():
+    with decoding_with_pyav():
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,9 @@
 """Keeps a few of a test's cases for the daily run."""
 
+import os
+import random
+from datetime import date
+
 import pytest
 
 
@@ -9,3 +13,10 @@ def daily(cases, *kept):
         pytest.param(*(case if isinstance(case, tuple) else [case]), marks=() if case in kept else pytest.mark.slow)
         for case in cases
     ]
+
+
+def in_turn(cases, count):
+    """A few of the `cases` for the slow tier, which change with the day. SP_TRAIN_TEST_ALL=1 takes them all."""
+    seed = int(os.environ.get("SP_TRAIN_TEST_SEED", date.today().toordinal()))
+    taken = cases if os.environ.get("SP_TRAIN_TEST_ALL") else random.Random(seed).sample(sorted(cases), count)
+    return daily(taken)

@@ -4,17 +4,27 @@ The classes are transformers' own. The tokenizer is byte-level, and each chat te
 format, with no generation markers. An image costs a handful of tokens.
 """
 
+import re
+from importlib.resources import files
+from unittest import mock
+
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers.video_utils import load_video
 
-from tests.media.families import CONFIGS, INDEXER, unhide_images
+from tests.media.families import CONFIGS, DELTA_NET, INDEXER, unhide_images
 
 TEXT_FAMILIES = ("llama", "qwen2")
 VISION_FAMILIES = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma3", "internvl", "llava")
 VIDEO_FAMILIES = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "internvl")
 HEARING_FAMILIES = ("gemma4", "gemma4_unified", "qwen2_5_omni", "qwen3_omni_moe")
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
+PUBLISHED_TEMPLATES = {name: name for name in ("qwen2_5_vl", "qwen3_vl", "gemma4", "muse_glimmer", "muse_spark")}
+PUBLISHED_TEMPLATES |= {"qwen2_vl": "qwen2_5_vl", "qwen3_vl_moe": "qwen3_vl", "cosmos3_omni": "qwen3_vl"}
+PUBLISHED_TEMPLATES |= {"qwen3_5": "qwen3_5_nothink", "qwen3_5_moe": "qwen3_5_nothink", "gemma4_unified": "gemma4"}
+PUBLISHED_TEMPLATES |= {"glm5_next": "glm5_3_flash", "smolvlm": "smolvlm_v2"}
+MARK = re.compile(r"<[|/]?\w[\w|/-]*>")  # a special token, as templates and processors spell them
 
 
 def _content(image="", video="", audio="", text="part.text"):
@@ -100,7 +110,9 @@ def byte_tokenizer(special=(), *, eos, bos=None, template=None, **named):
 def tiny_processor(family):
     """The family's processor, or its tokenizer for a text model."""
     square = {"height": 16, "width": 16}
-    family = {"qwen3_moe": "qwen2", "qwen3_vl_moe": "qwen3_vl", "qwen4": "qwen3_vl"}.get(family, family)
+    family = {"qwen3_moe": "qwen2", "qwen3_vl_moe": "qwen3_vl", "qwen4": "qwen3_vl", "qwen3_5": "qwen3_vl"}.get(
+        family, family
+    )
     if family == "llama":
         headers = ["<|start_header_id|>", "<|end_header_id|>"]
         return byte_tokenizer(headers, eos="<|eot_id|>", bos="<|begin_of_text|>", template=LLAMA)
@@ -173,6 +185,29 @@ def tiny_processor(family):
         num_additional_image_tokens=1,
         chat_template=LLAVA,
     )
+
+
+def published_template(family):
+    """TRL ships copies of some. None for the other families."""
+    name = PUBLISHED_TEMPLATES.get(family)
+    return name and (files("trl") / f"chat_templates/{name}.jinja").read_text()
+
+
+def with_published_template(family, processor):
+    if template := published_template(family):
+        processor.chat_template = template
+        processor.tokenizer.add_tokens(sorted(set(MARK.findall(template))), special_tokens=True)
+    return processor
+
+
+def decoding_with_pyav():
+    """By default transformers decodes with torchcodec, which needs a system's FFmpeg. This is its other decoder."""
+
+    def fetch_videos(self, paths, sample_indices_fn):
+        loaded = (load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn) for path in paths)
+        return zip(*loaded, strict=True)
+
+    return mock.patch.object(hf.BaseVideoProcessor, "fetch_videos", fetch_videos)
 
 
 def _gemma4_processor(name):
@@ -253,12 +288,12 @@ def tiny_config(family, processor):
             image_token_id=token("<image>"),
             pad_token_id=tokenizer.pad_token_id,
         )
-    if family in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen4"):
+    if family in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen4", "qwen3_5"):
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
         tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
         tower["out_hidden_size"] = text["hidden_size"]
-        if family == "qwen4":
-            text |= INDEXER | {"head_dim": 16, "indexer_head_dim": 16}
+        if family in ("qwen4", "qwen3_5"):
+            text |= (INDEXER | {"indexer_head_dim": 16} if family == "qwen4" else DELTA_NET) | {"head_dim": 16}
             tower["num_position_embeddings"] = 16
         elif family.startswith("qwen3_vl"):
             text["head_dim"] = 16

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, Self
 import torch
 from torch import Tensor
 
+from sp_train.batch.media import RENAMED
 from sp_train.compat.patching import surrounded
 from sp_train.data.errors import BadRow, DataError
 
@@ -63,7 +64,7 @@ def run_processor(processor: Any, kind: str, count: int, **inputs: Any) -> tuple
     if len(replaced) != count:
         raise DataError(f"{type(processor).__name__} is not supported: it does not report its {kind} tokens.")
     others = ("input_ids", "attention_mask", "token_type_ids", "video_metadata")
-    media = {key: value for key, value in output.items() if value is not None and not _is_one_of(key, others)}
+    media = {RENAMED.get(key, key): x for key, x in output.items() if x is not None and not _is_one_of(key, others)}
     return [change["replacement"] for change in replaced], media
 
 

@@ -25,7 +25,7 @@ from sp_train.data.media.served import is_omni, with_options
 from sp_train.data.media.vision import FrameSpec, Vision
 from sp_train.data.media.waveforms import has_sound
 from sp_train.data.options import DataOptions
-from sp_train.data.rows.references import Medium
+from sp_train.data.rows.references import Medium, PartOptions
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class MediaReader:
                 (video, *others) = self.vision.measure(part, finder, effort)
                 # LLaMA-Factory lists a video's sound as a file of its own, right after it.
                 listed = parts and isinstance(parts[0], Medium) and parts[0].kind == "audio"
-                track = self._hear(parts.pop(0), finder) if listed else self._track(video, part)
+                track = self._listed_track(parts.pop(0), part, finder) if listed else self._track(video, part)
                 yield from (*self._with_track(video, track), *others)
             else:
                 yield from self.vision.measure(part, finder, effort)
@@ -146,6 +146,11 @@ class MediaReader:
         assert self.audio and not isinstance(medium.reference, tuple)
         file = finder.find(medium.reference, "audio")
         return self.audio.measure(file, medium.options.audio_start, medium.options.audio_end)
+
+    def _listed_track(self, sound: Medium, video: Medium, finder: Finder) -> MediaItem:
+        """It takes its video's clip times where it has none."""
+        times = PartOptions(audio_start=video.options.video_start, audio_end=video.options.video_end)
+        return self._hear(replace(sound, options=times | sound.options), finder)
 
     def _track(self, video: MediaItem, medium: Medium) -> MediaItem | None:
         assert self.audio and isinstance(video.recording, FrameSpec)

@@ -21,7 +21,8 @@ from sp_train.data.media.frames import Frame, Still, decode
 from sp_train.data.media.images import Size, check_pixels, image_size, load_image
 from sp_train.data.media.items import Effort, MediaItem, process
 from sp_train.data.media.sampling import SamplingKeys, Timing, choose_frames, sampling_keys
-from sp_train.data.media.served import Settings, Sizing, is_omni
+from sp_train.data.media.served import is_omni
+from sp_train.data.media.sizing import Settings, Sizing
 from sp_train.data.media.videos import Video, open_videos
 from sp_train.data.options import DataOptions
 from sp_train.data.rows.references import Medium, PartOptions
@@ -103,8 +104,6 @@ class Vision:
             return [self._item("image", (Still(file),), size, medium.options)]
         videos = open_videos(medium, finder, self.options.fps, with_sound=self.options.use_audio_in_video)
         return [item for video in videos for item in self._measure_video(video, medium.options, effort)]
-
-    see = measure
 
     def read(self, specs: Sequence[FrameSpec]) -> Generator[dict[str, Tensor], None, None]:
         """The processor's tensors for each. Frames that follow on in one file are decoded in one run."""

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from sp_train.comm.collectives import all_gather
 from sp_train.comm.groups import Group
-from sp_train.compat.towers import has_forward_pre_hook
+from sp_train.compat.towers import can_use_varlen_attention, has_forward_pre_hook
 from sp_train.kernels import Scores, varlen_attention
 from sp_train.layout.segments import Segments
 from sp_train.models.sharding import sharding_of
@@ -66,6 +66,11 @@ def hook_blocks(blocks: Sequence[nn.Module], tapped: Sequence[int] | None) -> No
         block.register_forward_pre_hook(_take_own_patches, with_kwargs=True)
         if tapped is None or number in tapped or number == len(blocks) - 1:
             block.register_forward_hook(_gather_patches, with_kwargs=True)
+
+
+def can_split_patches(parts: Sequence[nn.Module], blocks: Sequence[nn.Module]) -> bool:
+    """Not if the user has chosen another attention for the tower."""
+    return can_use_varlen_attention(parts) and all(has_forward_pre_hook(block, _take_own_patches) for block in blocks)
 
 
 def _take_own_patches(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:

@@ -24,14 +24,14 @@ from sp_train.batch.media import (
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.routing import route
-from sp_train.compat.towers import as_input_features, can_use_varlen_attention
+from sp_train.compat.towers import as_input_features
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.models.context import Prefill, active_context
-from sp_train.models.media.attention import hook_blocks
+from sp_train.models.media.attention import can_split_patches, hook_blocks
 from sp_train.models.media.audio import FRAMES, AudioSpans, AudioWindows
 from sp_train.models.media.encoding import Encoded, depending_on, encode, joined_ranges, layers_in
 from sp_train.models.media.layout import Inputs
-from sp_train.models.media.lockstep import tower_parts
+from sp_train.models.media.lockstep import tower_owner, tower_parts
 from sp_train.models.media.towers import Tower, VisionTower, WholeBatch, levels_of
 from sp_train.models.sharding import Sharding, sharding_of
 from sp_train.profiling import stage
@@ -86,9 +86,10 @@ class DividedMedia:
         return [piece for tower in self.towers for piece in tower.pieces(backbone, inputs)]
 
     def divide(
-        self, backbone: Any, pieces: Sequence[Piece], sharding: Sharding, identities: Sequence[Hashable] | None = None
+        self, pieces: Sequence[Piece], sharding: Sharding, identities: Sequence[Hashable] | None = None
     ) -> Division:
         """Equal pieces are found by their pixels, unless the caller knows their `identities`."""
+        parts = tower_parts(tower_owner(sharding.parts), audio=False)
         by_modality = {modality: tower for tower in self.towers for modality in tower.pixel_keys}
 
         def together(outline: Outline, fair_share: float) -> bool:
@@ -96,7 +97,7 @@ class DividedMedia:
             if not isinstance(tower, VisionTower):
                 return isinstance(tower, WholeBatch)
             large = tower.splits_pictures and outline.cost > max(fair_share, self.large_picture)
-            return large and can_use_varlen_attention(tower_parts(backbone, audio=False))
+            return large and can_split_patches(parts, layers_in(parts))
 
         if not sharding.settings.share_prefixes:
             identities = None
@@ -155,6 +156,9 @@ class DividedMedia:
         return arguments | _tied_to_embeddings(unused, backbone, inputs, partition)
 
     def identities(self, backbone: Any, inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor:
+        sharding = sharding_of(backbone)
+        assert sharding is not None
+        backbone = tower_owner(sharding.parts)
         division, masks = self._share(backbone, inputs).division, self._kept(inputs)
         marks = self._placeholders(backbone, inputs, list(self.pixel_keys), self._with_pixels(inputs))
         identities = torch.zeros(math.prod(unpadded.shape), dtype=torch.int64)
@@ -188,7 +192,7 @@ class DividedMedia:
         given = {key: inputs[key] for key in self.host_keys if inputs.get(key) is not None}
         if (share := share_among(given)) is None or self.whole_tower:
             pieces = self.pieces(backbone, {**inputs, **{key: gathered(value) for key, value in given.items()}})
-            division = self.divide(backbone, pieces, sharding)
+            division = self.divide(pieces, sharding)
             share = PixelShare(division, {index: pieces[index] for index in division.encoded_by(sharding.group.rank)})
         draws = share.division.has_repeats and any(map(sharding.drops_out, tower_parts(backbone)))
         return share.with_repeats_apart() if draws else share
@@ -213,6 +217,11 @@ class DividedMedia:
         video = torch.full_like(found, "video" in present)
         if len(present) > 1 and types is not None:
             video = types.flatten().cpu() == VIDEO_TYPE
+        if {"image", "video"} <= set(present) and bool(video.all() or not video.any()):
+            raise UnsupportedModelError(
+                f"{type(backbone).__name__} cannot tell the tokens of images from those of video in one batch. Train "
+                "on one kind, or on one sample at a time without packing."
+            )
         return {"image": found & ~video, "video": found & video}
 
     def _as_outputs(self, modality: str, features: Tensor) -> SimpleNamespace:

@@ -77,7 +77,7 @@ def by_area(outline: Outline) -> int:
 
 def by_placed_patches(outline: Outline) -> int:
     """Its first table has each patch's place, and -1 for padding."""
-    return int((outline.detail.tables[0].thawed() >= 0).all(-1).sum())
+    return int((outline.detail.tables[0].thawed() >= 0).any(-1).sum())
 
 
 @dataclass(frozen=True)

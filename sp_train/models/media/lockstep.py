@@ -13,6 +13,7 @@ from sp_train.comm.device import wire_device
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import Group
 from sp_train.compat.zero import is_partitioned
+from sp_train.models.parts import ModelParts
 
 
 class Calls(NamedTuple):
@@ -48,10 +49,15 @@ def best_dummy(outlines: Iterable[Outline]) -> Outline | None:
     return min(outlines, key=lambda outline: (-len(outline.beside), outline.cost), default=None)
 
 
+def tower_owner(parts: ModelParts) -> Any:
+    """The module whose forward merges the features. Most models keep their towers in the backbone."""
+    return parts.model if parts.backbone is parts.decoder else parts.backbone
+
+
 def tower_parts(backbone: Any, audio: bool | None = None) -> list[nn.Module]:
     """The backbone's children but the language model: all, those for `audio`, or those for the rest."""
     decoder = backbone.get_decoder()
-    named = [(name, child) for name, child in backbone.named_children() if child is not decoder]
+    named = [(name, child) for name, child in backbone.named_children() if decoder not in (child, *child.children())]
     return [child for name, child in named if audio in (None, "audio" in name or "sound" in name)]
 
 

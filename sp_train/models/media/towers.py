@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from sp_train.batch.media import Outline, Piece, holds_pixels
+from sp_train.batch.media import RENAMED, Outline, Piece, holds_pixels
 from sp_train.comm.groups import Group
 from sp_train.compat.towers import use_varlen_attention
 from sp_train.errors import SequenceParallelError
@@ -127,9 +127,9 @@ class WholeBatch:
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         if inputs.get(self.keys[0]) is None:
             return []
-        names = (*_parameters(type(backbone), self.call)[1:], *self.options)
+        names = (*feature_parameters(type(backbone), self.call)[1:], *self.options)
         given = {name: inputs[name] for name in names if isinstance(inputs.get(name), Tensor | list)}
-        beside = {key: value for key, value in given.items() if key in self.keys}
+        beside = {key: value for key, value in given.items() if key in self.keys[1:]}
         small = {key: value for key, value in given.items() if key not in self.keys}
         tables = (Frozen.of(key, torch.as_tensor(x).cpu(), isinstance(x, list)) for key, x in small.items())
         return [Piece(self.modality, inputs[self.keys[0]], Detail(tuple(tables)), beside)]
@@ -138,14 +138,15 @@ class WholeBatch:
         return None
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        (piece,) = pieces
+        return [torch.cat(list(levels_of(self.outputs(backbone, pieces[0], inputs))))]
+
+    def outputs(self, backbone: Any, piece: Piece, inputs: Inputs) -> Any:
         piece = piece.map(lambda tensor: _cast(backbone, tensor)) if self.casts else piece
         arguments: dict[str, Any] = dict(piece.beside)
         for table in piece.detail.tables:
             arguments[table.key] = table.thawed().tolist() if table.is_list else table.thawed().to(piece.pixels.device)
         options = _options(backbone, self.call, inputs, self.options, [*self.keys, *arguments])
-        outputs = getattr(backbone, f"get_{self.call}_features")(piece.pixels, **arguments, **options)
-        return [torch.cat(list(levels_of(outputs)))]
+        return getattr(backbone, f"get_{self.call}_features")(piece.pixels, **arguments, **options)
 
 
 class AnyResolutionImages:
@@ -199,20 +200,20 @@ class AnyResolutionImages:
 
 
 @cache
-def _parameters(kind: type, call: str) -> tuple[str, ...]:
+def feature_parameters(kind: type, call: str) -> tuple[str, ...]:
     """Of `get_..._features`, from the pixels on. An override may hide the names of its base behind `**kwargs`."""
     names: dict[str, None] = {}
     for base in reversed(kind.__mro__):
         if function := vars(base).get(f"get_{call}_features"):
             parameters = list(inspect.signature(function).parameters.values())[1:]
             names |= dict.fromkeys(one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD)
-    return tuple(names)
+    return tuple(name for name in names if name not in RENAMED)
 
 
 def _options(backbone: Any, call: str, inputs: Inputs, unnamed: Sequence[str], taken: Sequence[str]) -> dict[str, Any]:
     """What the model's forward would pass on beside the tensors that are `taken`: its arguments, or else its config."""
     options = {"return_dict": True}
-    for name in (*_parameters(type(backbone), call)[1:], *unnamed):
+    for name in (*feature_parameters(type(backbone), call)[1:], *unnamed):
         value = inputs.get(name)
         if value is None and name.startswith("vision_feature"):
             value = getattr(backbone.config, name, None)

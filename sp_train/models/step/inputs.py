@@ -4,30 +4,66 @@ With a `lean` adapter those are only this rank's ids, positions and image featur
 whole batch, and the layers take their part of it (see layers.py).
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.collectives import all_reduce
 from sp_train.comm.groups import Group
+from sp_train.compat.patching import intercept
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
-from sp_train.models.context import ForwardContext, LocalEmbedding, WholeEmbedding
+from sp_train.models.adapters import Media
+from sp_train.models.context import Decoding, ForwardContext, LocalEmbedding, WholeEmbedding, active_context
 from sp_train.models.loss.logits import vocabulary_of
-from sp_train.models.sharding import Inputs, Sharding, accepts
+from sp_train.models.media.lockstep import tower_owner
+from sp_train.models.parts import ModelParts
+from sp_train.models.sharding import Inputs, Sharding, accepts, sharding_of
 
 # These describe the whole batch's documents, which `unpad` has taken in.
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 PER_TOKEN = ("per_layer_inputs", "ple_input_ids", "moe_mm_token_type_ids")  # what the layers take for each token
+
+# Whether the `inputs_embeds` that the backbone is handed are this rank's own already.
+_embeds_locally: ContextVar[bool] = ContextVar("sp_train_embeds_locally", default=False)
+
+
+def hook_media(parts: ModelParts, media: Media) -> None:
+    media.prepare(owner := tower_owner(parts))
+    if owner is not parts.backbone:
+        intercept(owner, _merge_own_features)
+
+
+def _merge_own_features(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+    """For a model that holds its tower beside its language model, and merges the features in its outermost forward.
+
+    That forward is handed this rank's ids and features, as a backbone would be.
+    """
+    sharding, context = sharding_of(model), active_context()
+    assert sharding is not None and sharding.adapter.media is not None
+    if args or context is None or isinstance(context.mode, Decoding) or inputs.get("inputs_embeds") is not None:
+        pixels = {key: inputs[key].to(sharding.device) for key in sharding.host_keys if inputs.get(key) is not None}
+        return forward(*args, **inputs | pixels)
+    with sharding.independent_dropout(model):
+        features = sharding.adapter.media.localize(model, inputs, context.partition)
+    token = _embeds_locally.set(True)
+    try:
+        return forward(**inputs | features | {"input_ids": _own_tokens(context.partition, model, inputs)})
+    finally:
+        _embeds_locally.reset(token)
 
 
 def backbone_inputs(
     context: ForwardContext, module: PreTrainedModel, inputs: Inputs
 ) -> tuple[Inputs, LocalEmbedding | WholeEmbedding]:
     sharding, unpadded = context.sharding, context.partition.unpadded
-    inputs = {name: _with_whole_gradient(value, sharding) for name, value in inputs.items()}
+    if not _embeds_locally.get():
+        inputs = {name: _with_whole_gradient(value, sharding) for name, value in inputs.items()}
     arguments = {name: value for name, value in inputs.items() if name not in PACKING}
     arguments.update(use_cache=inputs.get("cache") is not None, return_dict=True)
     if getattr(sharding.parts.decoder.config, "num_kv_shared_layers", 0) and accepts(
@@ -71,14 +107,21 @@ def whole_positions(
     return unpadded.default_positions() if positions is None and unpadded.packed else positions
 
 
-def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: Inputs, positions: Tensor) -> Inputs:
-    partition, media = context.partition, context.sharding.adapter.media
+def _own_tokens(partition: Partition, module: PreTrainedModel, inputs: Inputs) -> Tensor:
+    """This rank's ids, or else its embeddings."""
     name = _tokens_name(inputs)
     if name == "input_ids":
         _check_ids(module, inputs[name])
     tokens = partition.take(inputs[name])
-    if not len(partition.own):  # the dummy token must be no placeholder
-        tokens = tokens * 0 + (_plain_token(module.config) if name == "input_ids" else 0)
+    if len(partition.own):
+        return tokens
+    return tokens * 0 + (_plain_token(module.config) if name == "input_ids" else 0)  # the dummy is no placeholder
+
+
+def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: Inputs, positions: Tensor) -> Inputs:
+    partition, parts, media = context.partition, context.sharding.parts, context.sharding.adapter.media
+    name = _tokens_name(inputs)
+    tokens = inputs[name] if _embeds_locally.get() else _own_tokens(partition, module, inputs)
     arguments = {
         name: tokens,
         "position_ids": partition.take(positions, positions.ndim - 2).to(tokens.device),
@@ -86,7 +129,7 @@ def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: I
         "attention_mask": torch.ones(1, len(partition.rows), dtype=torch.bool, device=tokens.device),
     }
     arguments |= {key: partition.take(inputs[key]) for key in PER_TOKEN if inputs.get(key) is not None}
-    if media and module is context.sharding.parts.backbone:
+    if media and module is parts.backbone and module is not parts.decoder:
         arguments |= media.localize(module, inputs, partition)
     return arguments
 

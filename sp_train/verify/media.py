@@ -1,0 +1,117 @@
+"""The part of the check that decides how a model takes images and video."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from sp_train.compat.towers import has_attention_layers
+from sp_train.models.adapters import Adapter
+from sp_train.models.media.division import FEATURES, DividedMedia
+from sp_train.models.media.lockstep import tower_owner, tower_parts
+from sp_train.models.media.positions import multimodal_positions, positions_by_document
+from sp_train.models.media.towers import Tower, VisionTower
+from sp_train.models.parts import find_parts
+from sp_train.models.sharding import accepts
+from sp_train.verify.cases import ALIKE, SEVERAL, Case, token_of
+from sp_train.verify.media_layouts import find_tower, whole_batch
+from sp_train.verify.step import Small, StepResult
+
+Steps = Sequence[tuple[Case, StepResult]]
+Passes = Callable[[Adapter, Steps], bool]
+
+
+def with_media(
+    small: Small, text: Adapter, passes: Passes, after_the_embedding: Callable[[], Adapter | None]
+) -> Adapter:
+    """From the verdict on text, which refuses every other input, to the leanest that is exact with media too.
+
+    `after_the_embedding` gives the verdict on text where every rank embeds the whole batch.
+    """
+    steps = [(case, step) for case, step in small.steps if case.media]
+    if not steps:
+        return text
+    parts = find_parts(small.model)
+    backbone, offered = tower_owner(parts), list(dict.fromkeys(one for case, _ in steps for one in case.media))
+    positions = positions_by_document if hasattr(backbone, "compute_3d_position_ids") else None
+
+    def opened(adapter: Adapter) -> Adapter:
+        return replace(adapter, positions=positions, refused_inputs=(), shares_prefixes=False, tiled_layers=False)
+
+    base, (adapter, taken) = text, _divided(backbone, opened(text), offered, steps, passes)
+    # Handed a rank's own tokens, a backbone that holds the tower would have all pixels and only some placeholders.
+    whole = None if taken == offered else after_the_embedding() if backbone is parts.backbone else text
+    if whole and len(others := [one for one in offered if passes(opened(whole), _rows_of(steps, one))]) > len(taken):
+        base, adapter, taken = whole, opened(whole), others
+    steps = [(case, step) for case, step in steps if set(case.media) <= set(taken)]
+    if not taken or not passes(adapter, [(case, step) for case, step in steps if len(case.media) > 1]):
+        return text
+
+    packed = [(case, step) for case, step in steps if case.packed]
+    quicker = replace(adapter, positions=multimodal_positions)
+    if adapter.packing and adapter.positions and passes(quicker, packed):
+        adapter = quicker
+    elif adapter.packing and not passes(adapter, packed):
+        adapter = replace(adapter, packing=False)
+    alike = [(case, step) for case, step in steps if case.name.endswith(ALIKE)]
+    shares = base.shares_prefixes and bool(alike) and passes(replace(adapter, shares_prefixes=True), alike)
+    tiles = base.tiled_layers and passes(replace(adapter, tiled_layers=True), steps[:1])
+    tried = {FEATURES, *(name for case, _ in steps for name in case.batch)}
+    refused = tuple(name for name in text.refused_inputs if name not in tried and _modality_of(name) not in taken)
+    return replace(adapter, shares_prefixes=shares, tiled_layers=tiles, refused_inputs=refused)
+
+
+def _divided(
+    backbone: Any, adapter: Adapter, offered: list[str], steps: Steps, passes: Passes
+) -> tuple[Adapter, list[str]]:
+    """With each rank embedding only its own tokens. Also gives the modalities that are exact that way."""
+    if not adapter.lean or not accepts(backbone, FEATURES):
+        return adapter, []
+    media, taken = DividedMedia(()), []
+    for modality in offered:
+        rows = _rows_of(steps, modality)
+        batch = next((case.batch for case, _ in rows if case.name.startswith(SEVERAL)), rows[0][0].batch)
+        shares_token = not (batch["input_ids"] == token_of(backbone.config, modality)).any()
+        stacked = (*media.stacked, modality) if _returns_a_tensor(backbone, modality, batch) else media.stacked
+        for tower in _towers(backbone, modality, batch):
+            tried = DividedMedia((*media.vision, tower), stacked, media.one_placeholder or shares_token)
+            if passes(replace(adapter, media=replace(tried, large_picture=0)), rows):
+                media, taken = tried, [*taken, modality]
+                break
+    return replace(adapter, media=media), taken
+
+
+def _towers(backbone: Any, modality: str, batch: dict[str, Any]) -> Iterator[Tower]:
+    """From the one that divides most."""
+    kept = next((key for key, x in batch.items() if key.startswith(modality) and key.endswith("_mask")), None)
+    if (tower := find_tower(backbone, modality, batch)) is not None:
+        tower = replace(tower, layouts=(replace(tower.layouts[0], kept=kept),))
+        if _packs_patches(tower) and has_attention_layers(tower_parts(backbone, audio=False)):
+            if not tower.irregular:
+                yield replace(tower, varlen=True, splits_pictures=True)
+            yield replace(tower, varlen=True)
+        yield tower
+    yield whole_batch(backbone, modality, batch)
+
+
+def _packs_patches(tower: VisionTower) -> bool:
+    return tower.layouts[0].axes[0].table is not None
+
+
+def _returns_a_tensor(backbone: Any, modality: str, batch: dict[str, Any]) -> bool:
+    whole = whole_batch(backbone, modality, batch)
+    return isinstance(whole.outputs(backbone, whole.pieces(backbone, batch)[0], batch).pooler_output, Tensor)
+
+
+def _rows_of(steps: Steps, modality: str) -> Steps:
+    """The cases with this modality alone, and a row for each sample."""
+    return [(c, step) for c, step in steps if c.media == (modality,) and not c.packed and not c.name.endswith(ALIKE)]
+
+
+def _modality_of(argument: str) -> str | None:
+    """Of an argument that only describes media."""
+    if re.search("video|second_per_grid", argument):
+        return "video"
+    return "image" if re.search("pixel|image|vision_feature", argument) else None

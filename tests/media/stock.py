@@ -1,0 +1,79 @@
+"""Any vision-language type at a tiny size, with transformers' own processor classes and its family's chat template.
+
+The tokenizer is byte-level, and has every token that the processor's source or the template names. The templates are
+the published ones where TRL ships a copy. The others are ChatML, with the marks that the family puts around its media.
+"""
+
+import inspect
+import re
+
+import transformers as hf
+
+from scripts.model_configs import default_config
+from sp_train.verify.images import fitted, processor_class, setting
+from sp_train.verify.shrink import small_configs
+from sp_train.verify.step import build
+from tests.support.processors import MARK, _chatml, _content, byte_tokenizer, published_template
+
+GLM = "<|begin_of_image|><|image|><|end_of_image|>", "<|begin_of_video|><|video|><|end_of_video|>"
+MARKS = dict.fromkeys(("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "glmga"), GLM)
+MARKS["kimi_k25"] = "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>", "<|kimi_k25_video_placeholder|>"
+MARKS["ernie4_5_vl_moe"] = tuple(f"<{x}_start_token><{x}_token><{x}_end_token>" for x in ("image", "video"))
+LIKE = {"glm4v_moe": "glm4v", "glm_ocr": "glm4v", "llava_onevision1_5": "qwen2_5_vl"}  # whose processors they use
+# What a published processor_config.json says, and the classes' defaults do not.
+SETTINGS = {
+    "llava_next_video": {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
+    "llava_onevision": {"vision_feature_select_strategy": "full", "num_image_tokens": 64},
+}
+TOKENS = {"molmo2": {"image_patch_id": "<im_patch>"}, "molmo3": {"image_patch_id": "<image_patch_token>"}}
+
+
+def stock_pair(model_type):
+    """The model's class and configuration, and its processor."""
+    whole = default_config(model_type)
+    kind = hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)]
+    config = next(small_configs(kind, whole, 64, for_real_data=False))
+    processor = _processor(model_type, config)
+    tokenizer, text = processor.tokenizer, config.get_text_config()
+    for name in [name for name in config.to_dict() if re.search(r"_token_(id|index)$|_(start|end)_id$", name)]:
+        token = re.sub(r"(_token)?_(id|index)$", "_token", name)
+        token = getattr(processor, token, None) or getattr(tokenizer, token, None) or "<spare>"
+        setattr(config, name, tokenizer.convert_tokens_to_ids(token))
+    for name, token in TOKENS.get(model_type, {}).items():
+        setattr(config, name, tokenizer.convert_tokens_to_ids(token))
+    for name in [name for name in vars(text) if name.startswith("vocab_size")]:
+        setattr(text, name, len(tokenizer))
+    text.pad_token_id, text.max_position_embeddings = tokenizer.pad_token_id, 4096
+    return kind, config, processor
+
+
+def stock_model(kind, config, attention):
+    return build(kind, config, attention, seed=0)
+
+
+def _processor(model_type, config):
+    like = default_config(LIKE[model_type]) if model_type in LIKE else config
+    kind = hf.PROCESSOR_MAPPING[type(like)]
+    source = inspect.getsource(inspect.getmodule(kind))
+    template = published_template(model_type)
+    marks = MARK.findall(source + (template or "") + "".join(MARKS.get(model_type, ())))
+    # Tokens that the processor reads from its tokenizer, and has no spelling of its own for.
+    read = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b(?! if)", source))
+    read -= set(re.findall(r'attr\(tokenizer, "(\w+_token)"', source)) | {"bos_token", "eos_token", "pad_token"}
+    named = {name: f"<{name}>" for name in sorted(read)}
+    tokenizer = byte_tokenizer(["<|im_start|>", "<spare>", *dict.fromkeys(marks)], eos="<|im_end|>", **named)
+
+    parts = {
+        f"{modality}_processor": fitted(processor_class(like, modality), config) for modality in ("image", "video")
+    }
+    takes = inspect.signature(kind.__init__).parameters
+    if "feature_extractor" in takes:
+        parts["feature_extractor"] = hf.FEATURE_EXTRACTOR_MAPPING.get(type(like), hf.WhisperFeatureExtractor)()
+    settings = SETTINGS.get(model_type, {}) | (
+        {"patch_size": setting(config, "patch_size")} if "patch_size" in takes else {}
+    )
+    processor = kind(tokenizer=tokenizer, **parts, **settings)
+    start, end = ("<|vision_start|>", "<|vision_end|>") if "<|vision_start|>" in marks else ("", "")
+    plain = [start + token + end for token in (processor.image_token, processor.video_token)]
+    processor.chat_template = template or _chatml(_content(*MARKS.get(model_type, plain)))
+    return processor

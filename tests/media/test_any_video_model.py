@@ -1,0 +1,89 @@
+"""Each type that takes video, from a real file through its real processor, against stock transformers."""
+
+import copy
+
+import pytest
+import torch
+
+import sp_train
+from sp_train.batch.media import RENAMED
+from sp_train.models.media.lockstep import tower_owner
+from sp_train.models.parts import find_parts
+from sp_train.models.sharding import sharding_of
+from sp_train.trainers.divided import read_data, with_pixels
+from sp_train.verify.step import StepResult, compare, nudged_copy
+from tests.data.helpers import chat, picture, text, write
+from tests.media.stock import stock_model, stock_pair
+from tests.media.test_loading import noise, train_plain, trainer_for
+from tests.media.tiers import in_turn
+from tests.support.processors import decoding_with_pyav, tiny_model, tiny_processor, with_published_template
+from tests.support.training import whole_weights
+from tests.support.videos import write_video
+
+LISTED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm", "internvl", "gemma4", "gemma4_unified", "muse_glimmer"]
+LISTED += ["qwen2_5_omni", "qwen3_omni_moe"]
+OTHERS = ["cohere_compass", "cosmos3_edge", "cosmos3_omni", "ernie4_5_vl_moe", "exaone4_5", "glm46v", "glm4v_moe"]
+OTHERS += ["glm5_next", "glm_ocr", "glmga", "hy_v4_vl", "hyperclovax_vision_v2", "kimi_k25", "lfm3_vl"]
+OTHERS += ["llava_next_video", "llava_onevision", "llava_onevision1_5", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7"]
+OTHERS += ["molmo2", "molmo3", "muse_spark", "nemotron_h_omni", "ovis2_5", "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe"]
+OTHERS += ["qwen4", "qwen4_exp", "qwen4_moe", "video_llama_3", "video_llava"]
+
+
+def models_of(model_type):
+    """The sharded model, the plain one and their processor."""
+    if model_type in LISTED:
+        processor = with_published_template(model_type, tiny_processor(model_type))
+        model, plain = (tiny_model(model_type, processor) for _ in range(2))
+        model.set_attn_implementation("sp_auto")
+        return model, plain, processor
+    kind, config, processor = stock_pair(model_type)
+    return stock_model(kind, config, "sp_auto"), stock_model(kind, config, "eager"), processor
+
+
+def trains_as_it_is_served(model_type, path, rows, folder):
+    sp_train.enable()
+    model, plain, processor = models_of(model_type)
+    data = read_data(path, processor, fps=1, max_frames=32)
+    data.processor.save_pretrained(saved := folder / f"processor-{torch.distributed.get_rank()}")
+    stock = type(processor).from_pretrained(saved)
+    for row, item in zip(rows, data.dataset, strict=True):
+        trainer = trainer_for(model, folder, [item], data.collator, per_device_train_batch_size=1)
+        (batch,) = map(with_pixels, trainer.get_train_dataloader())
+        share = next(value.share for value in batch.values() if hasattr(value, "share"))
+        assert 0 < len(share.pieces) < len(share.division.outlines)
+
+        with decoding_with_pyav():
+            served = stock.apply_chat_template(row["messages"], tokenize=True, return_dict=True, return_tensors="pt")
+        assert batch["input_ids"].tolist() == served["input_ids"].tolist()
+        served = {RENAMED.get(key, key): served[key] for key in served if key != "video_metadata"} | {
+            "labels": batch["labels"]
+        }
+        pieces = sharding_of(model).adapter.media.pieces(tower_owner(find_parts(plain)), served)
+        assert [piece.outline for piece in pieces] == list(share.division.outlines)
+        for index, piece in share.pieces.items():
+            torch.testing.assert_close(piece.pixels, pieces[index].pixels, rtol=0, atol=1e-6)
+
+        start = whole_weights(plain)
+        trainer.train()
+        wanted, nudged = (train_plain(each, [served]) for each in (copy.deepcopy(plain), nudged_copy(plain)))
+        assert distance(start, wanted) > 1000
+        # As in `sp-train verify`: exact, or no further off than the weights' last bit takes the plain model.
+        assert distance(whole_weights(model), wanted) <= max(1, 2 * distance(nudged, wanted))
+        model.load_state_dict(start, strict=False)
+
+
+def distance(got, wanted):
+    """As a multiple of what exact allows."""
+    return compare(StepResult(0, got), StepResult(0, wanted)).worst
+
+
+@pytest.mark.parametrize("model_type", ["glm4v", *in_turn([*LISTED, *OTHERS], 3)])
+def test_a_video_file_trains_as_stock_transformers_serves_it(ranks, tmp_path, model_type):
+    video = write_video(tmp_path / "v.mp4", range(80), size=(96, 64), draw=noise)
+    picture(90, 60, seed=1).save(tmp_path / "a.png")
+    picture(56, 112, seed=2).save(tmp_path / "b.png")
+    rows = [chat([{"type": "video", "path": str(video)}, text("What?")], [text("Noise.")])]
+    if model_type != "llava_onevision":  # which tiles an image only if it is alone, as every image is trained
+        images = [{"type": "image", "path": str(tmp_path / name)} for name in ("a.png", "b.png")]
+        rows.append(chat([*images, text("Which?")], [text("Both.")]))
+    ranks(2, trains_as_it_is_served, model_type, write(tmp_path / "rows.jsonl", rows), rows, tmp_path)
