@@ -10,7 +10,6 @@ ADAPT_LIBRARIES = (
     "compat/",
     "kernels/",
     "trainers/",
-    "finetune/base_trainer.py",
     "finetune/engine.py",
     "finetune/fsdp.py",
     "finetune/trainer.py",

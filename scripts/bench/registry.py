@@ -1,6 +1,6 @@
 """The benchmark's rows, by name and in the order in which they run."""
 
-from . import evaluation, fusion, grpo, indexed, layers, prefixes, reading, rows
+from . import diffusion, evaluation, fusion, grpo, indexed, layers, prefixes, reading, rows
 
 ROWS = {
     row.__name__: row
@@ -21,6 +21,7 @@ ROWS = {
         rows.scaling,
         rows.mamba,
         rows.tower,
+        diffusion.wan,
         reading.video,
         rows.generation,
         rows.planning,
@@ -31,5 +32,5 @@ ROWS = {
         evaluation.evaluate_memory,
     )
 }
-NEED_SEVERAL_RANKS = ("scaling", "mamba", "tower", "flat", "video_memory", "evaluate_memory")
+NEED_SEVERAL_RANKS = ("scaling", "mamba", "tower", "wan", "flat", "video_memory", "evaluate_memory")
 ON_DOUBLED_RANKS = ("flat", "video_memory", "evaluate_memory")

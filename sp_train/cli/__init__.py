@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 
+from sp_train.compat.versions import too_old
 from sp_train.errors import SequenceParallelError, suggest
 
 COMMANDS = {
@@ -28,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if words[:1] == [name]:  # import only the command that runs
+            if name != "doctor" and (reason := too_old()):  # before that import fails
+                parser.exit(1, f"sp-train {name}: {reason}\n")
             command = importlib.import_module(f"{__name__}.{name}")
             command.add_arguments(subparser)
     args, unknown = parser.parse_known_args(words)

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 from transformers.trainer_pt_utils import LabelSmoother
 
@@ -99,12 +101,15 @@ def make_group_aware(trainer: Any) -> None:
         take_over_batch_size(plugin.hf_ds_config, written.get(TOTAL), trainer.args, sharding.group)
         check_engine_config(plugin.deepspeed_config, sharding.group)
         if plugin.zero_stage == 3:
-            # Its loader notes every renaming it knows, used or not, and saving would undo them all: Gemma3's weights
-            # would be saved as "language_model.model.model...". With none noted, they get transformers' usual names.
-            sharding.parts.model._weight_conversions = None
+            _save_with_usual_names(sharding.parts.model)
 
     if trainer.is_fsdp_enabled:
         _reduce_in_fp32(trainer.accelerator.state.fsdp_plugin)
+    if trainer.args.use_liger_kernel:  # its per-token kernels stay, and the loss is ours
+        trainer.args.liger_kernel_config = {
+            **(trainer.args.liger_kernel_config or {}),
+            "fused_linear_cross_entropy": False,
+        }
     if trainer.args.torch_compile:  # `GroupAccelerator` leaves the model as a whole uncompiled
         set_compile(True, timed=not sharding.settings.deterministic)
 
@@ -117,6 +122,16 @@ def make_group_aware(trainer: Any) -> None:
         trainer, trainer.sp_sharding, trainer.accelerator.sp_broadcast
     )
     trainer.accelerator.sp_before_loading = lambda: trainer.sp_shard_models()
+
+
+def _save_with_usual_names(model: nn.Module) -> None:
+    """ZeRO-3's loader notes every renaming that it knows, used or not, and saving would undo them all.
+
+    Gemma3's weights would be saved as "language_model.model.model...". With none noted, they get the usual names.
+    """
+    # A stand-in that has nothing but this name, so the call fails if transformers has begun to look for another.
+    revert_weight_conversion(SimpleNamespace(_weight_conversions=[]), {})
+    vars(model)["_weight_conversions"] = None
 
 
 def _reduce_in_fp32(plugin: Any) -> None:

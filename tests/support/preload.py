@@ -8,6 +8,7 @@ import deepspeed
 FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_vl", "qwen3_moe", "gemma3"]
 MODULES = ["av", "datasets", "peft", "torchvision.transforms.v2", "transformers.trainer", "trl.trainer.dpo_trainer"]
 MODULES += ["deepspeed.runtime.zero.muon.muon_optimizer"]  # every engine imports it, and it imports Inductor
+MODULES += ["diffusers.models.transformers.transformer_wan"]
 MODULES += ["sp_train.cli.finetune", "sp_train.finetune.run", "sp_train.verify.admission"]
 MODULES += [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
 
