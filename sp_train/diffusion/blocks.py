@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sp_train.diffusion.masks import FactoredMask
@@ -47,6 +48,7 @@ class Block:
     policy: LayerPolicy
     names: list[str]  # of its forward's arguments
 
+    @torch.compiler.disable
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments:
         args, kwargs = self.split_tokens(args, kwargs)
         arguments = dict(zip(self.names, args, strict=False), **kwargs)

@@ -102,7 +102,7 @@ def is_feed_forward(module: nn.Module) -> bool:
 
 
 @torch.compiler.disable
-def by_tiles(module: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def by_tiles(module: nn.Module, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """A feed-forward block's `forward`. Tiling recomputes, which is free only where a checkpoint would anyway."""
     x = args[0] if len(args) == 1 and not kwargs else None
     if not isinstance(x, ShardedTensor) or x.axis.dim == x.ndim - 1:

@@ -6,6 +6,7 @@
 4. The tokens are gathered where the model folds them back into a video, or else in its output.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ def shard_transformer(model: nn.Module, sharding: DiffusionSharding) -> None:
     for module, policy in zip(blocks, layer_policies(sharding.settings, ["full_attention"] * len(blocks)), strict=True):
         block = vars(module)[BLOCK] = Block(sharding, policy, argument_names(module))
         module.register_forward_pre_hook(block, with_kwargs=True, prepend=True)
+        intercept(module, _eagerly)
         for part in filter(is_feed_forward, module.modules()):
             if "forward" not in vars(part):
                 mark_zero3_leaf(part)
@@ -43,8 +45,15 @@ def shard_transformer(model: nn.Module, sharding: DiffusionSharding) -> None:
                 intercept(part, by_tiles)
     calls = _Calls(sharding, argument_names(model))
     vars(model)[SHARDING] = sharding
+    intercept(model, _eagerly)
     model.register_forward_pre_hook(calls.begin, with_kwargs=True)
     model.register_forward_hook(calls.end, prepend=True)
+
+
+@torch.compiler.disable
+def _eagerly(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler cannot trace a tensor whose shape is not that of its memory."""
+    return forward(*args, **kwargs)
 
 
 def refuse_other_attention(model: nn.Module) -> None:

@@ -15,6 +15,7 @@ import sp_train
 from sp_train import BatchMismatchError, SequenceParallelError, UnsupportedModelError
 from sp_train.diffusion.model import SHARDING
 from tests.diffusion.models import WAN, output_and_gradients, small
+from tests.support.npu import emulated_npu, fetch_wheel
 from tests.support.parity import assert_exact
 from tests.support.traffic import count_traffic
 
@@ -129,6 +130,36 @@ def check_changes():
 
 def test_lora_and_hooks_that_mix_tokens_are_exact_and_bf16_is_as_good_as_plain(ranks):
     ranks(2, check_changes)
+
+
+def check_compiled():
+    sp_train.enable()
+    plain = small(WAN)
+    model = unchecked(plain.model)
+    model.compile_repeated_blocks(backend="eager")
+    model.enable_gradient_checkpointing()
+    model.compile(backend="eager")
+    assert_same_step(model, plain.model, plain.cases["a time step for each token"])
+    assert vars(model)[SHARDING].undivided == set()
+
+
+@slow
+def test_compiled_blocks_are_exact(ranks):
+    ranks(2, check_compiled)
+
+
+def check_ascend():
+    sp_train.enable(kernel="ascend")
+    plain = small("HunyuanVideo15Transformer3DModel")
+    with emulated_npu() as npu:
+        assert_same_step(unchecked(plain.model), plain.model, plain.cases["usual inputs"])
+    assert "npu_fusion_attention_grad" in npu.calls
+
+
+@pytest.mark.ascend
+def test_masked_joint_attention_runs_on_the_ascend_kernel(ranks):
+    fetch_wheel()
+    ranks(2, check_ascend)
 
 
 class Largest(TorchDispatchMode):
