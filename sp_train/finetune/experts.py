@@ -71,7 +71,8 @@ def average_adapter_gradients(model: nn.Module) -> None:
     wrappers = _experts_wrappers(model)
     copies = wrappers[0].get_param().device_mesh[_COPIES_AXIS].get_group() if wrappers else None
     for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
-        if weight.grad is None:
+        if weight.grad is None:  # as in a tower, on a rank with no images
+            assert not isinstance(weight, DTensor), "every rank runs its experts, so their adapters have a gradient"
             weight.grad = torch.zeros_like(weight)
         own, ranks = (weight.grad.to_local(), copies) if isinstance(weight.grad, DTensor) else (weight.grad, None)
         dist.all_reduce(own.div_(dist.get_world_size()), group=ranks)
@@ -95,8 +96,9 @@ def _with_adapters(experts: Any, forward: Any, *args: Any, **kwargs: Any) -> Any
 
 def _adapted_weight(experts: Any, wrapper: Any) -> Tensor:
     weight = getattr(experts, wrapper.parameter_name).to_local()  # [own experts, out, in], or transposed
-    down = wrapper.lora_A[_ADAPTER].weight.to_local().unflatten(0, (len(weight), -1)).to(weight.dtype)
-    up = wrapper.lora_B[_ADAPTER].weight.to_local().permute(2, 0, 1).to(weight.dtype)
+    # Cast first: tiled layers find these weights by the operators that take them, and `to_local` is none.
+    down = wrapper.lora_A[_ADAPTER].weight.to(weight.dtype).to_local().unflatten(0, (len(weight), -1))
+    up = wrapper.lora_B[_ADAPTER].weight.to(weight.dtype).to_local().permute(2, 0, 1)
     left, right = (down.mT, up.mT) if getattr(experts, "is_transposed", False) else (up, down)
     return torch.baddbmm(weight, left, right, alpha=wrapper.scaling[_ADAPTER])
 

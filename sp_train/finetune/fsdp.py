@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, TrainingArguments
 
-from sp_train.compat.patching import shadowed
+from sp_train.compat.patching import require_names, shadowed
 from sp_train.finetune.engine import set_timeout
 from sp_train.finetune.experts import average_adapter_gradients, in_peft_layout
 from sp_train.finetune.resume import SHARDS
@@ -51,9 +51,8 @@ class FsdpFinetuner(Finetuner):
         if is_skipped:
             self.model.zero_grad()  # an optimizer passes over weights with no gradient
             self._skipped += 1
+        require_names(self.optimizer, "_is_overflow")
         self.optimizer._is_overflow = is_skipped  # the schedule then waits
-        if self.accelerator.optimizer_step_was_skipped != is_skipped:
-            raise RuntimeError("This release of Accelerate cannot be told of a skipped step. Install an older one.")
         return not is_skipped
 
     @overrides

@@ -80,7 +80,7 @@ class Output:
         flush(self.staging / name)
         # Without its config a folder does not load, so a model that is half moved in cannot be taken for whole.
         files = sorted((self.staging / name).iterdir(), key=lambda path: path.name in _MODEL_FILES)
-        for path in reversed(files):
+        for path in [*self._model_files(), *files]:  # an earlier model of this run may have had other files
             self._delete(self.path / path.name)
         for path in files:
             path.rename(self.path / path.name)

@@ -18,7 +18,7 @@ from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
 from sp_train.finetune.checksums import last_sound
 from sp_train.finetune.engine import zero_stage
-from sp_train.finetune.identity import MODEL_CONTENTS, differences
+from sp_train.finetune.identity import BOUND, MODEL_CONTENTS, differences
 from sp_train.finetune.optimizer import ADAMW
 from sp_train.finetune.output import Output, Permission, record_of
 from sp_train.finetune.recipe import Recipe, RecipeError
@@ -47,11 +47,14 @@ class Start:
         return record and record["settings"]
 
     def check_contents(self, output: Output, settings: dict[str, Any], permission: Permission) -> None:
-        """Refuses to go on from files that have changed. Another run's checkpoint needs at least the same model."""
+        """Refuses to go on from files that have changed. Another run's checkpoint may get other data and steps."""
         output.judge(settings, permission)
-        change = differences(self.settings or {}, settings).get(MODEL_CONTENTS)
-        if change and permission != "resume":
-            raise RecipeError(f"Since {self.checkpoint} was saved, {change}. Pass --resume to go on all the same.")
+        changed = differences(self.settings, settings) if self.settings else {}
+        for name, change in changed.items():
+            if name.startswith(BOUND) or (name == MODEL_CONTENTS and permission != "resume"):
+                raise RecipeError(
+                    f"Cannot go on from {self.checkpoint}: {change}. To start from its weights, use --model."
+                )
 
     def adapter_config(self) -> Any:
         """That of the checkpoint's adapter, if it has one. An older release may have chosen other targets."""

@@ -11,7 +11,6 @@ from transformers.distributed.expert_parallel import AllToAllEP
 
 import sp_train
 from sp_train.comm.groups import current_group
-from sp_train.errors import SequenceParallelError
 from tests.families.configs import family_config, slow, with_long_memory
 from tests.support.parity import assert_exact, build, packed, plain_loss, text_batch
 from tests.support.training import arguments, assert_same_training, collate, fresh_engines, samples, whole_weights
@@ -50,8 +49,8 @@ def compare(model, plain, batches):
     plain.zero_grad()
 
 
-def steps(folder, attention, size, ep_size):
-    sp_train.enable(size=size, tile_tokens=5)
+def steps(folder, attention, size, ep_size, **settings):
+    sp_train.enable(size=size, tile_tokens=5, **settings)
     model = sp_train.parallelize(divided(folder, attention, ep_size)).train()
     plain = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").train()
     groups = range(current_group().count)
@@ -127,12 +126,6 @@ def test_the_stock_trainer_clips_as_one_process_does(ranks, tmp_path, world):
     ranks(world, trained, saved(tmp_path, "qwen3_moe", output_router_logits=False), 2)
 
 
-def insisting_on_tiles(folder):
-    sp_train.enable(tiled_layers=True)
-    model = sp_train.parallelize(divided(folder, "sp_auto", 2))
-    with pytest.raises(SequenceParallelError, match=r"mlp\.experts has a hook, which tiled_layers"):
-        model(**text_batch([9]))
-
-
-def test_tiled_layers_are_refused(ranks, tmp_path):
-    ranks(2, insisting_on_tiles, saved(tmp_path, "qwen3_moe"))
+@pytest.mark.slow
+def test_tiled_layers_are_exact_on_groups_with_unequally_many_tiles(ranks, tmp_path):
+    ranks(2, steps, saved(tmp_path, "qwen3_moe"), "sp_auto", 1, 2, tiled_layers=True, offload_activations=True)

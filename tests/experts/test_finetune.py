@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sp_train.cli import main
+from sp_train.kernels import fused
 from tests.families.configs import text_config
 from tests.finetune.jobs import finetune, spoil_steps, stop_after, succeed
 from tests.finetune.lesson import (
@@ -107,6 +108,14 @@ MIXTURES = {
 }
 
 
+def compile_small_calls_without_a_compiler():
+    def backend(graph, inputs):
+        print("a graph is compiled")
+        return graph
+
+    torch.compile, fused.FEWEST_VALUES["cpu"] = partial(torch.compile, backend=backend), 1
+
+
 def save_mixture(family, folder):
     """With the lesson's tokenizer."""
     save_tiny_model("qwen3_moe", folder)
@@ -121,18 +130,19 @@ def save_mixture(family, folder):
 @pytest.mark.parametrize(
     ("family", "world", "settings"),
     [
-        pytest.param("qwen3_moe", 2, {"ep_size": 2, "size": 1, "sp_train": SAVERS}, marks=pytest.mark.xfail),
+        ("qwen3_moe", 2, {"ep_size": 2, "size": 1, "sp_train": SAVERS, "training": {"torch_compile": True}}),
         ("gpt_oss", 4, {"ep_size": 2, "size": 2}),  # each expert's adapter has two copies
         ("qwen3_moe", 2, {"deepspeed": "zero3", "size": 1, "sp_train": {"tiled_mlp": True, "tile_tokens": 16}}),
     ],
-    ids=["tiled and offloaded", "copies", "zero3"],
+    ids=["tiled, offloaded and compiled", "copies", "zero3"],
 )
 def test_lora_reaches_the_experts_goes_on_and_merges(ranks, output, tmp_path, family, world, settings):
     base, chats = save_mixture(family, tmp_path / "model"), write_chats(tmp_path / "chats.jsonl", rows=6)
     (tmp_path / "lora.yaml").write_text(json.dumps(settings | {"lora": {"r": 2, "init_lora_weights": False}}))
     command = [tmp_path / "lora.yaml", "--model", base, "--data", chats, "--output", output, *SGD]
     assert "LoRA is on experts, k_proj" in stop_after(1, 2, *command, "--size", 1)
-    succeed(world, *command)
+    log = succeed(world, *command, hooks=[compile_small_calls_without_a_compiler])
+    assert ("a graph is compiled" in log) == ("training" in settings)
 
     def adapted(folder):
         return peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, is_trainable=True)

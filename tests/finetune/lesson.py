@@ -1,5 +1,6 @@
 """One small fine-tuning task, and what a plain loop in one process makes of it."""
 
+import datetime
 import itertools
 import json
 from functools import cached_property
@@ -18,6 +19,11 @@ from tests.support.processors import save_tiny_model
 ROWS, BATCH, EPOCHS, STEPS = 11, 4, 2, 6
 # A large epsilon keeps Adam from magnifying rounding. A large decay shows a parameter in the wrong group.
 RATE, EPSILON, DECAY = 1e-2, 1e-3, 0.5
+
+
+def in_turn(choices):
+    """Another one each day, so that all are tried and a run stays short. The test's id names it."""
+    return choices[datetime.date.today().toordinal() % len(choices)]
 
 
 def write_chats(path, rows=ROWS, media=None):

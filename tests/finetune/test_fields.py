@@ -1,6 +1,5 @@
 """Each field of `TrainingArguments` is used in a run here, or is refused."""
 
-import datetime
 import json
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from sp_train.finetune.fields import FIXED, FREE, SHAPING, UNUSED, honoured
 from sp_train.finetune.optimizer import ON_ZERO_PARTITIONS
 from sp_train.finetune.recipe import TRAINING_FIELDS, RecipeError
 from tests.finetune.jobs import succeed
-from tests.finetune.lesson import assert_same_updates, checkpoints, logged, parameters, weights
+from tests.finetune.lesson import assert_same_updates, checkpoints, in_turn, logged, parameters, weights
 
 # Values other than the defaults, which must leave the lesson's weights as they are.
 HARMLESS = {
@@ -164,11 +163,6 @@ def under_the_stock_trainer(lesson, folder, training):
     return parameters(model)
 
 
-def in_turn(choices):
-    """Another one each day, so that all are tried and a run stays short."""
-    return choices[datetime.date.today().toordinal() % len(choices)]
-
-
 OPTIMIZERS = ["adafactor", *(name for name in ON_ZERO_PARTITIONS if "8bit" not in name and "torch" not in name)]
 
 
@@ -194,10 +188,7 @@ def pretend_that_the_cpu_has_fp16():
     [
         ["--optim", in_turn([name for name in ON_ZERO_PARTITIONS if "8bit" in name])],
         ["--fp16"],
-        pytest.param(
-            ["--use-liger-kernel", "--liger-kernel-config", "{rms_norm: false, rope: false, swiglu: false}"],
-            marks=pytest.mark.xfail,
-        ),
+        ["--use-liger-kernel", "--liger-kernel-config", "{rms_norm: false, rope: false, swiglu: false}"],
     ],
     ids=["8-bit optimizer", "fp16", "liger"],
 )

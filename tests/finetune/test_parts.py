@@ -7,7 +7,15 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sp_train.finetune.parts import parts_of
 from tests.finetune.jobs import stop_after, succeed
-from tests.finetune.lesson import SGD, SGD_RATE, assert_same_updates, batches_of, parameters, weights, write_chats
+from tests.finetune.lesson import (
+    SGD,
+    SGD_RATE,
+    assert_same_updates,
+    batches_of,
+    in_turn,
+    parameters,
+    write_chats,
+)
 from tests.support.processors import save_tiny_model, tiny_model
 
 
@@ -79,25 +87,30 @@ def eager_muon_in_fp32():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["zero2", "zero3"])
-def test_muon_gives_the_updates_of_torchs_own_also_when_it_is_stopped(lesson, output, stage, monkeypatch):
-    command = ["--model", lesson.model, "--data", lesson.data, "--output", output, "--deepspeed", stage]
+@pytest.mark.parametrize("stage", [in_turn(["zero2", "zero3", "zero3-offload"])])
+def test_muon_gives_the_updates_of_torchs_own_also_when_it_is_stopped(lesson, output, tmp_path, stage, monkeypatch):
+    base = save_tiny_model("qwen3_moe", tmp_path / "model")
+    command = ["--model", base, "--data", lesson.data, "--output", output, "--deepspeed", stage]
     command += [*SGD, "--optim", "muon", "--learning-rate", 1e-3, "--weight-decay", 10, "--adam-epsilon", 1e-3]
-    command += ["--gradient-accumulation-steps", 4]
+    command += ["--gradient-accumulation-steps", 6]
     stop_after(1, 2, *command, hooks=[eager_muon_in_fp32])
     succeed(2, *command, hooks=[eager_muon_in_fp32])
 
-    model = AutoModelForCausalLM.from_pretrained(lesson.model)
+    model = AutoModelForCausalLM.from_pretrained(base)
     start, named = parameters(model), dict(model.named_parameters())
-    hidden = [weight for name, weight in named.items() if name.endswith("proj.weight")]
-    others = [{"params": [model.lm_head.weight, model.model.embed_tokens.weight], "weight_decay": 10}]
-    others += [{"params": [weight for weight in named.values() if weight.ndim == 1], "weight_decay": 0}]
+    hidden = [weight for name, weight in named.items() if "_proj" in name]
+    matrices = [matrix for weight in hidden for matrix in weight.detach().view(-1, *weight.shape[-2:])]  # by expert
+    others = [weight for name, weight in named.items() if "_proj" not in name]
+    groups = [{"params": [weight], "weight_decay": 10 * (weight.ndim > 1)} for weight in others]
+    adamw = torch.optim.AdamW(groups, lr=1e-3, eps=1e-3)
+    muon = torch.optim.Muon(matrices, lr=1e-3, weight_decay=10, adjust_lr_fn="match_rms_adamw")
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    muon = torch.optim.Muon(hidden, lr=1e-3, weight_decay=10, adjust_lr_fn="match_rms_adamw")
-    adamw = torch.optim.AdamW(others, lr=1e-3, eps=1e-3)
-    for batch in batches_of(lesson.data, lesson.model, rows=4):
+    for batch in batches_of(lesson.data, base, rows=6):
         model(**batch).loss.backward()
+        gradients = (matrix for weight in hidden for matrix in weight.grad.view(-1, *weight.shape[-2:]))
+        for matrix, gradient in zip(matrices, gradients, strict=True):
+            matrix.grad = gradient
         muon.step()
         adamw.step()
         model.zero_grad()
-    assert_same_updates(weights(output), parameters(model), start)
+    assert_same_updates(parameters(AutoModelForCausalLM.from_pretrained(output)), parameters(model), start)

@@ -8,11 +8,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from sp_train.finetune.regrouping import Regrouping
 from sp_train.layout.placement import Layout, place
 from tests.finetune.jobs import report_micro_batches, stop_after, succeed
-from tests.finetune.lesson import STEPS
+from tests.finetune.lesson import SGD, STEPS, assert_same_updates, batches_of, logged, parameters, plain_sgd
+from tests.support.processors import save_tiny_model
 
 
 def test_it_trains_as_the_plain_order_does(lesson, output, tmp_path):
@@ -23,6 +25,28 @@ def test_it_trains_as_the_plain_order_does(lesson, output, tmp_path):
     micro_batches = [json.loads(line) for line in report.read_text().splitlines()]
     assert max(map(sum, micro_batches)) <= 150 and sum(map(sum, micro_batches)) == lesson.plain["tokens"]
     assert len(micro_batches) <= 2 * STEPS
+
+
+@pytest.mark.slow
+def test_a_routers_loss_and_longrope_go_by_the_sample_and_not_by_its_neighbours(lesson, output, tmp_path):
+    base = save_tiny_model("qwen3_moe", tmp_path / "model")
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    fields = {"rope_parameters": rope | {"original_max_position_embeddings": 45, "factor": 2.0}}
+    fields |= {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    AutoConfig.from_pretrained(base, **fields).save_pretrained(base)
+    command = ["--model", base, "--data", lesson.data, "--output", output, "--gradient-accumulation-steps", 11, *SGD]
+    succeed(2, *command, "--micro-batch-tokens", 300)
+
+    def each_alone(model, samples):
+        counts = [(sample["labels"] != -100).sum() for sample in samples]
+        losses = [model(**sample).loss for sample in samples]
+        return sum(count * loss for count, loss in zip(counts, losses, strict=True)) / sum(counts)
+
+    model, samples = AutoModelForCausalLM.from_pretrained(base), batches_of(lesson.data, base, rows=1)
+    assert samples[0]["input_ids"].numel() < 45 < samples[-1]["input_ids"].numel()
+    start = parameters(model)
+    assert logged(output) == pytest.approx(plain_sgd(model, [samples], each_alone), rel=1e-5)
+    assert_same_updates(parameters(AutoModelForCausalLM.from_pretrained(output)), parameters(model), start)
 
 
 @pytest.mark.slow

@@ -115,6 +115,16 @@ def test_an_unfinished_run_goes_on_under_its_own_settings_only(tmp_path):
             output.claim(settings | {"learning_rate": 2.0}, "resume")
 
 
+def test_a_final_model_replaces_all_files_of_an_earlier_one(tmp_path):
+    output = Output(tmp_path)
+    (output.staging / "model").mkdir(parents=True)
+    (tmp_path / "model.safetensors").touch()  # transformers would prefer it to the index
+    for name in ("config.json", "model.safetensors.index.json", "model-trained.safetensors"):
+        (output.staging / "model" / name).touch()
+    output.publish_model("model")
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["model-trained.safetensors"]
+
+
 def test_two_jobs_cannot_share_a_folder(tmp_path):
     hold = "import filelock, sys; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); print(flush=True); input()"
     output = Output(tmp_path)
