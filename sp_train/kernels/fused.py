@@ -148,7 +148,7 @@ def _modes(device: torch.device) -> tuple[bool, bool, torch.dtype | None]:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> object:
     """What the compiler would make other code for, of one argument. Lengths are not part of it."""
     if isinstance(leaf, nn.Module):
         return type(leaf), *((weight.shape, weight.dtype, weight.requires_grad) for weight in leaf.parameters())

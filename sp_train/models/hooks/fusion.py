@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
@@ -87,7 +87,7 @@ def _gated(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
     return activation(gate) * up
 
 
-def _is_activation(module: object) -> bool:
+def _is_activation(module: object) -> TypeGuard[nn.Module]:
     """One that has no weights, and that nobody watches."""
     if not isinstance(module, nn.Module) or getattr(module, "inplace", False):
         return False
@@ -97,14 +97,14 @@ def _is_activation(module: object) -> bool:
 def _python_function(module: nn.Module, function: Any) -> Forward | None:
     """The function that this module's call would run, unless that is a kernel already."""
     if isinstance(function, nn.Module) and "forward" not in vars(kernel_function(module, function)):
-        function = _hub_default(type(function))
+        function = _hub_default(type(function).forward)
     return function if inspect.isfunction(function) and not _has_kernel(function) else None
 
 
 @functools.cache
-def _hub_default(kind: type[nn.Module]) -> Forward | None:
+def _hub_default(forward: Forward) -> Forward | None:
     """The `kernels` package makes a module of each function that it may replace, and keeps that in a closure."""
-    return inspect.getclosurevars(kind.forward).nonlocals.get("func")
+    return inspect.getclosurevars(forward).nonlocals.get("func")
 
 
 def _has_kernel(function: Forward) -> bool:
