@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Fine-tunes SmolVLM-256M on two ranks that share each sequence, and prints held-out loss before and after.
-# It sets up .venv by itself. Each run gets a new folder under outputs/. Arguments go to `sp-train finetune`.
+# Fine-tunes SmolVLM2-256M on questions about videos, on two ranks that share each video. It prints the answers to
+# held-out questions before and after. It sets up .venv by itself, and each run gets a new folder under outputs/.
+# Its arguments override the recipe's keys, as in `scripts/quickstart.sh --max-frames 4`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh all,quickstart
@@ -20,14 +21,24 @@ if ((gpus < 2)); then  # two ranks cannot share one GPU
 fi
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$threads}
 
-deepspeed --num_gpus 2 --master_port "$port" --module sp_train finetune recipes/quickstart.yaml \
-    --data "$run/data/train.jsonl" --eval-data "$run/data/held_out.jsonl" --output "$run/model" "$@"
+sp_train() {
+    torchrun --nproc-per-node 2 --master-port "$port" -m sp_train "$1" recipes/quickstart.yaml "${@:2}"
+}
+base=$(sed -n 's/^model: //p' recipes/quickstart.yaml)
+sp_train evaluate --model "$base" --data "$run/data/held_out.jsonl" --output "$run/before" "$@"
+sp_train finetune --data "$run/data/train.jsonl" --output "$run/model" "$@"
+sp_train evaluate "$@" --model "$run/model" --data "$run/data/held_out.jsonl" --output "$run/after"
 
-python - "$run/model" <<'PYTHON'
+python - "$run" <<'PYTHON'
 import json, pathlib, sys
 
-history = json.loads(pathlib.Path(sys.argv[1], "trainer_state.json").read_text())["log_history"]
-before, *_, after = (entry["eval_loss"] for entry in history if "eval_loss" in entry)
-print(f"\nHeld-out loss before: {before:.4f}\nHeld-out loss after:  {after:.4f}\nThe model is in {sys.argv[1]}")
+run = pathlib.Path(sys.argv[1])
+files = "data/held_out.jsonl", "before/predictions.jsonl", "after/predictions.jsonl"
+for row, before, after in zip(*(map(json.loads, (run / file).read_text().splitlines()) for file in files)):
+    print("\n" + row["question"], *(f"({letter}) {text}" for letter, text in zip("ABC", row.get("options", ()))))
+    for name, text in (("wanted", row["answer"]), ("before", before["prediction"]), ("after", after["prediction"])):
+        print(f"  {name + ':':8}{' '.join(text.split())}")
+before, after = (json.loads((run / name / "metrics.json").read_text())["metrics"]["loss"] for name in ("before", "after"))
+print(f"\nHeld-out loss before: {before:.4f}\nHeld-out loss after:  {after:.4f}\nThe model is in {run / 'model'}")
 sys.exit(0 if after < before else "The loss did not fall.")
 PYTHON
