@@ -114,6 +114,8 @@ class Answerer:
         if generates:
             prompts = prompts or dummy
         inputs = self._collator.collate([[row] for row in [*prompts, *scored] or dummy])
+        if MEDIA in inputs and not getattr(self._sharding.adapter.media, "divides_tower", False):
+            self._sharding.log_once("whole tower", "This model's tower is not divided: every rank reads all media.")
         if generates:
             inputs |= _padded_on_the_left(inputs)
         return Batch(requests, len(prompts), self._reader.start(inputs))

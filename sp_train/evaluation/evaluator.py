@@ -97,6 +97,7 @@ class Evaluator:
         self.sources = list(itertools.chain(*open_sources(names, self.data_options)))
         self.rows = [row._replace(load=partial(row.source.read, row.place)) for row in all_rows(self.sources)]
 
+        self._ids: dict[int, Any] = {}
         self._subjects: dict[object, list[int]] = defaultdict(list)
         for index, row in enumerate(all_rows(self.sources)):
             try:
@@ -106,6 +107,7 @@ class Evaluator:
             except BadRow as error:
                 self._faults[index] = str(error)
                 continue
+            self._ids[index] = question.id
             self._subjects[question.prefix or ("alone", index)].append(index)
             if question.reference is None and not question.is_document:
                 self.unanswered.add(index)
@@ -149,13 +151,13 @@ class Evaluator:
 
     def _record(self, index: int) -> Record:
         row = self.rows[index]
-        return {"index": index, "source": row.source.name, "row": row.place.row}
+        return {"index": index, "source": row.source.name, "row": row.place.row, "id": self._ids.get(index)}
 
     def _score(self, answered: Sequence[tuple[int, Request, Answer]]) -> list[Record]:
         records = []
         for row, request, answer in answered:
             question = Question(self.rows[row], self._encoder)
-            record = self._record(row) | {"id": question.id, "tokens": request.tokens}
+            record = self._record(row) | {"tokens": request.tokens}
             if answer.fault:
                 records.append(record | {"skipped": answer.fault})
                 continue

@@ -46,7 +46,8 @@ class Measures:
 
         prediction = without_reasoning(answer.prediction)
         if "exact_match" in self._wanted:
-            scores["exact_match"] = float(_normalized(prediction) == _normalized(reference))
+            written = question.option_as_answer(reference) if reference in question.choices else reference
+            scores["exact_match"] = float(_normalized(prediction) == _normalized(written))
         if "choice" in self._wanted and reference in question.choices:
             scores["choice"] = float(chosen_letter(prediction, question.choices) == reference)
         for name, function in self._functions.items():

@@ -15,7 +15,7 @@ import sp_train
 from sp_train.data import DataOptions
 from sp_train.data.media.served import served_processor
 from sp_train.evaluation.folder import ResultsFolder
-from tests.evaluation.cases import assert_as_stock, evaluate, read_records, text_rows, video_rows, write_rows
+from tests.evaluation.cases import NEW, assert_as_stock, evaluate, read_records, text_rows, video_rows, write_rows
 from tests.finetune.jobs import finetune as launch
 from tests.support.processors import save_tiny_model, tiny_model, tiny_processor
 from tests.support.videos import count_decoded
@@ -181,7 +181,7 @@ def test_a_recipe_evaluates_what_it_has_trained_with_the_loss_of_the_run(ranks, 
     )
     assert launch(2, path).codes == [0, 0]
 
-    ranks(2, evaluate, path)
+    assert launch(2, path, "--max-new-tokens", NEW, command="evaluate").codes == [0, 0]
     assert_as_stock(output / "evaluation", output, tmp_path, rows)
     history = json.loads((output / "trainer_state.json").read_text())["log_history"]
     loss = json.loads((output / "evaluation" / "metrics.json").read_text())["metrics"]["loss"]

@@ -2,9 +2,16 @@
 
 import pytest
 
+from sp_train.data import DataOptions
+from sp_train.data.encode import SampleEncoder
+from sp_train.data.questions import Question
+from sp_train.data.sources import all_rows, open_sources
 from sp_train.evaluation import EvaluationOptions
-from sp_train.evaluation.measures import chosen_letter, without_reasoning
+from sp_train.evaluation.answers import Answer
+from sp_train.evaluation.measures import Measures, chosen_letter, without_reasoning
 from sp_train.evaluation.plan import Cost, plan_batches
+from tests.evaluation.cases import write_rows
+from tests.support.processors import tiny_processor
 
 CHOICES = {"A": "An owl", "B": "A cod", "C": "An elk", "D": "B"}
 REPLIES = {
@@ -30,6 +37,23 @@ REPLIES = {
 @pytest.mark.parametrize("reply", REPLIES)
 def test_the_letter_that_a_reply_names(reply):
     assert chosen_letter(without_reasoning(reply), CHOICES) == REPLIES[reply]
+
+
+@pytest.mark.parametrize(
+    ("row", "reply", "scores"),
+    [
+        ({"answer": "Paris"}, "<think>Rome?</think> paris.", {"exact_match": 1}),
+        ({"answer": "Paris"}, "Paris, France", {"exact_match": 0}),
+        ({"options": ["owl", "cod"], "answer": "cod"}, "Cod", {"exact_match": 1, "choice": 1}),
+        ({"options": ["owl", "cod"], "answer": 1}, "B. cod", {"exact_match": 0, "choice": 1}),
+        ({"question": "Which?\nA. owl\nB. cod", "answer": "B"}, "A", {"exact_match": 0, "choice": 0}),
+        ({}, "Paris", {}),
+    ],
+)
+def test_scores_of_a_reply(tmp_path, row, reply, scores):
+    (sources,) = open_sources(write_rows(tmp_path / "row.jsonl", [{"question": "Which?"} | row]), DataOptions())
+    question = Question(next(all_rows(sources)), SampleEncoder(tiny_processor("qwen2"), DataOptions()))
+    assert Measures(EvaluationOptions())(question, Answer(reply)) == scores
 
 
 def rows_of(subjects, shares=True, **options):
