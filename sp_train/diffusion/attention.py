@@ -67,10 +67,12 @@ def _attention(
     axis, factors = lead.axis, factors_of(attn_mask, 4)
 
     def on_this_rank(rows: TokenAxis, k: Tensor, v: Tensor) -> ShardedTensor:
+        q = aligned(query, rows, 4)
         mask = reduce(torch.logical_and, [aligned(factor, rows, 4) for factor in factors]) if factors else None
-        options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         with own_randomness(query.device, rows.group.rank) if dropout_p else nullcontext():
-            out = functional.scaled_dot_product_attention(aligned(query, rows, 4), k, v, attn_mask=mask, **options)
+            out = functional.scaled_dot_product_attention(
+                q, k, v, attn_mask=mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+            )
         return sharded(out, rows)
 
     if axis.dim == 0:  # such as attention over time, when the places are sharded

@@ -46,7 +46,8 @@ class BlockCheckpoint:
         self.stores = self.stores or HostStores()
         host = self.stores.next(prefetch_on_read=True) if block and block.policy.offload else None
         saved: list[SavedAttention] | None = [] if block and block.policy.keep_attention else None
-        given, made = _axes(args), []
+        given = _axes(args)
+        made: list[TokenAxis | None] = []
 
         def run(*shards: Any, **keywords: Any) -> Any:
             token = _checkpointed.set(True)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from sp_train.diffusion.arithmetic import only_first_is_sharded
-from sp_train.diffusion.runs import Runs
+from sp_train.diffusion.runs import Run, Runs
 from sp_train.diffusion.tensor import Call, ShardedTensor, TokenAxis, aligned, rule, sharded
 
 MOST_ROWS = 64  # that a reshape may merge into the token axis. Each adds a run for every rank.
 
 
 def _outline(x: Any) -> Any:
-    """A tensor of the whole shape, on which PyTorch works out an operation's shape."""
-    return torch.empty((), dtype=x.dtype, device="meta").expand(x.shape)
+    """A tensor of the whole shape, on which PyTorch works out an operation's shape. A scalar may be a size."""
+    return torch.empty((), dtype=x.dtype, device="meta").expand(x.shape) if x.ndim else x
 
 
 def _with_own_tokens(shape: torch.Size, axis: TokenAxis) -> list[int]:
@@ -89,7 +89,8 @@ def _join(call: Call) -> Any:
         return sharded(torch.cat([aligned(x, axis, ndim) for x in parts], dim), axis)
 
     # A whole part, such as the text, is shared out as well. So no token is on two ranks.
-    shards, runs = [], []
+    shards: list[Tensor] = []
+    runs: list[Run] = []
     for x in parts:
         if isinstance(x, ShardedTensor) and x.axis.dim == axis.dim:
             shard, of_part = x.local, x.axis.runs

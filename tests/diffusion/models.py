@@ -17,7 +17,7 @@ def small(name, **config):
 def output_and_gradients(model, inputs):
     """Of a loss that weighs every value of the output differently. The gradients are averaged, as by an engine."""
     output = torch.cat([x.flatten() for x in model(**inputs, return_dict=False)]).float()
-    (output * torch.arange(len(output)).cos()).sum().backward()
+    (output * torch.arange(len(output), device=output.device).cos()).sum().backward()
     gradients = {name: p.grad.float() for name, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
     flat = torch.cat([gradient.flatten() for gradient in gradients.values()])

@@ -57,6 +57,7 @@ STAYS_SHARDED = {
     "linear": lambda x, w: functional.linear(x, w[0], w[1, :, 0]),
     "batch merged and parted": lambda x, w: (x.flatten(0, 1) @ w[0].T).view(2, -1, TOKENS),
     "width merged and parted": lambda x, w: x.reshape(2, -1).exp().view(2, TOKENS, 2, 3).permute(2, 1, 3, 0),
+    "sizes that are tensors": lambda x, w: x.reshape(2, torch.tensor(TOKENS), torch.tensor(3), -1),
     "joined and cut": lambda x, w: torch.cat([w[:, :2], x, w[:, :4]], 1)[:, 1:-2].split([3, 10], 1)[1],
     "stacked": lambda x, w: torch.stack([x, w]).movedim(2, 0).chunk(2, -1)[0].repeat(2, 1, 3, 1, 1),
     "one rank's alone": lambda x, w: x.narrow(1, 1, 2)[None, ..., None].expand(2, -1, -1, -1, 3),

@@ -57,7 +57,7 @@ def admit(model: nn.Module, strategy: str) -> None:
     shard_transformer(transformer, DiffusionSharding(group, current_settings(), strategy))
 
 
-def _find_transformer(model: nn.Module) -> nn.Module:
+def _find_transformer(model: nn.Module) -> Any:
     """The model itself, or the one inside a wrapper such as peft's."""
     found = [module for module in model.modules() if is_diffusers_model(module)]
     if not set(found) <= set(found[0].modules()):
@@ -101,7 +101,8 @@ def _examine(kind: type, config: Mapping[str, Any]) -> TransformerVerdict:
 
 def _step(models: list[nn.Module], inputs: Mapping[str, Any], group: Group) -> tuple[StepResult, bool]:
     """The result, and whether any block was handed sharded tokens."""
-    model, handed = models[group.rank], []
+    model = models[group.rank]
+    handed: list[type] = []
     shard_transformer(model, DiffusionSharding(group, SETTINGS))
     for block in find_blocks(model):
         block.register_forward_pre_hook(

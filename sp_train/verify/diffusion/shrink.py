@@ -45,7 +45,7 @@ def shrink_transformer(
             refuse_other_attention(model)
             if checkpointed and supports_checkpointing(model):
                 model.enable_gradient_checkpointing()  # type: ignore[operator]
-            return SmallTransformer(model, *working_cases(model, seed))
+            return SmallTransformer(model, *_working_cases(model, seed))
         except Exception as error:
             errors.append(error)
     raise errors[0]
@@ -91,7 +91,7 @@ def build_transformer(kind: type, config: Mapping[str, Any], seed: int) -> nn.Mo
     return model.eval()
 
 
-def working_cases(model: nn.Module, seed: int) -> tuple[dict[str, dict[str, Any]], dict[str, StepResult]]:
+def _working_cases(model: Any, seed: int) -> tuple[dict[str, dict[str, Any]], dict[str, StepResult]]:
     """The cases in the first layout of the latents that the model accepts, and its results on them."""
     family, errors = family_of(type(model)), []
     for layout in [family.layout] if family.layout else LAYOUTS:
