@@ -1,10 +1,13 @@
-"""The private names of diffusers that sp_train relies on. It reads them from the model, and imports nothing."""
+"""The private names of diffusers that sp_train relies on. It does not import the library."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+
+from sp_train.compat.patching import shadowed
 
 CHECKPOINT = "_gradient_checkpointing_func"
 NATIVE_BACKENDS = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
@@ -46,3 +49,10 @@ def mark_zero3_leaf(module: nn.Module) -> None:
 
 def supports_checkpointing(model: nn.Module) -> bool:
     return bool(getattr(model, "_supports_gradient_checkpointing", False))
+
+
+@contextmanager
+def without_npu_operators() -> Iterator[None]:
+    """Where torch-npu is installed, diffusers calls its operators even on CPU tensors. Inside, it does not."""
+    with shadowed(sys.modules["diffusers.utils.import_utils"], "_torch_npu_available", False):
+        yield

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import Group, current_group
 from sp_train.compat.copies import apart_from_the_job
-from sp_train.compat.diffusers import is_diffusers_model
+from sp_train.compat.diffusers import is_diffusers_model, without_npu_operators
 from sp_train.compat.subclass import map_instances
 from sp_train.diffusion.blocks import find_blocks
 from sp_train.diffusion.model import SHARDING, refuse_other_attention, shard_transformer
@@ -69,7 +69,7 @@ def _find_transformer(model: nn.Module) -> Any:
 def verdict_on(kind: type, config: Mapping[str, Any]) -> TransformerVerdict:
     key = kind, repr(config)
     if key not in _verdicts:
-        with apart_from_the_job():
+        with apart_from_the_job(), without_npu_operators():
             (_verdicts[key],) = simulate(1, lambda _: _examine(kind, config))
     return _verdicts[key]
 

@@ -5,12 +5,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sp_train.compat.diffusers import supports_checkpointing
+from sp_train.compat.diffusers import supports_checkpointing, without_npu_operators
 from sp_train.compat.subclass import map_instances
 from sp_train.diffusion.model import refuse_other_attention
 from sp_train.verify.diffusion.families import family_of
@@ -34,16 +35,18 @@ class SmallTransformer:
     steps: dict[str, StepResult]
 
 
+@without_npu_operators()
 def shrink_transformer(
     kind: type, config: Mapping[str, Any], seed: int = 0, checkpointed: bool = False
 ) -> SmallTransformer:
     """If no copy of `config` runs, the class's defaults are tried. If they fail too, the first error is raised."""
     errors: list[Exception] = []
-    for given in (config, {}) if config else ({},):
+    # Some stock models fail under checkpointing.
+    for given, recomputes in product((config, {}) if config else ({},), (True, False) if checkpointed else (False,)):
         try:
             model = build_transformer(kind, small_config(kind, given), seed)
             refuse_other_attention(model)
-            if checkpointed and supports_checkpointing(model):
+            if recomputes and supports_checkpointing(model):
                 model.enable_gradient_checkpointing()  # type: ignore[operator]
             return SmallTransformer(model, *_working_cases(model, seed))
         except Exception as error:
@@ -128,6 +131,7 @@ def denoising_step(model: nn.Module, inputs: Mapping[str, Any]) -> StepResult:
     return StepResult(loss.item(), {"the output": output.detach() / len(output), **gradients})
 
 
+@without_npu_operators()
 def rounding(small: SmallTransformer, case: str) -> float:
     """The difference that rounding alone explains. Some models round to bf16 inside, whatever their own dtype."""
     return 2 * compare(denoising_step(nudged_copy(small.model), small.cases[case]), small.steps[case]).worst
