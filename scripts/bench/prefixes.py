@@ -1,6 +1,7 @@
 """The benchmark's rows on shared prefixes."""
 
 from functools import partial
+from operator import call
 
 import torch
 from transformers import AutoConfig
@@ -46,7 +47,10 @@ def hybrids(setup):
         ("rollouts-mamba", "Mamba-2", granite_hybrid(setup.scale), "model.layers.0.mamba.in_proj.weight"),
     ):
         label = f"8 rows that share {16 * unit:,} tokens and end in {unit}, on a {name} hybrid"
-        yield against_unshared(setup, key, label, config, batch, weight)[0]
+        yield from against_unshared(setup, key, label, config, batch, weight, memory=False)
+
+
+def hybrid_questions(setup):
     yield from questions_on(setup, "questions-hybrid", qwen3_5(setup.scale), ", on Qwen3.5")
 
 
@@ -76,14 +80,14 @@ def granite_hybrid(scale):
     return AutoConfig.for_model("granitemoehybrid", **hybrid_layers(scale), **mamba, **dense)
 
 
-def against_unshared(setup, key, label, config, batch, weight):
-    """The figures for time and for peak memory."""
+def against_unshared(setup, key, label, config, batch, weight, memory=True):
     contenders = {OURS: ours(setup, config, batch), UNSHARED: ours(setup, config, batch, share_prefixes=False)}
-    results = {}
-    peaks = {name: peak(setup, partial(record, results, name, c, weight)) for name, c in contenders.items()}
+    results, measure = {}, partial(peak, setup) if memory else call
+    peaks = {name: measure(partial(record, results, name, c, weight)) for name, c in contenders.items()}
     steps = {name: partial(step, contender) for name, contender in contenders.items()}
-    memory = Figure(f"{key}-memory", "The same, peak memory", peaks[OURS] / peaks[UNSHARED], "bytes", peaks)
-    return timed(key, label, setup, steps, agreement(setup, results)), memory
+    yield timed(key, label, setup, steps, agreement(setup, results))
+    if memory:
+        yield Figure(f"{key}-memory", "The same, peak memory", peaks[OURS] / peaks[UNSHARED], "bytes", peaks)
 
 
 def questions(setup):
@@ -113,8 +117,8 @@ def tree(setup):
         columns.copy_(columns[::alike].repeat_interleave(alike, 0))
     narrow = dimensions(setup.scale, hidden_size=setup.scale.heads, intermediate_size=8, head_dim=2)
     contender = ours(setup, AutoConfig.for_model("llama", **narrow), batch | {"labels": batch["input_ids"]})
-    call = partial(until, contender.model.model.layers[0], contender.forward)
-    call()  # to warm up
-    usual = medians(meters.interleaved({OURS: call}, setup.rounds, setup.clock))
+    start = partial(until, contender.model.model.layers[0], contender.forward)
+    start()  # to warm up
+    usual = medians(meters.interleaved({OURS: start}, setup.rounds, setup.clock))
     label = f"Planning {batch['input_ids'].numel():,} tokens in a tree of {BRANCHES} branches"
     yield Figure("tree", label, usual[OURS], "s", usual, form="{:.3g} s")
