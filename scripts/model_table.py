@@ -5,9 +5,16 @@ from collections import Counter
 from typing import NamedTuple
 
 EXACT, REFUSED, UNBUILT, WRONG = "exact", "refused", "could not be built small", "WRONG"
+WITH_MEDIA, UNJUDGED = "exact, with media", "not judged"
 BEGIN, END = "<!-- written by scripts/sweep_models.py -->", "<!-- end -->"
 WITH_REASONS = ["Why", "Types, and the module that is named"]
-COLUMNS = {EXACT: ["Sharded", "Loss", "Packing", "Images", "Types"], REFUSED: WITH_REASONS, WRONG: WITH_REASONS}
+COLUMNS = {
+    EXACT: ["Sharded", "Loss", "Packing", "Types"],
+    WITH_MEDIA: ["Sharded", "Tower", "Packing", "Images", "Video", "Audio", "Types"],
+    REFUSED: WITH_REASONS,
+    WRONG: WITH_REASONS,
+}
+SECTIONS = (*COLUMNS, UNBUILT, UNJUDGED)
 REASONS = {
     "mixes tokens outside": "A layer mixes tokens outside attention",
     "encoder-decoder": "It is an encoder-decoder model",
@@ -30,13 +37,15 @@ def entry_of(result):
     if verdict == UNBUILT:
         return Entry(verdict)
     if verdict == EXACT:
-        cells = (
-            "before the embedding" if result["lean"] else "after the embedding",
-            "tiled" if result["tiled"] else "whole logits",
-            "yes" if result["packing"] else "refused",
-            {None: "", True: "yes", False: "refused"}[result["images"]],
-        )
-        return Entry(verdict, cells, "within rounding" if result["rounding"] else "")
+        sharded = "before the embedding" if result["lean"] else "after the embedding"
+        packing, media = "yes" if result["packing"] else "refused", result["media"]
+        notes = ["within rounding"] if result["rounding"] else []
+        if not media:
+            return Entry(EXACT, (sharded, "tiled" if result["tiled"] else "whole logits", packing), ", ".join(notes))
+        notes += [] if result["tiled"] else ["whole logits"]
+        tower = result["tower"] if "yes" in media.values() else ""
+        cells = (sharded, tower, packing, *(media.get(modality, "") for modality in ("image", "video", "audio")))
+        return Entry(WITH_MEDIA, cells, ", ".join(notes))
     reason = next((reason for words, reason in REASONS.items() if words in why), why.partition(". ")[0])
     module = re.search(r" \(([a-zA-Z]\w+)\) ", why)
     return Entry(verdict, (reason,), module[1] if module else "")
@@ -44,7 +53,7 @@ def entry_of(result):
 
 def read_table(page):
     entries = {}
-    verdicts = {verdict.capitalize(): verdict for verdict in (*COLUMNS, UNBUILT)}
+    verdicts = {verdict.capitalize(): verdict for verdict in SECTIONS}
     for section in page.partition(BEGIN)[2].partition(END)[0].split("### ")[1:]:
         heading, *lines = section.splitlines()
         for line in lines:
@@ -57,10 +66,11 @@ def read_table(page):
 def with_table(page, entries, version):
     counts = Counter(entry.verdict for entry in entries.values())
     lines = [
-        f"Of {len(entries)} types in transformers {version}, **{counts[EXACT]} are exact**, {counts[REFUSED]} are "
-        f"refused, {counts[UNBUILT]} could not be built small, and {counts[WRONG]} are wrong."
+        f"Of {len(entries)} types in transformers {version}, **{counts[EXACT] + counts[WITH_MEDIA]} are exact**, "
+        f"{counts[REFUSED]} are refused, {counts[UNBUILT]} could not be built small, and {counts[WRONG]} are wrong."
+        + (f" The other {counts[UNJUDGED]} have not been judged with this release." if counts[UNJUDGED] else "")
     ]
-    for verdict in filter(counts.get, (*COLUMNS, UNBUILT)):
+    for verdict in filter(counts.get, SECTIONS):
         rows = {}
         for name, entry in sorted(entries.items()):
             if entry.verdict == verdict:

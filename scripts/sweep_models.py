@@ -3,8 +3,8 @@
     nice python scripts/sweep_models.py                  # every type that has no result yet
     nice python scripts/sweep_models.py gpt2 falcon      # these, again; the table keeps the others
 
-Each type is shrunk and handed to `sp_train.parallelize`. Whatever that accepts is then judged here, on other weights,
-lengths, batches and strategies than its own check uses. The exit status is 1 if any type is wrong.
+Each type is shrunk and handed to `sp_train.parallelize`. Whatever that accepts is then judged by model_judge.py.
+The exit status is 1 if any type is wrong.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import gc
 import json
 import multiprocessing
 import os
-import re
 import sys
 import tempfile
 import time
@@ -22,123 +21,21 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 import torch._dynamo
 import torch.distributed as dist
 import transformers
-from model_configs import default_config
-from model_table import EXACT, REFUSED, UNBUILT, WRONG, entry_of, read_table, with_table
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
-from transformers.models.auto import modeling_auto
+from transformers import AutoConfig
 
 import sp_train
-import sp_train.models.parallelize
 import sp_train.trainers.trainer  # what `enable` imports: once here, and not in every rank
+from scripts.model_judge import TYPES, judge, model_class
+from scripts.model_table import UNJUDGED, WRONG, Entry, entry_of, read_table, with_table
 from sp_train.compat.copies import from_config, ties_by_position
-from sp_train.models.families.tested import FAMILIES
 from sp_train.models.parts import find_parts
-from sp_train.models.sharding import sharding_of
 from sp_train.verify.admission import adapter_for
-from sp_train.verify.cases import Case, Sampler
-from sp_train.verify.ranks import sharded_step
-from sp_train.verify.step import build, compare, rounding, shrink, take_step
-from sp_train.verify.verdict import inputs_beyond_text
-
-SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - SEEING.keys()) + sorted(SEEING)
-UNIT, SEED = 12, 1
-
-
-def further_cases(sampler):
-    """Beyond the kinds that the check draws."""
-    square = sampler.rows([sampler.text(64), sampler.text(40)], left=[1])  # as many tokens as many a head is wide
-    square["labels"][:, :-9] = -100
-    short = sampler.rows([sampler.text(3)])
-    packed = sampler.packed("", [sampler.text(length) for length in (7, 31, 18)])
-    del packed.batch["position_ids"]
-    packed.batch.update(cu_seq_lens_q=torch.tensor([0, 7, 38, 56]), attention_mask=torch.ones(1, 56, dtype=torch.long))
-    return [
-        Case("labels at the end", square, square),
-        Case("three tokens", short, short),
-        Case("packed by lengths", packed.batch, packed.plain),
-    ]
-
-
-def structural_refusal(kind, model_type):
-    """A model that is refused for what it is made of need not be able to run."""
-    try:
-        with torch.device("meta"):
-            skeleton = from_config(kind, default_config(model_type), "eager")
-        sp_train.models.parallelize.refuse_unsharded_parts(find_parts(skeleton), sp_train.Adapter())
-    except Exception as error:
-        return str(error) if isinstance(error, sp_train.UnsupportedModelError) else None
-
-
-def model_class(model_type):
-    config = transformers.CONFIG_MAPPING[model_type]
-    sees = model_type in SEEING
-    return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING)[config]
-
-
-def prepare(model_type):
-    """On the first rank: a result, or the small model's class and configuration and the plain model's steps."""
-    kind = None
-    try:
-        kind, config = model_class(model_type), default_config(model_type)
-        suspect = re.search(r"mamba|conv|ssm|recurrent|time_step|lstm", repr(config.get_text_config()))
-        suspect = suspect or getattr(config, "is_encoder_decoder", False)
-        if suspect and model_type not in FAMILIES and (why := structural_refusal(kind, model_type)):  # saves time
-            return {"verdict": REFUSED, "why": why}, None
-        small = shrink(kind, config, UNIT, SEED)
-        further = further_cases(Sampler(small.model, UNIT, SEED + 1))
-        steps = small.steps + [(case, take_step(small.model, case.plain)) for case in further]
-        return None, (kind, small.config, steps)
-    except Exception as error:
-        if kind and (why := structural_refusal(kind, model_type)):
-            return {"verdict": REFUSED, "why": why}, None
-        return {"verdict": UNBUILT, "why": repr(error), "trace": traceback.format_exc()}, None
-
-
-def takes_images(kind):
-    return any(re.search("pixel|patches", name) for name in inputs_beyond_text(kind))
-
-
-def judge(model_type, rank):
-    sp_train.enable()
-    result, prepared = prepare(model_type) if rank == 0 else (None, None)
-    shared = [prepared and (*prepared[:2], [(case, None) for case, _ in prepared[2]])]
-    dist.broadcast_object_list(shared)
-    if shared[0] is None:
-        return result
-    kind, config, steps = prepared or shared[0]
-    try:
-        model = sp_train.parallelize(build(kind, config, "sp_ring", SEED))
-    except sp_train.UnsupportedModelError as error:
-        return {"verdict": REFUSED, "why": str(error)}
-
-    errors, bounds, refused = {}, {}, []
-    for index, (case, wanted) in enumerate(steps):
-        try:
-            got = sharded_step(model, ("sp_ring", "sp_ulysses")[index % 2], case)
-        except sp_train.UnsupportedModelError:
-            refused.append(case.name)
-        else:
-            errors[case.name] = compare(got, wanted).worst if wanted else 0.0
-            if errors[case.name] > 1:
-                bounds[case.name] = rounding(build(kind, config, "eager", SEED), case, wanted)
-    adapter, worst = sharding_of(model).adapter, max(errors, key=errors.get)
-    return {
-        "verdict": EXACT if all(errors[name] <= bound for name, bound in bounds.items()) else WRONG,
-        "rounding": bounds,
-        "why": f"{worst}: {errors[worst]:.3g} times the bound",
-        "lean": adapter.lean,
-        "tiled": adapter.tiled_loss,
-        "packing": "packed" in errors,
-        "images": ("image" in errors or bool(adapter.media)) if takes_images(kind) else None,
-        "errors": errors,
-        "refused": refused,
-    }
 
 
 def serve(model_type, rank, store, pipe):
@@ -225,7 +122,7 @@ def main():
 
     page = args.docs.read_text()
     entries = read_table(page) | {name: entry_of(result) for name, result in read().items()}
-    entries = {name: entry for name, entry in entries.items() if name in TYPES}
+    entries = {name: entries.get(name, Entry(UNJUDGED)) for name in TYPES}
     args.docs.write_text(with_table(page, entries, transformers.__version__))
     return int(any(entry.verdict == WRONG for entry in entries.values()))
 

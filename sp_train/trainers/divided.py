@@ -193,8 +193,10 @@ class _Reading:
         self._unwanted = threading.Event()
         weakref.finalize(self, self._unwanted.set)
         towers = reader.sharding.adapter.media
-        self._towers = towers if isinstance(towers, DividedMedia) and towers.divides_tower else None
-        self._division, self._tasks = self._divide(self._towers) if self._towers else (None, [])
+        self._division: Division | None = None  # with None, every rank reads everything
+        self._tasks: list[_Task] = []
+        if isinstance(towers, DividedMedia) and towers.divides_tower:
+            self._division, self._tasks = self._divide(towers)
 
     def _divide(self, towers: DividedMedia) -> tuple[Division, list[_Task]]:
         sharding, media = self.reader.sharding, self._media

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from sp_train.compat.towers import has_attention_layers
 from sp_train.models.adapters import Adapter
-from sp_train.models.media.division import FEATURES, DividedMedia
+from sp_train.models.media.division import FEATURES, DividedMedia, read_marks
 from sp_train.models.media.lockstep import tower_owner, tower_parts
 from sp_train.models.media.positions import multimodal_positions, positions_by_document
 from sp_train.models.media.towers import Tower, VisionTower
@@ -69,14 +70,15 @@ def _divided(
     """With each rank embedding only its own tokens. Also gives the modalities that are exact that way."""
     if not adapter.lean or not accepts(backbone, FEATURES):
         return adapter, []
-    media, taken = DividedMedia(()), []
+    media, taken = DividedMedia(()), list[str]()
     for modality in offered:
         rows = _rows_of(steps, modality)
         batch = next((case.batch for case, _ in rows if case.name.startswith(SEVERAL)), rows[0][0].batch)
         shares_token = not (batch["input_ids"] == token_of(backbone.config, modality)).any()
         stacked = (*media.stacked, modality) if _returns_a_tensor(backbone, modality, batch) else media.stacked
+        reads_marks = shares_token and _reads_video_marks(backbone, batch["input_ids"])
         for tower in _towers(backbone, modality, batch):
-            tried = DividedMedia((*media.vision, tower), stacked, media.one_placeholder or shares_token)
+            tried = DividedMedia((*media.vision, tower), stacked, shares_token, reads_video_marks=reads_marks)
             if passes(replace(adapter, media=replace(tried, large_picture=0)), rows):
                 media, taken = tried, [*taken, modality]
                 break
@@ -96,8 +98,17 @@ def _towers(backbone: Any, modality: str, batch: dict[str, Any]) -> Iterator[Tow
     yield whole_batch(backbone, modality, batch)
 
 
+def _reads_video_marks(backbone: Any, ids: Tensor) -> bool:
+    """Of a batch with video alone, whose placeholder is that of images too."""
+    with suppress(AttributeError, TypeError, ValueError):
+        marks = read_marks(backbone, ids)
+        return bool(marks["video"].any() and not marks["image"].any())
+    return False
+
+
 def _packs_patches(tower: VisionTower) -> bool:
-    return tower.layouts[0].axes[0].table is not None
+    """Whether its table counts single patches, which then lie end to end."""
+    return len(next(iter(tower.layouts[0].axes[0].terms), ())) > 1
 
 
 def _returns_a_tensor(backbone: Any, modality: str, batch: dict[str, Any]) -> bool:

@@ -50,7 +50,7 @@ def sampling_keys(videos: Any) -> SamplingKeys:
 
     def count(keys: SamplingKeys, seconds: int, rate: float, cap: int) -> int:
         least = {"min_frames": 2} if hasattr(videos, "min_frames") else {}
-        return len(_by_own_rule(videos, 8 * seconds, 8.0, **keys.settings(rate, cap), **least))
+        return len(_by_own_rule(videos, 8 * seconds, 8.0, (64, 64), **keys.settings(rate, cap), **least))
 
     def obeys(keys: SamplingKeys) -> bool:
         by_rate = not keys.rate or 0 < count(keys, 24, 0.5, 100) < count(keys, 24, 1, 100)
@@ -105,7 +105,7 @@ def _exactly(count: int, video: Video, videos: Any) -> list[int]:
     return np.linspace(0, total - 1, count).round().astype(int).tolist()
 
 
-def _by_own_rule(videos: Any, total: int, rate: float, size: tuple[int, int] = (64, 64), **settings: Any) -> list[int]:
+def _by_own_rule(videos: Any, total: int, rate: float, size: tuple[int, int], **settings: Any) -> list[int]:
     """Empty where the processor has no rule, or its rule gives up, as most do on a video of too few frames."""
     from transformers.video_utils import VideoMetadata
 

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, reduce
+from functools import cached_property, reduce
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -46,6 +46,7 @@ class DividedMedia:
     stacked: tuple[str, ...] = ()  # the modalities whose features the model takes as a tensor, and not as a list
     one_placeholder: bool = False  # whether the image token stands for video too
     audio: AudioWindows | AudioSpans | None = None
+    reads_video_marks: bool = False  # whether the model then tells the two apart by the marks around a video
     # Every rank calls the tower on the whole batch, as the plain model does. Any change to the tower is then exact.
     whole_tower: bool = False
     # The setting that lists the blocks whose outputs the tower reads besides the last's. With None, it may read any.
@@ -142,12 +143,14 @@ class DividedMedia:
                 seen = replace(seen, numbers={**seen.numbers, modality: seen.numbers[modality][kept]})
 
         if marks:
-            _require_features_argument(type(backbone))
+            _require_argument(type(backbone), FEATURES)
             features, mine = _own_features(seen, supplied, marks, partition)
-            marks = {"image": torch.stack(list(marks.values())).any(0)} if self.one_placeholder else marks
+            own_marks = {modality: mark[mine] for modality, mark in marks.items()}
+            if self.one_placeholder:
+                own_marks = self._as_the_model_reads(backbone, inputs, partition, mine)
             arguments[FEATURES] = {
-                modality: self._as_outputs(modality, features if len(marks) == 1 else features[mark[mine]])
-                for modality, mark in marks.items()
+                modality: self._as_outputs(modality, features if len(own_marks) == 1 else features[mark])
+                for modality, mark in own_marks.items()
             }
         if self.audio and audio_marks:
             outputs, companions = self.audio.hand_over(_own_features(heard, {}, audio_marks, partition)[0][:, 0])
@@ -213,6 +216,8 @@ class DividedMedia:
 
         if not self.one_placeholder:
             return {modality: find(modality) for modality in modalities}
+        if self.reads_video_marks and inputs.get("input_ids") is not None:
+            return read_marks(backbone, inputs["input_ids"])
         found, types = find("image"), inputs.get("mm_token_type_ids")
         video = torch.full_like(found, "video" in present)
         if len(present) > 1 and types is not None:
@@ -224,11 +229,26 @@ class DividedMedia:
             )
         return {"image": found & ~video, "video": found & video}
 
+    def _as_the_model_reads(
+        self, backbone: Any, inputs: Inputs, partition: Partition, mine: Tensor
+    ) -> dict[str, Tensor]:
+        """As which modality the model will take each of this rank's placeholders, if they are all one token."""
+        if not self.reads_video_marks or inputs.get("input_ids") is None or not len(partition.own):
+            return {"image": torch.ones(len(mine), dtype=torch.bool)}
+        marks = read_marks(backbone, partition.take(inputs["input_ids"]))
+        return {modality: mark[marks["image"] | marks["video"]] for modality, mark in marks.items()}
+
     def _as_outputs(self, modality: str, features: Tensor) -> SimpleNamespace:
         """As the tower would return them for one image."""
         first, *deeper = features.unbind(1)
         pooled = first[None] if modality in self.stacked else [first]
         return SimpleNamespace(pooler_output=pooled, deepstack_features=[[level] for level in deeper])
+
+
+def read_marks(backbone: Any, ids: Tensor) -> dict[str, Tensor]:
+    """Which of the flattened `ids` the model takes for each modality's placeholders."""
+    image, video = backbone.get_placeholder_mask(ids.cpu(), inputs_embeds=ids.cpu())
+    return {"image": image.flatten(), "video": video.flatten()}
 
 
 def _on_whole_batch(tower: Any) -> list[WholeBatch]:
@@ -244,13 +264,12 @@ def _on_whole_batch(tower: Any) -> list[WholeBatch]:
     return wholes
 
 
-@cache
-def _require_features_argument(kind: type) -> None:
+def _require_argument(kind: type, name: str) -> None:
     """A forward that does not name the argument would swallow it in `**kwargs`, and train without its images."""
     forwards = (vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
-    if not any(FEATURES in inspect.signature(forward).parameters for forward in forwards):
+    if not any(name in inspect.signature(forward).parameters for forward in forwards):
         raise UnsupportedModelError(
-            f"{kind.__name__}.forward takes no {FEATURES}, by which each rank hands it its own images' features. "
+            f"{kind.__name__}.forward takes no {name}, by which each rank hands it its own images' features. "
             "Install the release of transformers that `sp-train doctor` names."
         )
 

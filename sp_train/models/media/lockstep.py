@@ -1,7 +1,8 @@
 """Keeps the groups of a job in step, when some have more images, video or audio than others."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,8 @@ from sp_train.compat.zero import is_partitioned
 from sp_train.models.parts import ModelParts
 
 
-class Calls(NamedTuple):
+@dataclass(frozen=True)
+class Calls:
     """How often a rank calls a tower, and what it hands over when it has too little of its own."""
 
     count: int = 0

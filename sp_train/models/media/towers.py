@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import accumulate
 from typing import Any, ClassVar, Protocol
 
@@ -199,7 +198,6 @@ class AnyResolutionImages:
         return [features[index] for index in range(len(pieces))]
 
 
-@cache
 def feature_parameters(kind: type, call: str) -> tuple[str, ...]:
     """Of `get_..._features`, from the pixels on. An override may hide the names of its base behind `**kwargs`."""
     names: dict[str, None] = {}

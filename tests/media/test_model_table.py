@@ -1,0 +1,28 @@
+"""The table of model types in docs/models.md is what a sweep would write today."""
+
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from scripts.model_judge import judge
+from scripts.model_table import EXACT, REFUSED, WITH_MEDIA, entry_of, read_table
+from sp_train.compat.copies import ties_by_position
+from tests.media.tiers import in_turn
+
+TABLE = read_table((Path(__file__).parents[2] / "docs/models.md").read_text())
+
+
+def some(verdict, count):
+    return in_turn([name for name, entry in TABLE.items() if entry.verdict == verdict], count)
+
+
+def judged(model_type):
+    with ties_by_position():
+        return judge(model_type, dist.get_rank())
+
+
+@pytest.mark.parametrize("model_type", [*some(EXACT, 2), *some(WITH_MEDIA, 1), *some(REFUSED, 1)])
+def test_a_sample_of_the_table(ranks, model_type):
+    result = ranks(2, judged, model_type)[0]
+    assert entry_of(result)[:2] == TABLE[model_type][:2], result["why"]
