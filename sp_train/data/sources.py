@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,9 @@ _MEDIA = (".webp", ".avif", ".heic", ".mkv", ".webm", ".flv", ".ts")  # which `m
 _UNREADABLE = (".xlsx", ".xls", ".ods", ".tar", ".tgz", ".zip")
 
 
-def open_sources(names: Names, options: DataOptions) -> list[list[Source]]:
-    """For each name, the files or tables that it stands for."""
+def open_sources(names: Names, options: DataOptions, splits: Sequence[str] = ("train",)) -> list[list[Source]]:
+    """For each name, the files or tables that it stands for. Without --split, the first of `splits` that it has."""
+    splits = [options.split] if options.split else splits
     names = [names] if isinstance(names, str | os.PathLike) else names
     if options.media_root is not None and not Path(options.media_root).expanduser().is_dir():
         raise DataError(f"--media-root {options.media_root} is not a folder.")
@@ -47,7 +48,7 @@ def open_sources(names: Names, options: DataOptions) -> list[list[Source]]:
     sources = []
     for name in names:
         try:
-            sources.append(_open(os.fspath(name), options))
+            sources.append(_open(os.fspath(name), options, splits))
         except DataError:
             raise
         except Exception as error:  # `datasets` and Arrow raise many types, and hide the reason in the cause
@@ -61,13 +62,13 @@ def all_rows(sources: Iterable[Source]) -> Iterator[Row]:
             yield Row(source, place, load)
 
 
-def _open(name: str, options: DataOptions) -> list[Source]:
+def _open(name: str, options: DataOptions, splits: Sequence[str]) -> list[Source]:
     path = Path(name).expanduser()
     if path.is_dir():
-        return _open_folder(path, options)
+        return _open_folder(path, options, splits)
     if path.is_file() and path.suffix.lower() == ".zip":
         folder = cache.unpacked(path.absolute(), lambda target: shutil.unpack_archive(path, target, "zip"))
-        return _open_folder(folder, options, path.absolute().parent)
+        return _open_folder(folder, options, splits, path.absolute().parent)
     if path.is_file():
         return [_open_file(path, options)]
     if path.exists():
@@ -82,7 +83,12 @@ def _open(name: str, options: DataOptions) -> list[Source]:
     if is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         siblings = os.listdir(path.parent) if path.parent.is_dir() else []
         raise DataError(f"{name} does not exist.{suggest(path.name, siblings)}")
-    return [Table(_load(name, options), name, (Path.cwd(),))]
+    import datasets
+
+    split = (
+        splits[0] if len(splits) == 1 else _choose(splits, datasets.get_dataset_split_names(name, options.subset), name)
+    )
+    return [Table(_load(name, split, options), _label(name, split), (Path.cwd(),))]
 
 
 def _open_file(path: Path, options: DataOptions, *more_folders: Path) -> Source:
@@ -102,14 +108,16 @@ def _open_file(path: Path, options: DataOptions, *more_folders: Path) -> Source:
     return JsonFile(path, folders)
 
 
-def _open_folder(path: Path, options: DataOptions, *more_folders: Path) -> list[Source]:
+def _open_folder(path: Path, options: DataOptions, splits: Sequence[str], *more_folders: Path) -> list[Source]:
     import datasets
 
     folder = path.absolute()
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         dataset = datasets.load_from_disk(str(path))
-        dataset = _split(dataset, path, options) if isinstance(dataset, dict) else dataset
-        return [Table(dataset, str(path), (folder, folder.parent))]
+        if not isinstance(dataset, dict):
+            return [Table(dataset, str(path), (folder, folder.parent))]
+        split = _choose(splits, dataset, path)
+        return [Table(dataset[split], _label(path, split), (folder, folder.parent))]
 
     files = _files_but_media(folder)
     candidates = [file for file in files if file.name not in datasets.data_files.FILES_TO_IGNORE]
@@ -119,11 +127,13 @@ def _open_folder(path: Path, options: DataOptions, *more_folders: Path) -> list[
     is_packed = kinds[".arrow"] >= len(rows) and kinds[".arrow"] + kinds[".tar"] + kinds[".zip"] >= len(documents)
     if is_packed or (rows and all(file.stem == "metadata" for file in rows)):
         # Arrow files, archives, or images with a metadata.jsonl: `datasets` has a loader for each.
-        splits = datasets.load_dataset_builder(str(folder), options.subset).config.data_files
-        chosen = [Path(file) for file in _split(splits, path, options)]
-        sources: list[Source] = [Table(_load(str(folder), options), str(path), (chosen[0].parent, folder), chosen)]
+        found = datasets.load_dataset_builder(str(folder), options.subset).config.data_files
+        split = _choose(splits, found, path)
+        chosen, table = [Path(file) for file in found[split]], _load(str(folder), split, options)
+        sources: list[Source] = [Table(table, _label(path, split), (chosen[0].parent, folder), chosen)]
     else:
-        chosen = _split(_splits(folder, rows or documents, options), path, options)
+        found = _files_by_split(folder, rows or documents, options)
+        chosen = found[_choose(splits, found, path)]
         sources = [_open_file(file, options, folder, *more_folders) for file in chosen]
     left_out = [str(file.relative_to(folder)) for file in sorted({*files} - {*chosen})]
     if left_out and is_first_rank():
@@ -134,7 +144,7 @@ def _open_folder(path: Path, options: DataOptions, *more_folders: Path) -> list[
     return sources
 
 
-def _splits(folder: Path, files: list[Path], options: DataOptions) -> dict[str, list[Path]]:
+def _files_by_split(folder: Path, files: list[Path], options: DataOptions) -> dict[str, list[Path]]:
     """The `files` of each split, as `datasets` tells them by their names or by the folder's data set card."""
     import datasets
 
@@ -171,14 +181,17 @@ def _is_media(path: Path) -> bool:
     return media_type.startswith(("image/", "video/", "audio/")) or path.suffix.lower() in _MEDIA
 
 
-def _load(name: str, options: DataOptions) -> Any:
+def _load(name: str, split: str, options: DataOptions) -> Any:
     import datasets
 
-    return datasets.load_dataset(name, options.subset, split=options.split or "train", streaming=options.streaming)
+    return datasets.load_dataset(name, options.subset, split=split, streaming=options.streaming)
 
 
-def _split(splits: dict[str, Any], path: Path, options: DataOptions) -> Any:
-    name = options.split or "train"
-    if name not in splits:
-        raise DataError(f"{path} has no split {name!r}. Set --split to {' or '.join(map(str, splits))}.")
-    return splits[name]
+def _choose(wanted: Sequence[str], present: Collection[str], name: Name) -> str:
+    if (split := next((split for split in wanted if split in present), None)) is None:
+        raise DataError(f"{name} has no split {wanted[0]!r}. Set --split to {' or '.join(map(str, present))}.")
+    return split
+
+
+def _label(name: Name, split: str) -> str:
+    return str(name) if split == "train" else f"{name} ({split})"

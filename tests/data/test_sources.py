@@ -15,8 +15,9 @@ import pyarrow
 import pytest
 from torch.utils.data import DataLoader
 
-from sp_train.data import DataError
+from sp_train.data import DataError, DataOptions
 from sp_train.data.chat.literal import LiteralTokenizer
+from sp_train.data.sources import open_sources
 from tests.data.helpers import SMOLLM, assert_same, batches, chat, prepare, tokenizer, write
 
 ROWS = [
@@ -131,6 +132,8 @@ def test_a_folder_loses_no_file_without_a_word(folder, caplog):
     write(folder / "train" / "more.jsonl", [{"text": "more"}])
     assert sorted(row["text"] for row in loaded(folder)) == ["chat", "code", "math", "more"]
     assert loaded(folder, split="test") == [{"text": "held out"}]
+    (held_out,) = open_sources(folder, DataOptions(), splits=("validation", "test", "train"))
+    assert [source.name for source in held_out] == [str(folder / "chat_test.jsonl")]
 
 
 def test_folders_that_datasets_lays_out(folder):
