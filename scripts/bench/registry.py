@@ -12,6 +12,7 @@ ROWS = {
         prefixes.shared,
         prefixes.questions,
         prefixes.hybrids,
+        prefixes.hybrid_questions,
         indexed.indexed,
         grpo.grpo,
         rows.memory,
