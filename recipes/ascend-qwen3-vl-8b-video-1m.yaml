@@ -4,3 +4,4 @@
 extends: qwen3-vl-8b-video-1m.yaml
 output: outputs/ascend-qwen3-vl-8b-video-1m
 deepspeed: ../configs/ascend-zero2.json
+sp_train: {tiled_layers: false}  # whole layers fit, and are predicted to be faster

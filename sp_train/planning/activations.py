@@ -154,7 +154,9 @@ def _mlp_backward(job: Job, layer: LayerShape, tokens: int) -> float:
         weights = (job.gathered_parameters(layer) if job.trains_layers else _adapted_experts(job, layer)) * 2 / 3
     else:
         weights = hidden * layer.mlp * job.trains_layers
-    return (tokens * (2 * layer.mlp + hidden) + weights) * size
+    # Divided experts may peak earlier, in the recomputation, when their results have come back and are weighted.
+    returning = (2 + layer.routes_in_fp32) * layer.experts_per_token * hidden * (job.ep_size > 1)
+    return max(tokens * (2 * layer.mlp + hidden) + weights, tokens * returning) * size
 
 
 def _adapted_experts(job: Job, layer: LayerShape) -> float:

@@ -89,7 +89,7 @@ def as_configured(
         short = job.cpu or memory_is_short(tokens / size * shape.hidden * job.element_size, layers, device)
         tiled = shape.adapter.tiled_layers and keys >= KEYS_PER_WIDTH * shape.hidden and short and not packed
     counts = settings.keep_attention, settings.offload_activations, settings.keep_activations
-    policy = LayerMemoryPolicy(tiled, *(layers if count is True else min(count, layers) for count in counts))
+    policy = LayerMemoryPolicy(tiled, *(layers if count is True else min(int(count), layers) for count in counts))
     engine = replace(engine, offload_activations=bool(policy.offload_activations))
     return Option.of(job, chosen_layout(job, settings, strategy, size, tokens, tiled), engine, policy, tokens)
 

@@ -59,6 +59,7 @@ class LayerShape:
     mlp: int  # for a mixture of experts, the summed width of those that a token is sent to
     experts_per_token: int  # 0 for a dense layer
     norms: int  # on the residual stream
+    routes_in_fp32: bool  # whether the router's weights for the experts are in fp32, as in DeepSeek's family
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,7 @@ def _layer(layer: nn.Module, config: PreTrainedConfig, kind: str) -> LayerShape:
         mlp=mlp,
         experts_per_token=chosen,
         norms=sum(bool(re.search("norm|residual", type(child).__name__.lower())) for child in layer.children()),
+        routes_in_fp32=any(hasattr(part, "e_score_correction_bias") for part in layer.modules()),
     )
 
 

@@ -1,8 +1,12 @@
 """Every shipped recipe, with its own settings, on the hardware that its header names."""
 
 import argparse
+import copy
 import json
+import os
 import re
+from dataclasses import replace
+from datetime import date
 from functools import cache
 from pathlib import Path
 
@@ -10,15 +14,24 @@ import pytest
 
 from sp_train.cli import main, plan, plan_recipe
 from sp_train.cli.recipe import recipe_from
+from sp_train.planning.findings import Findings
 from sp_train.planning.rehearsal.play import count
-from sp_train.planning.search import USABLE
+from sp_train.planning.search import USABLE, options
+from sp_train.planning.shape import shape_of
 from tests.support.processors import save_tiny_model
 
 ROOT = Path(__file__).parents[2]
 RECIPES = [path for path in sorted((ROOT / "recipes").glob("*.yaml")) if "#   sp-train plan" in path.read_text()]
 RAGGED = 0.95225  # of a recipe's limit, which gives about 125K and 998.5K tokens
 # An Ascend recipe differs from its GPU twin in the kernel and the memory, so two stand for all.
-REHEARSED = [path for path in RECIPES if not path.stem.startswith("ascend") or "qwen3-vl-8b-video-1" in path.stem]
+DISTINCT = [path for path in RECIPES if not path.stem.startswith("ascend") or "qwen3-vl-8b-video-1m" in path.stem]
+# A whole model takes long, so each day rehearses the tightest recipe and one other. ALL_RECIPES=1 takes all.
+TIGHTEST = ROOT / "recipes/qwen3-vl-8b-video-1m-one-node.yaml"
+WHOLE = (
+    DISTINCT
+    if os.environ.get("ALL_RECIPES")
+    else sorted({TIGHTEST, DISTINCT[date.today().toordinal() % len(DISTINCT)]})
+)
 # Modelled attention time over the ideal, where that is above 1.1, and why.
 SLOWER_ATTENTION = {
     "gemma4-31b-video-128k": 4.0,  # no fused kernel is fast at a head width of 512
@@ -44,36 +57,59 @@ def planned(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_it_fits_and_is_what_plan_recommends(path, capsys):
-    assert main(["plan", *command(path), "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)
-    given, best = found["as_given"], found["options"][0]
-    assert given["fits"] and given["recommended"], (given, best)
-    assert (given["size"], given["savings"]) == (best["size"], best["savings"])
-    assert given["memory"]["media"] * 8 <= 64e9
-    if found["tokens"] >= 2**20:  # or a server would refuse so long a prompt
-        assert not any("positions" in note for note in found["notes"])
+def test_it_fits_and_is_what_plan_recommends(path):
+    args, recipe, job = planned(path)
+    tokens, budget = recipe.data_options.length_limit, plan._budget(args, recipe)
+    own = plan_recipe.option_of(recipe, job, tokens, args.memory)
+    assert budget.admits(job, own.memory) and own.memory.media * job.ranks_per_node <= 64e9
+    if tokens >= 2**20:  # or a server would refuse so long a prompt
+        assert job.shape.config.get_text_config().max_position_embeddings >= tokens
+    if path in DISTINCT:
+        found = options(job, replace(budget, sizes=[own.layout.size], keeps_activations=False), tokens)
+        assert Findings(job, budget, tokens, found, [], own).recipe_agrees, (own, found[0])
+
+
+def with_few_layers(job):
+    """One period of the layers' pattern, and a tower of one layer. What a layer does is unchanged."""
+    config, kinds = copy.deepcopy(job.shape.config), job.shape.layer_types
+    text, layers = config.get_text_config(), max(2, *(kinds.index(kind) + 1 for kind in kinds))
+    values = config.to_dict()
+    own = values if text is config else values["text_config"]
+    own["num_hidden_layers"] = layers
+    own |= {name: value[:layers] for name, value in own.items() if isinstance(value, list) and len(value) == len(kinds)}
+    own.pop("per_layer_config", None)
+    vision = values.get("vision_config") or {}
+    vision |= {name: 1 for name in ("depth", "num_hidden_layers") if name in vision}
+    vision |= {name: [0] for name in ("deepstack_visual_indexes", "fullatt_block_indexes") if name in vision}
+    return replace(job, shape=replace(shape_of(type(config).from_dict(values)), adapter=job.shape.adapter))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", REHEARSED, ids=lambda path: path.stem)
-def test_its_rehearsal_fits_is_predicted_and_keeps_a_device_busy(path):
+@pytest.mark.parametrize("path", DISTINCT, ids=lambda path: path.stem)
+def test_its_layers_keep_a_device_busy_at_a_ragged_length(path):
     args, recipe, job = planned(path)
-    tokens = int(RAGGED * recipe.data_options.length_limit)
+    tokens, short = int(RAGGED * recipe.data_options.length_limit), with_few_layers(job)
+    if not all(layer.attention for layer in job.shape.layers):
+        pytest.skip("its recurrences would be counted as their slow PyTorch functions")
     option = plan_recipe.option_of(recipe, job, tokens, args.memory)
-    counts, layers = count(job, option, tokens), len(job.shape.layers)
-    work, predicted = counts.work, option.memory.activations
+    counts = count(short, option, tokens)
+    work, layers = counts.work, len(short.shape.layers)
     slowdown = option.speed.imbalance * work.attention_seconds / work.ideal_attention_seconds
-    print(
-        f"{path.stem}: {option.layout}, {option.memory.total_with(counts.activations) / 2**30:.1f} GiB, predicted "
-        f"{predicted / counts.activations:.2f}x; attention {slowdown:.3f}x the ideal; {work.launches / layers:,.0f} "
-        f"launches a layer; {work.waits} waits; {counts.cudnn_plans} plans; {work.seconds:.1f} s modelled"
-    )
-    assert option.memory.total_with(counts.activations) <= USABLE * args.memory
-    assert predicted == pytest.approx(counts.activations, rel=0.1)
-    if all(layer.attention for layer in job.shape.layers):
-        assert slowdown <= SLOWER_ATTENTION.get(path.stem, 1.1)
-        assert work.launches / layers <= 5000
+    print(f"{path.stem}: {option.layout}, attention {slowdown:.3f}x, {work.launches / layers:,.0f} launches a layer")
+    assert slowdown <= SLOWER_ATTENTION.get(path.stem, 1.1)
+    assert work.launches / layers <= 5000  # with a share of the tower's and the loss's
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", WHOLE, ids=lambda path: path.stem)
+def test_its_whole_rehearsal_fits_and_is_predicted_within_10_percent(path):
+    args, recipe, job = planned(path)
+    tokens = recipe.data_options.length_limit - 5  # ragged, so that the kernel pads
+    option = plan_recipe.option_of(recipe, job, tokens, args.memory)
+    rehearsed = count(job, option, tokens).activations
+    print(f"{path.stem}: rehearsed {rehearsed / 2**30:.1f} GiB, predicted {option.memory.activations / 2**30:.1f}")
+    assert option.memory.total_with(rehearsed) <= USABLE * args.memory
+    assert option.memory.activations == pytest.approx(rehearsed, rel=0.1)
 
 
 def test_a_recipe_is_planned_from_its_data_and_under_the_flags(tmp_path, monkeypatch, capsys):

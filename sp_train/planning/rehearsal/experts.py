@@ -21,6 +21,7 @@ def divide_experts(model: nn.Module, group: Group) -> None:
     """Leaves each layer this rank's experts, and sends its tokens through the `group`. The weights are on `meta`."""
     for experts in divisible_experts(model):
         experts.num_experts //= group.size
+        experts._is_expert_parallel = True  # as transformers marks them, and as tiled layers know them
         for name, weight in list(experts.named_parameters(recurse=False)):
             setattr(experts, name, nn.Parameter(weight[: experts.num_experts].clone(), weight.requires_grad))
         experts.forward = partial(_without_values, experts.forward)
