@@ -14,7 +14,8 @@ from sp_train.kernels.contract import Kernel, Scores
 from sp_train.kernels.reference import Reference
 from sp_train.layout.segments import Segments
 
-T, K = TypeVar("T"), TypeVar("K")
+T = TypeVar("T")
+K = TypeVar("K")
 Kind = TypeVar("Kind", bound="OnDevice")
 
 # Several unequal segments and several heads, so that a wrong alignment or order of `lse` cannot hide.
@@ -147,7 +148,8 @@ def _results(
     out, lse = kernel.merge(out, lse, other_out, other_lse.to(lse.dtype))
     yield from (out, lse)
     if not scores.decoding:
-        yield from kernel.backward(dout, q, k, v, *placed(out.to(q.dtype), lse), segments, scores)
+        out, lse = placed(out.to(q.dtype), lse)
+        yield from kernel.backward(dout, q, k, v, out, lse, segments, scores)
 
 
 def _dropout_error(kernel: Kernel, kind: CallKind, segments: Segments) -> float:

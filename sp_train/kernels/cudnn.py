@@ -64,7 +64,7 @@ class Cudnn(TorchCuda):
         corner = band.queries.start + band.high if band.cut_right else band.keys.stop
         if band.cut_right:
             yield Band(band.queries, slice(corner, band.keys.stop), band.low, band.high)
-        smallest = max(self.smallest_tile, self.full_device // heads)
+        smallest = max(self.smallest_tile, _power_of_two(self.full_device // heads))
         keys = slice(band.keys.start, corner)
         (row_blocks, other_rows), (key_blocks, other_keys) = _cut(band.queries, smallest), _cut(keys, smallest)
         rectangles = [(rows, block) for rows in row_blocks for block in key_blocks]

@@ -98,11 +98,15 @@ def _single_queries(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores:
     """Each sees all its keys. A KV head's query heads take the place of queries, so its keys are read once."""
     (queries, heads, dim), value_dim = q.shape, v.shape[2]
     width = max(dim, value_dim)
-    grouped = widen(q, width).reshape(queries, k.shape[1], 1, -1, width).unbind()
+    grouped = widen(q, width).reshape(queries, k.shape[1], -1, width)
     lengths = [end - start for start, end in pairwise(segments.cu_k)]
-    keys, values = (_head_major(x, width).split_with_sizes(lengths, 2) for x in (k, v))
-    results = [_forward(*inputs, scale=scores.scale) for inputs in zip(grouped, keys, values, strict=True)]
-    out, lse = (torch.cat(parts) for parts in zip(*results, strict=True))
+    if len(set(lengths)) == 1:  # as the keys that rows have generated usually are, so one call serves all
+        batched = (widen(x, width).unflatten(0, (queries, -1)).transpose(1, 2) for x in (k, v))
+        out, lse = _forward(grouped, *batched, scale=scores.scale)
+    else:
+        keys, values = (_head_major(x, width).split_with_sizes(lengths, 2) for x in (k, v))
+        results = [_forward(*each, scale=scores.scale) for each in zip(grouped[:, :, None], keys, values, strict=True)]
+        out, lse = (torch.cat(parts) for parts in zip(*results, strict=True))
     return out.reshape(queries, heads, width)[..., :value_dim], lse.reshape(queries, heads)
 
 

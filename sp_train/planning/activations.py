@@ -31,7 +31,7 @@ def activations(job: Job, layout: Layout, tokens: int, layer_memory: LayerMemory
     layer_memory = layer_memory or LayerMemoryPolicy(not layout.overlap, keep_attention=len(shape.layers))
     own = math.ceil(tokens / layout.size)
     embedded = own if shape.adapter.lean else tokens  # or else the model's two ends run on the whole sequence
-    saved, peak = _tower(job, tokens * job.media_share / (layout.size if shape.adapter.media else 1))
+    saved, peak = _tower(job, tokens * job.media_share / (layout.size if shape.divides_tower else 1))
     saved += sum(2 * own * attention.dim * size for attention in shape.attentions)  # rotary tables
     saved += _norm(job, embedded, shape.layer_embeddings)
     peak = max(peak, _norm_backward(job, embedded, shape.layer_embeddings))
@@ -197,7 +197,7 @@ def _tower(job: Job, tokens: float) -> tuple[float, float]:
     if tower is None or not tokens:
         return 0.0, 0.0
     chunks = math.ceil(tokens * tower.patches * tower.pixels / (CPU_CHUNK if job.cpu else ACCELERATOR_CHUNK))
-    patches = tokens * tower.patches / (chunks if job.shape.adapter.media else 1)
+    patches = tokens * tower.patches / (chunks if job.shape.divides_tower else 1)
     pixels, states = patches * tower.pixels * size, patches * tower.hidden * size
     features = tower.outputs * tokens * job.shape.hidden * size
     if not job.trains_tower:

@@ -111,6 +111,6 @@ def _named(option: Option) -> str:
 
 def _plain(option: Option) -> dict[str, Any]:
     needed = asdict(option.memory) | {"working": option.memory.working}
-    chosen = {"layout": option.layout, "savings": option.engine, "mix": option.policy}
+    chosen: dict[str, Any] = {"layout": option.layout, "savings": option.engine, "mix": option.policy}
     totals = {"memory": needed, "size": option.layout.size, "total": option.memory.total}
     return {name: asdict(value) for name, value in chosen.items()} | asdict(option.speed) | totals

@@ -105,5 +105,5 @@ def _media(job: Job, layout: Layout, tokens: int) -> float:
     tower = job.shape.tower
     if tower is None or not job.media_share:
         return 0.0
-    own = tokens * job.media_share / (layout.size if job.shape.adapter.media else 1)
+    own = tokens * job.media_share / (layout.size if job.shape.divides_tower else 1)
     return MICRO_BATCHES * own * tower.patches * tower.pixels * FP32 + READERS * READER_BYTES

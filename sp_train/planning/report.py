@@ -30,7 +30,7 @@ def describe(job: Job, budget: Budget) -> str:
     ]
     if shape.tower:
         state = "trained" if job.trains_tower else "frozen"
-        spread = "divided among the ranks" if shape.adapter.media else "repeated on each rank"
+        spread = "divided among the ranks" if shape.divides_tower else "repeated on each rank"
         lines.insert(1, f"Vision   {job.media_share:.0%} of the tokens; the tower is {state}, and {spread}")
     if job.ep_size > 1:
         lines.insert(1, f"Experts  {shape.divisible_experts // job.ep_size} of each layer's on a rank, evenly loaded")

@@ -102,6 +102,11 @@ class ModelShape:
     def kv_heads(self) -> int:
         return max(attention.kv_heads for attention in self.attentions)
 
+    @property
+    def divides_tower(self) -> bool:
+        """Or else every rank decodes and encodes all media."""
+        return getattr(self.adapter.media, "divides_tower", False)
+
     @cached_property
     def is_indexed(self) -> bool:
         """A run then keeps the queries where they are, and gathers all keys."""
@@ -249,7 +254,7 @@ def _tower(model: PreTrainedModel) -> TowerShape | None:
     )
 
 
-def divisible_experts(model: PreTrainedModel) -> list[nn.Module]:
+def divisible_experts(model: PreTrainedModel) -> list[Any]:
     """Each layer's experts, if transformers has a plan to divide them among ranks."""
     styles = model.ep_plan if model.fsdp_plan else {}
     blocks = [pattern for pattern, style in styles.items() if style == "ep_dispatch_experts"]

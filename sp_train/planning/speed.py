@@ -46,7 +46,7 @@ def speed(
 ) -> Speed:
     shape, hardware, own = job.shape, job.hardware, tokens / layout.size
     passes = (3 if job.trains_layers else 2) + job.reference  # forward, and backward for the inputs and for the weights
-    encoded = (own if shape.adapter.media else tokens) * job.media_share
+    encoded = (own if shape.divides_tower else tokens) * job.media_share
     flops = tower_flops(shape, encoded) * ((4 if job.trains_tower else 1) + job.reference)
     flops += 2 * own * shape.active_parameters * passes
 

@@ -118,3 +118,7 @@ def test_the_cpu_kernel_skips_hidden_keys(segments, most):
     tiles = [tile for strip in torch_cpu._strips(segments) for tile in torch_cpu._cover(strip)]
     area = sum(length(tile.queries) * length(tile.keys) for tile in tiles)
     assert area <= most * visible(segments).sum()
+
+
+def test_single_queries_with_equally_many_keys():
+    assert_right(TorchCpu(), segments_of([(1, 7)] * 3, None, 0), dim=16, value_dim=8)

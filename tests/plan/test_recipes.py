@@ -34,7 +34,7 @@ WHOLE = (
 )
 # Modelled attention time over the ideal, where that is above 1.1, and why.
 SLOWER_ATTENTION = {
-    "gemma4-31b-video-128k": 4.0,  # no fused kernel is fast at a head width of 512
+    "gemma4-31b-video-128k": 3.0,  # no fused kernel is fast at a head width of 512
     "smollm2-135m-yarn": 1.2,  # nine heads on two ranks
 }
 
@@ -92,12 +92,14 @@ def test_its_layers_keep_a_device_busy_at_a_ragged_length(path):
     if not all(layer.attention for layer in job.shape.layers):
         pytest.skip("its recurrences would be counted as their slow PyTorch functions")
     option = plan_recipe.option_of(recipe, job, tokens, args.memory)
-    counts = count(short, option, tokens)
+    counts = count(
+        replace(short, media_share=float("gemma" in path.stem)), option, tokens
+    )  # its images change the mask
     work, layers = counts.work, len(short.shape.layers)
     slowdown = option.speed.imbalance * work.attention_seconds / work.ideal_attention_seconds
     print(f"{path.stem}: {option.layout}, attention {slowdown:.3f}x, {work.launches / layers:,.0f} launches a layer")
     assert slowdown <= SLOWER_ATTENTION.get(path.stem, 1.1)
-    assert work.launches / layers <= 5000  # with a share of the tower's and the loss's
+    assert work.launches / layers <= 5000  # with a share of the loss's
 
 
 @pytest.mark.slow

@@ -31,12 +31,12 @@ def run_as_one_kernel(meter: Meter, function: Callable[..., Any], /, *args: Any,
 def _try(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> _Trial:
     """Its results' shapes, and whether its backward needs its inputs."""
     saved: list[bool] = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.requires_grad), id):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.requires_grad), torch.empty):
         results, structure = tree_flatten(function(*args, **kwargs))
     return [torch.empty_like(x) for x in results], structure, any(saved)
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
     return leaf if isinstance(leaf, int | float | str) else type(leaf)
