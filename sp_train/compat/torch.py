@@ -44,11 +44,11 @@ def module_children(module: nn.Module) -> tuple[nn.Module | None, ...]:
 
 @contextmanager
 def replaced_hook(module: nn.Module, number: int, around: Callable[..., Any]) -> Iterator[None]:
-    """Inside, the forward hook with this id calls `around(whether it runs after the forward, the hook, ...)`."""
+    """Inside, the forward hook with this id calls `around(the hook, ...)`."""
     before, after = forward_hooks(module)
     table = after if number in after else before
     if hook := table.get(number):  # a hook may remove itself at any time
-        table[number] = partial(around, table is after, hook)
+        table[number] = partial(around, hook)
         table[number].__wrapped__ = hook  # so it still counts as its owner's
     try:
         yield

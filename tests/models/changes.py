@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from transformers.loss import loss_utils
 
 ORDINARY, OTHERS = {}, {}  # the first are never refused
@@ -118,8 +119,9 @@ def lora(model, random, stack):
 
 @ordinary
 def hook_that_looks(model, random, stack):
-    seen = []
-    pick(model, random)[0].register_forward_hook(lambda _, args, output: seen.append(output))
+    seen, (module, _) = [], pick(model, random)
+    register = random.choice([module.register_forward_hook, module.register_forward_pre_hook])
+    register(lambda _, *given: seen.append(given), with_kwargs=random.random() < 0.5)
 
 
 @ordinary
@@ -256,10 +258,25 @@ def patch_on_the_backbone(model, random, stack):
 
 
 @other
-def hook_that_feeds_the_loss(model, random, stack):
-    kept = []
-    pick(model, random, heads=False)[0].register_forward_hook(lambda _, args, output: kept.append(output))
-    return lambda batch: on_states(lambda states: (states,), kept[-1:])[0][0][0].square().sum()
+def kept_for_the_loss(model, random, stack):
+    (module, _), kept, way = pick(model, random, heads=False), [], random.randrange(4)
+
+    def first(*values):
+        return next(x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and x.is_floating_point())
+
+    def storing(*args, own=module.forward, **kwargs):
+        output = own(*args, **kwargs)
+        module.term = first(output).square().mean()
+        return output
+
+    if way == 0:
+        module.forward = storing
+        return lambda batch: module.term
+    if way == 1 and not isinstance(module, nn.Embedding):
+        module.register_forward_pre_hook(lambda _, *given: kept.append(first(given)), with_kwargs=True)
+    else:
+        module.register_forward_hook(lambda _, *given: kept.append(first(given[:: way - 3 or 1])), with_kwargs=True)
+    return lambda batch: kept[-1].square().mean()
 
 
 @other

@@ -36,7 +36,7 @@ from sp_train.models.context import (
     activate,
     map_arguments,
 )
-from sp_train.models.hooks.watching import watched_hook
+from sp_train.models.hooks.watching import guarding_attributes, watched_hook
 
 # Lengths are primes, so that no other axis is taken for that of the tokens. A mixer runs each document by itself.
 LENGTHS, MIXER_LENGTHS = (257, 173), (17, 11)
@@ -47,28 +47,33 @@ Run = Callable[[Tensor], Any]  # the numbers of some made-up tokens -> the modul
 def probing(context: ForwardContext) -> Iterator[None]:
     """Around the backbone's forward. A hook that only looks needs no trial, and may be on one rank alone."""
     changes, acting, calls = context.sharding.changes, set[Change](), dict[nn.Module, tuple]()
-    units = {
-        unit: untried
-        for unit, found in changes.in_decoder.items()
-        if (untried := [change for change in found if change not in changes.harmless]) and _sees_a_part(context, unit)
-    }
+    units = {unit: found for unit, found in changes.in_decoder.items() if _sees_a_part(context, unit)}
 
     def note_call(unit: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         calls.setdefault(unit, map_arguments(partial(_template, context.partition), args, kwargs))
 
+    def takes_effect(change: Change) -> bool:
+        return change in acting or change in changes.harmless or not change.is_hook
+
     with ExitStack() as stack:
-        for unit, untried in units.items():
-            stack.enter_context(unit.register_forward_pre_hook(note_call, with_kwargs=True, prepend=True))
-            for hook in (change for change in untried if change.is_hook):
-                watch = partial(watched_hook, hook.description, partial(acting.add, hook))
-                stack.enter_context(replaced_hook(hook.module, hook.identity, watch))
+        for unit, found in units.items():
+            if not changes.harmless.issuperset(found):
+                stack.enter_context(unit.register_forward_pre_hook(note_call, with_kwargs=True, prepend=True))
+            for change in found:
+                if not change.is_hook:
+                    stack.enter_context(guarding_attributes(change))
+                elif change not in changes.harmless:
+                    # A pre-hook may keep a module's input for another hook on it, as external adapters do.
+                    peers = [other for other in found if other.module is change.module and change.kind == "pre-hook"]
+                    serves = partial(lambda peers: any(map(takes_effect, peers)), peers)
+                    watch = partial(watched_hook, change, acting, serves)
+                    stack.enter_context(replaced_hook(change.module, change.identity, watch))
         yield
 
     for unit, call in calls.items():
-        due = [change for change in units[unit] if change in acting or not change.is_hook]
-        if due:
+        if due := [change for change in units[unit] if takes_effect(change) and change not in changes.harmless]:
             has_mixer = any(part in context.sharding.mixers for part in unit.modules())
-            with _without_hooks([change for change in units[unit] if change not in due]):
+            with _leaving_no_trace(units[unit], takes_effect):
                 require_per_token(context, due, partial(_run, context, unit, call), has_mixer)
 
 
@@ -204,12 +209,14 @@ def _attend_alone(attend: Callable[..., Tensor], operands: Sequence[Tensor]) -> 
 
 
 @contextmanager
-def _without_hooks(hooks: Sequence[Change]) -> Iterator[None]:
-    """Those that only look at a result are not shown made-up ones. One before a forward may serve another after it."""
+def _leaving_no_trace(changes: Sequence[Change], takes_effect: Callable[[Change], bool]) -> Iterator[None]:
+    """Hooks that only look at a result are shown no made-up one, and what a forward stores on its module is put back."""
     with ExitStack() as stack:
-        for hook in hooks:
-            if hook.kind == "hook":
-                stack.enter_context(replaced_hook(hook.module, hook.identity, lambda *_: None))
+        for change in changes:
+            if not change.is_hook:
+                stack.callback(vars(change.module).update, dict(vars(change.module)))
+            elif change.kind == "hook" and not takes_effect(change):
+                stack.enter_context(replaced_hook(change.module, change.identity, lambda *_: None))
         yield
 
 

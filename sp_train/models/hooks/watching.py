@@ -1,7 +1,12 @@
-"""Watches a user's hook in the decoder: whether it changes anything, and whether what it keeps enters the loss."""
+"""Watches a user's code in the decoder: whether a hook changes anything, and whether what is kept enters the loss.
 
-from collections.abc import Callable
-from typing import Any
+A term of the loss that is made from one rank's states would be silently wrong, so its backward raises.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -9,68 +14,93 @@ from torch import Tensor, nn
 from sp_train.compat.autograd import version_of
 from sp_train.compat.torch import tensors_in
 from sp_train.errors import UnsupportedModelError
+from sp_train.models.changes import Change
 
 
 @torch.compiler.disable
 def watched_hook(
-    name: str, on_change: Callable[[], None], after: bool, hook: Callable, module: nn.Module, *given: Any
+    change: Change, acting: set[Change], serves: Callable[[], bool], hook: Callable, module: nn.Module, *given: Any
 ) -> Any:
-    """Calls `hook`. If it runs `after` the forward, the last of what it is `given` is the module's output."""
-    guards = []
+    """Calls `hook`, and adds it to `acting` if it changes anything. `given` is the arguments, and then any output.
 
-    def guarded(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(guarded, value))
-        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-            guards.append(_Guard(name, value))
-            return guards[-1].shown
-        return value
+    `serves` says later whether other code in the layer may be using what this hook keeps, token by token.
+    """
+    guards: dict[int, _Guard] = {}
 
-    if after:
-        given = *given[:-1], guarded(given[-1])
-    before = [(x, version_of(x)) for x in tensors_in(given)]
+    def guarded(value: Tensor) -> Tensor:
+        if not (value.requires_grad and torch.is_grad_enabled()):
+            return value
+        guard = _Guard(change, serves, value)
+        guards[id(guard.shown)] = guard
+        return guard.shown
+
+    given = _mapped(guarded, given)
+    before = [(id(x), version_of(x)) for x in tensors_in(given)]
     result = hook(module, *given)
 
-    handed_on = given if result is None else (*given[:-1], result) if after else result
-    now = [(id(x), version_of(x)) for x in tensors_in(handed_on)]
-    if now != [(id(x), version) for x, version in before]:
-        on_change()
-        return given[-1] if after and result is None else result
-    if not guards:
+    if result is None:  # it may have changed them in place
+        result = given[-1] if change.kind == "hook" or len(given) == 1 else given
+    handed_on = (*given[:-1], result) if change.kind == "hook" else result
+    if [(id(x), version_of(x)) for x in tensors_in(handed_on)] != before:
+        acting.add(change)
         return result
-    copies = {id(guard.shown): guard.arm() for guard in guards}
+    for guard in guards.values():
+        guard.arm()
+    return _mapped(lambda x: guards[id(x)].copy() if id(x) in guards else x, result)
 
-    def copied(value: Any) -> Any:
-        return tuple(map(copied, value)) if type(value) is tuple else copies.get(id(value), value)
 
-    return copied(given[-1] if result is None else result)
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Inside plain tuples and dicts only. A hook may rely on the identity of anything else."""
+    if type(value) is tuple:
+        return tuple(_mapped(function, item) for item in value)
+    if type(value) is dict and "hidden_states" in value:
+        return value | {"hidden_states": _mapped(function, value["hidden_states"])}
+    return function(value) if isinstance(value, Tensor) else value
 
 
 class _Guard:
-    """A hook is shown an alias of an output, and the model goes on with a copy of the alias.
+    """A hook is shown an alias of a tensor, and the model goes on with a copy of the alias.
 
     So if the alias gets any other gradient than the copy's, the hook has put one rank's states into the loss.
     """
 
-    def __init__(self, name: str, output: Tensor) -> None:
-        self.shown = output.view_as(output)
-        self._expected: list[Tensor | None] = []  # empty until it is armed
-        expected = self._expected  # the graph must not hold `self`, which holds the graph
+    def __init__(self, change: Change, serves: Callable[[], bool], value: Tensor) -> None:
+        self.shown = value.view_as(value)
+        expected: list[Tensor | None] = []  # empty until it is armed
+        self._expected = expected
 
-        def check(gradient: Tensor) -> None:
-            if expected and gradient is not expected[0]:
-                raise UnsupportedModelError(
-                    f"The loss uses states that {name} has kept, but on each rank that hook sees only the rank's own "
-                    "tokens. Read whole states from output_hidden_states=True, or in a hook on the backbone."
-                )
+        def check(gradient: Tensor) -> None:  # it must not hold `self`, or the graph would hold itself
+            if expected and gradient is not expected[0] and not serves():
+                _refuse(change)
             expected[:] = [None] * len(expected)
 
         self.shown.register_hook(check)
 
-    def arm(self) -> Tensor:
-        """The copy to go on with."""
+    def arm(self) -> None:
+        self._expected.append(None)
+
+    def copy(self) -> Tensor:
         copy, expected = self.shown.clone(), self._expected
-        expected.append(None)
         assert copy.grad_fn is not None
         copy.grad_fn.register_hook(lambda gradients, _: expected.__setitem__(0, gradients[0]))
         return copy
+
+
+@contextmanager
+def guarding_attributes(change: Change) -> Iterator[None]:
+    """For what a forward stores on its module, such as `self.aux_loss`. In a tile, that has lost its gradient."""
+    own = vars(change.module)
+    before = dict(own)
+    yield
+    for name, value in own.items():
+        stored = isinstance(value, Tensor) and value is not before.get(name) and value.is_floating_point()
+        if stored and torch.is_grad_enabled() and (value.requires_grad or not value.ndim):
+            own[name] = value.detach().requires_grad_().clone()
+            own[name].register_hook(partial(_refuse, change))
+
+
+def _refuse(change: Change, *_: Any) -> NoReturn:
+    raise UnsupportedModelError(
+        f"The loss uses a value that {change.description} has kept, but on each rank that code sees only the rank's "
+        "own tokens. Read whole states from output_hidden_states=True, or in a hook on the backbone."
+    )
