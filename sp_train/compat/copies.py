@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.logging import warning_once
 
+from sp_train.compat.liger import without_liger
 from sp_train.compat.patching import shadowed
 from sp_train.compat.transformers import ATTENTION_NAMES, attention_name
 
@@ -52,6 +53,7 @@ def apart_from_the_job() -> Iterator[None]:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
 
+        undo.enter_context(without_liger())
         undo.enter_context(shadowed(zero3_loading, "_hf_deepspeed_config_weak_ref", None))
         if partitioning := sys.modules.get("deepspeed.runtime.zero.partition_parameters"):
             partitioning.shutdown_init_context()

@@ -36,6 +36,3 @@ def require_input_grad(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -
     kwargs = dict(kwargs)
     states, *rest = args or [kwargs.pop("hidden_states")]
     return (states if states.requires_grad else states.detach().requires_grad_(), *rest), kwargs
-
-
-gathers_once, with_watched_input = is_zero3_leaf, require_input_grad

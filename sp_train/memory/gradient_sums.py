@@ -53,7 +53,7 @@ class GradientSums:
         else:
             torch.addmm(total, left, right, out=total, **wider)  # type: ignore[call-overload]
 
-    def _linear(self, layer: nn.Linear, input: Tensor) -> Tensor:
+    def _linear(self, layer: Any, input: Tensor) -> Tensor:
         weight, kind = layer.weight, input.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         ordinary = type(weight) is nn.Parameter and type(input) is Tensor and not torch.compiler.is_compiling()

@@ -25,6 +25,7 @@ from sp_train.models.hooks.tiling import refuse_untried_tiling
 from sp_train.models.mixers.known import find_mixers, hand_over_context
 from sp_train.models.parts import ModelParts, find_parts, strategy_of
 from sp_train.models.sharding import Sharding, predicts_tokens
+from sp_train.models.step.inputs import hook_media
 from sp_train.settings import Settings
 
 MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lightningattention", "shortconv", "lstm")
@@ -79,7 +80,7 @@ def _hook(sharding: Sharding) -> None:
     _keep_towers_local(parts)
     hook_fusion(model)
     if sharding.adapter.media:
-        sharding.adapter.media.prepare(parts.backbone)
+        hook_media(parts, sharding.adapter.media)
     for module in (parts.backbone, parts.decoder):
         sharding.wrap_forward(module, run_backbone)
     if model is not parts.backbone and model.get_output_embeddings() is not None and predicts_tokens(model):

@@ -153,7 +153,7 @@ def keeping_logits(sharding: Sharding) -> Iterator[None]:
 
 def predicts_tokens(model: PreTrainedModel) -> bool:
     """A subclass may take its labels in `**kwargs`, so its bases count too."""
-    bases = [base for base in type(model).__mro__ if issubclass(base, PreTrainedModel)]
+    bases: list[Any] = [base for base in type(model).__mro__ if issubclass(base, PreTrainedModel)]
     return model.can_generate() and any("labels" in _parameters(base.forward) for base in bases)
 
 

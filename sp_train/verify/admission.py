@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from sp_train.comm.groups import current_group
 from sp_train.compat.copies import apart_from_the_job, from_config
 from sp_train.compat.transformers import ATTENTION_NAMES
+from sp_train.compat.versions import is_newer_than_tested
 from sp_train.errors import SequenceParallelError
 from sp_train.models.adapters import Adapter, registered_adapter
 from sp_train.models.changes import code_of
@@ -18,7 +19,7 @@ from sp_train.models.parallelize import refuse_unsharded_parts, shard
 from sp_train.models.parts import ModelParts, find_parts, find_sharded
 from sp_train.models.sharding import sharding_of
 from sp_train.settings import current_settings
-from sp_train.verify.verdict import checked_adapter, subject_of
+from sp_train.verify.verdict import checked_adapter, confirmed_adapter, subject_of
 
 
 def find_and_shard(model: nn.Module) -> None:
@@ -51,7 +52,7 @@ def adapter_for(parts: ModelParts) -> Adapter:
     if adapter := registered_adapter(model_type):
         return adapter
     if (adapter := tested_adapter(parts.model.config)) and not _has_foreign_code(parts):
-        return adapter
+        return confirmed_adapter(parts, adapter) if is_newer_than_tested("transformers") else adapter
     refuse_unsharded_parts(parts, Adapter())
     return checked_adapter(parts)
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -18,9 +19,11 @@ from transformers import (
     LlamaForCausalLM,
 )
 from transformers.modeling_outputs import CausalLMOutput
+from transformers.models.qwen2 import modeling_qwen2
 
 import sp_train
 from sp_train.comm.collectives import all_reduce
+from sp_train.models.families.tested import FAMILIES
 from sp_train.models.sharding import sharding_of
 from sp_train.verify import verdict
 from sp_train.verify.threads import simulate
@@ -215,12 +218,30 @@ def multimodal():
     batch["input_ids"].clamp_(max=90)[0, 9:19] = 96
     batch |= {"pixel_values": torch.randn(1, 2, 3, 8, 8), "image_sizes": torch.tensor([[8, 8]])}
     assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
-    with pytest.raises(sp_train.UnsupportedModelError, match="exact with pixel_values_videos"):
+    with pytest.raises(sp_train.SequenceParallelError, match="0 video tokens"):
         model(**batch, pixel_values_videos=torch.zeros(1, 2, 3, 8, 8))
 
 
-def test_images_are_checked_and_unchecked_inputs_are_refused(on_two):
+def test_images_are_checked_and_a_video_with_no_placeholders_is_refused(on_two):
     on_two(multimodal)
+
+
+def on_a_newer_release():
+    """In it, a norm of a listed family has begun to mix tokens."""
+    sp_train.enable()
+    config, own = text_config("qwen2"), modeling_qwen2.Qwen2RMSNorm.forward
+    changed = eval("lambda self, x: own(self, x) + x.cumsum(1)", {"__name__": modeling_qwen2.__name__, "own": own})
+    with mock.patch.object(transformers, "__version__", "99.0.0"), mock.patch.dict(verdict._verdicts, clear=True):
+        assert sharding_of(sp_train.parallelize(build(config, "sp_auto"))).adapter is FAMILIES["qwen2"]
+        verdict._verdicts.clear()
+        drifted = mock.patch.object(modeling_qwen2.Qwen2RMSNorm, "forward", changed)
+        with drifted, pytest.raises(sp_train.UnsupportedModelError, match="Qwen2RMSNorm"):
+            sp_train.parallelize(build(config, "sp_auto"))
+
+
+@pytest.mark.slow
+def test_a_listed_family_is_checked_too_on_a_newer_transformers(on_two):
+    on_two(on_a_newer_release)
 
 
 def documented_adapter():

@@ -42,6 +42,7 @@ def liger():
         stack.enter_context(mock.patch.object(interpreter, "_implicit_cvt", converted))
         for owner, name in ((modeling_llama, "apply_rotary_pos_emb"), (modeling_llama, "LlamaMLP")):
             stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
+        stack.enter_context(mock.patch.object(torch.nn.functional, "cross_entropy", torch.nn.functional.cross_entropy))
         kind = modeling_llama.LlamaForCausalLM
         stack.enter_context(mock.patch.object(kind, "forward", kind.forward))
         package = importlib.import_module("liger_kernel.transformers")
@@ -101,3 +102,22 @@ def through_the_trainer(folder):
 @pytest.mark.slow
 def test_use_liger_kernel_trains_as_the_plain_model_does(ranks, tmp_path):
     ranks(2, through_the_trainer, tmp_path)
+
+
+def checked_without_it():
+    """The check runs on a CPU, where the kernels cannot."""
+    from transformers.models.granite import modeling_granite as file
+
+    sp_train.enable()
+    with liger() as (package, _), mock.patch.dict(vars(file)):
+        from triton.runtime.interpreter import GridExecutor
+
+        with mock.patch.object(GridExecutor, "__call__", side_effect=AssertionError):
+            package.apply_liger_kernel_to_granite()
+            model = sp_train.parallelize(build(text_config("granite", hidden_size=12), "sp_auto"))
+        assert sharding_of(model).adapter.tiled_loss and file.GraniteRMSNorm is package.LigerRMSNorm
+
+
+@pytest.mark.slow
+def test_a_family_outside_the_table_is_checked_without_it(ranks):
+    ranks(2, checked_without_it)

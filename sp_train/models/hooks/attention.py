@@ -1,6 +1,7 @@
 """The function behind the `sp_` attention names."""
 
 import inspect
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -38,7 +39,7 @@ def sharded_attention(
 
     With `expand_latents`, `key` and `value` are what it makes the keys and values from.
     """
-    refuse_unread(module, unread, _read_by_plain_attention(type(module)))
+    refuse_unread(module, unread, _read_by_plain_attention(type(module).forward))
     if isinstance(attention_mask, TileMask):
         same = dropout, scaling, softcap, s_aux, position_bias, expand_latents, is_causal
         whole = partial(_on_rows, module, attention_mask.whole, same)
@@ -75,8 +76,8 @@ def sharded_attention(
 
 
 @cache
-def _read_by_plain_attention(kind: type[nn.Module]) -> frozenset[str]:
-    eager = inspect.unwrap(kind.forward).__globals__.get("eager_attention_forward")
+def _read_by_plain_attention(forward: Callable[..., Any]) -> frozenset[str]:
+    eager = inspect.unwrap(forward).__globals__.get("eager_attention_forward")
     return keywords_read([*PLAIN_ATTENTION, *filter(None, [eager])])
 
 

@@ -18,6 +18,7 @@ from sp_train.models.context import (
     WholeEmbedding,
     active_context,
 )
+from sp_train.models.media.masks import plan_for_joined_media
 from sp_train.profiling import stage
 
 SPOT_CHECKS = 2**14  # pairs of a query and a key, and one more for every 16 tokens
@@ -69,6 +70,8 @@ def sharded_mask(
             ranges = read_ranges(mask_function, partition.unpadded, torch.device(device))
             mask = partition.mask(ranges)
         except UnsupportedModelError as error:  # models also make masks that no layer uses, such as a window of 0
+            if plan := plan_for_joined_media(mask_function, partition, torch.device(device)):
+                return ShardedMask(context, plan)
             return ShardedMask(context, None, refusal=str(error))
         placement, group = partition.placement, partition.group
         made = ShardedMask(context, make_plan(mask, placement, placement, partition.layout, group.rank, group.nodes))

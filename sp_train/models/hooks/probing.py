@@ -210,7 +210,7 @@ def _attend_alone(attend: Callable[..., Tensor], operands: Sequence[Tensor]) -> 
 
 @contextmanager
 def _leaving_no_trace(changes: Sequence[Change], takes_effect: Callable[[Change], bool]) -> Iterator[None]:
-    """Hooks that only look at a result are shown no made-up one, and what a forward stores on its module is put back."""
+    """Hooks that only look at a result see no made-up one, and what a forward stores on its module is put back."""
     with ExitStack() as stack:
         for change in changes:
             if not change.is_hook:

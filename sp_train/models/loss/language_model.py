@@ -30,7 +30,6 @@ PerTokenFn = Callable[[Tensor, Tensor], Tensor]
 # A model that is handed a `PerTokenFn` under this name returns its values as `.logits`: `[batch, tokens, ...]`, with 0
 # where nothing is predicted. It goes through `model(...)` like that so that DDP, FSDP and ZeRO all see it.
 PER_TOKEN_FN = "sp_train_per_token_fn"
-MEASURE = PER_TOKEN_FN
 
 
 @dataclass(frozen=True)

@@ -45,15 +45,15 @@ class LazyLogits(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(first, cls) and first.made is None and not tensors_in((args[1:], kwargs)):
+        options, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, cls) and first.made is None and not tensors_in((args[1:], options)):
             if function in DESCRIBING:
-                return super().__torch_function__(function, types, args, kwargs)
-            if getattr(function, "__name__", "") in ELEMENTWISE and "out" not in kwargs:
+                return super().__torch_function__(function, types, args, options)
+            if getattr(function, "__name__", "") in ELEMENTWISE and "out" not in options:
                 before, rest = first.finish, args[1:]
-                return cls.of(first.head, first.hidden, lambda x: function(before(x), *rest, **kwargs))
-        args, kwargs = map_tensors(lambda x: x.whole() if isinstance(x, cls) else x, (args, kwargs))
-        return function(*args, **kwargs)
+                return cls.of(first.head, first.hidden, lambda x: function(before(x), *rest, **options))
+        args, options = map_tensors(lambda x: x.whole() if isinstance(x, cls) else x, (args, options))
+        return function(*args, **options)
 
 
 class _Unread(torch.autograd.Function):

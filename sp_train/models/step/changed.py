@@ -59,7 +59,7 @@ def _loss_function(
     own: Callable[..., Tensor],
     is_standard: bool,
     logits: Tensor,
-    labels: Tensor | None = None,
+    labels: Any = None,
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
