@@ -73,6 +73,8 @@ def on_fast_kernels(variant, documents):
     samples = [rows([ids]) for ids in documents]
     recurrence = like_fla if variant == "qwen3_5_text" else like_mamba_ssm
     with mock.patch.multiple(source, **recurrence(source, calls), **like_causal_conv1d(source, convolutions)):
+        model(**text_batch([2]))  # the first call after a patch also tries the layers
+        calls.clear(), convolutions.clear()
         loss = model(**packed(samples)).loss
     assert_same_step(loss, model, plain_loss(plain, samples), plain)
     return calls[: len(calls) // model.config.layer_types.count("linear_attention")], convolutions

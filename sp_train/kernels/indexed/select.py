@@ -78,11 +78,11 @@ def select_indexed(q: Tensor, kv: Tensor, selection: Selection, scores: Scores, 
 
 def check_attention(kernel: IndexedKernel, kind: IndexedKind) -> None:
     """Raises unless the kernel agrees with fp64 on the host: on a ragged budget, with few keys and with none."""
-    *tensors, selection = kind.example(queries=5, keys=211, budget=70)
+    dout, q, kv, selection = kind.example(queries=5, keys=211, budget=70)
     selection.indices[1], selection.indices[2, :67], selection.indices[3, 1::2] = -1, -1, -1
-    expected = kind.step(MASKED_DENSE, *(x.double() for x in tensors), selection)
+    expected = kind.step(MASKED_DENSE, dout.double(), q.double(), kv.double(), selection)
     limit = max(3 * torch.finfo(kind.dtype).eps, 1e-5)
-    actual = kind.step(kernel, *_on_device(kind, *tensors, selection))
+    actual = kind.step(kernel, *_on_device(kind, dout, q, kv, selection))
     for what, got, wanted in zip(("out", "lse", "dq", "dkv"), actual, expected, strict=True):
         if not (error := float((got.cpu().double() - wanted).norm() / wanted.norm())) <= limit:
             raise ArithmeticError(f"{what} is off by {error:.2g}")

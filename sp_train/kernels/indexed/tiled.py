@@ -143,12 +143,17 @@ class MaskedDense(_TiledKernel):
     name = "masked_dense"
 
     def pairs(self, q: Tensor, selection: Selection) -> int:
-        side = min(math.isqrt(selection.tile_values // q.shape[1]), len(selection.spans))  # the least width of a tile
+        side = min(math.isqrt(_area(q, selection)), len(selection.spans))  # the least width of a tile
         return int(selection.spans.work.clamp(min=side).sum())
 
     def tiles(self, q: Tensor, kv: Tensor, selection: Selection) -> Iterator[_Tile]:
-        for rows, keys in rectangles(selection.spans, selection.tile_values // q.shape[1]):
+        for rows, keys in rectangles(selection.spans, _area(q, selection)):
             yield _MaskedTile(kv, selection.indices, rows, keys)
+
+
+def _area(q: Tensor, selection: Selection) -> int:
+    """Of a masked tile. Its backward holds about four tensors with a score for each head."""
+    return selection.tile_values // (4 * q.shape[1])
 
 
 class _MaskedTile(_Tile):

@@ -61,11 +61,9 @@ class IndexedKeys:
         state, own = self._state, self._index.own
         first = max(len(own) - (end - start) * len(state.rows), 0) if start else 0
         keys, order = own[first:].sort()
-        table = torch.full((end - start, len(state.rows)), -1)
-        for place, row in enumerate(state.rows):
-            columns = torch.arange(start, end)
-            for term in state.key_map.keys(row.expand(len(columns)), columns, columns + 1).terms:
-                found = term.among(keys)
-                held = found.work > 0
-                table[held, place] = first + order[found.lo[held]]
-        return table
+        columns, rows = torch.cartesian_prod(torch.arange(start, end), state.rows).T
+        table = torch.full_like(rows, -1)
+        for term in state.key_map.keys(rows, columns, columns + 1).terms:
+            found = term.among(keys)
+            table[found.work > 0] = first + order[found.lo[found.work > 0]]
+        return table.view(end - start, -1)

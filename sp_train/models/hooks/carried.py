@@ -1,7 +1,7 @@
 """How a mixer or an indexer finds its place in a prompt that runs in chunks."""
 
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
@@ -25,7 +25,8 @@ def carried_through(
     partition, mode = context.partition, context.mode
     if not isinstance(mode, Prefill):
         return TokenOrder.of(partition, padding), kind()
-    state = cast(C, mode.carried.setdefault(module, kind()))
-    order = TokenOrder.of(partition, padding, cast(Paths, mode.carried[Paths]), state.done)
+    carried = cast(dict[object, Any], mode.carried)  # a state for each module, and the whole prompt's `Paths`
+    state: C = carried.setdefault(module, kind())
+    order = TokenOrder.of(partition, padding, carried[Paths], state.done)
     state.done += sum(partition.placement.counts)
     return order, state

@@ -6,6 +6,7 @@ In decoding it is the other way round: every rank has the few queries, and atten
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -19,12 +20,13 @@ from sp_train.errors import UnsupportedModelError
 from sp_train.kernels import Scores
 from sp_train.kernels.indexed.contract import Selection
 from sp_train.layout.ranges import Ranges
+from sp_train.memory.tiles import tile_tokens
 from sp_train.models.context import CachedMask, Decoding, ForwardContext, Training
 from sp_train.models.hooks.carried import Carried, carried_through
 from sp_train.models.hooks.latent import EXPAND, Expand, expands_affinely, read_expansion
 from sp_train.models.hooks.rebinding import redirected, shard_forward
 from sp_train.models.indexed.function import indexed_attention
-from sp_train.models.indexed.indexer import choose_keys, is_indexer, next_saved, tile_values
+from sp_train.models.indexed.indexer import choose_keys, is_indexer, next_saved
 from sp_train.models.indexed.pools import key_spans
 from sp_train.profiling import stage
 from sp_train.strategies.function import SavedAttention
@@ -107,13 +109,12 @@ class _ChosenKeys(CachedMask):
                 f"{type(call.module).__name__} has other keys than its layer's tokens, so it cannot be sharded. Load "
                 "the model with another attention name."
             )
-        options = {"sinks": sinks, "expansion": call.expansion, "kernel": context.settings.kernel}
+        attend = partial(indexed_attention, sinks=sinks, expansion=call.expansion, kernel=context.settings.kernel)
+        tile_values = tile_tokens(1, query.device.type)
         k, v = (x.squeeze(0).transpose(0, 1) for x in (key, value))
         if call.cached and isinstance(context.mode, Decoding):
-            kv, selection = self._own_keys(call.cached, k, v)
-            return indexed_attention(query[:, :, 0], kv, selection, scores, keys_over=call.cached.group, **options)[
-                :, None
-            ]
+            kv, selection = self._own_keys(call.cached, k, v, tile_values)
+            return attend(query[:, :, 0], kv, selection, scores, keys_over=call.cached.group)[:, None]
 
         order, _ = carried_through(call.module, context, "none", Carried)
         q, kv = without_dummy_token(query.transpose(1, 2), order.tokens), call.joined(k, v)
@@ -123,15 +124,15 @@ class _ChosenKeys(CachedMask):
             else:
                 own = without_dummy_token(kv[None], order.tokens)
                 kv = order.by_slot.take(all_gather(own, order.placement.counts, order.group))
-        selection = Selection(self._indices[0, : len(q)].int(), order.planned(key_spans), tile_values(context))
+        selection = Selection(self._indices[0, : len(q)].int(), order.planned(key_spans), tile_values)
         with stage("kernel"):
-            return with_dummy_token(indexed_attention(q, kv, selection, scores, kept=call.kept, **options))[None]
+            return with_dummy_token(attend(q, kv, selection, scores, kept=call.kept))[None]
 
-    def _own_keys(self, cached: CachedKeys, k: Tensor, v: Tensor) -> tuple[Tensor, Selection]:
+    def _own_keys(self, cached: CachedKeys, k: Tensor, v: Tensor, tile_values: int) -> tuple[Tensor, Selection]:
         """Copies only the chosen keys out of the cache, each batch row's together."""
         rows = cached.own_rows(self._indices[:, 0])
         (batch, budget), chosen = rows.shape, rows.clamp(min=0).flatten()
         indices = torch.arange(batch * budget, dtype=torch.int32, device=rows.device).view_as(rows)
         spans = Ranges(budget * torch.arange(batch), budget * torch.arange(1, batch + 1))
-        selection = Selection(indices.masked_fill_(rows < 0, -1), spans, tile_values(self.context))
+        selection = Selection(indices.masked_fill_(rows < 0, -1), spans, tile_values)
         return self._call.joined(k[chosen], v[chosen]), selection

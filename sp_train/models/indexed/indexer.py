@@ -43,12 +43,6 @@ def next_saved(args: tuple, kwargs: dict[str, Any]) -> SavedAttention | None:
     return next((x.next_saved() for x in (*args, *kwargs.values()) if isinstance(x, ShardedMask)), None)
 
 
-def tile_values(context: ForwardContext) -> int:
-    """How many values a temporary tensor may hold. The setting `tile_tokens` makes that a square of such a side."""
-    side = context.settings.tile_tokens
-    return side * side if side else tile_tokens(1, context.sharding.device.type)
-
-
 @dataclass
 class IndexerState(Carried):
     """What an indexer carries from a chunk of a prompt to the next. It is whole on every rank."""
@@ -127,6 +121,9 @@ class _IndexerCall:
             k = pools.in_order.take(all_gather(k, pools.counts, order.group))
         state.keys = k = k if state.keys is None else torch.cat([state.keys, k])
         rows, count, top = slice(order.tokens), budget // group_size, own_forward(self.indexer).__globals__[TOP_K]
+        tile_values = tile_tokens(1, q.device.type)
+        if queries := self.context.settings.tile_tokens:
+            tile_values = min(tile_values, queries * q.shape[1] * len(k))
         with torch.autocast(q.device.type, enabled=False):
-            chosen = best_keys(q[rows], k, weights[rows], pools.candidates, count, top, tile_values(self.context))
+            chosen = best_keys(q[rows], k, weights[rows], pools.candidates, count, top, tile_values)
         return with_dummy_token(pools.tokens(chosen, include_tail))[None]

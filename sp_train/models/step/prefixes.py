@@ -65,7 +65,8 @@ def why_model_cannot_share(model: PreTrainedModel, share_prefixes: bool = True) 
     """`why_not_shared`, before the model is parallelized. A type that is yet to be checked is taken to pass."""
     config = model.config
     adapter = registered_adapter(config.model_type) or tested_adapter(config) or Adapter(shares_prefixes=True)
-    return why_not_shared(Sharding(find_parts(model), adapter, Settings(share_prefixes=share_prefixes), Group(), []))
+    parts, settings = find_parts(model), Settings(share_prefixes=share_prefixes)
+    return why_not_shared(Sharding(parts, adapter, settings, Group(), lambda _: None, adapter, frozenset()))
 
 
 def repeated_rows(sharding: Sharding, inputs: Inputs, unpadded: UnpaddedBatch, copies: int) -> Tensor:
