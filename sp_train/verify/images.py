@@ -117,7 +117,7 @@ def _processor(config: PreTrainedConfig, modality: str) -> Any:
 
 def processor_class(config: PreTrainedConfig, modality: str) -> Any:
     found = getattr(transformers, f"{modality.upper()}_PROCESSOR_MAPPING")[type(config)]
-    kinds = found.values() if isinstance(found, dict) else [found]  # by backend
+    kinds = [found.get("torchvision"), *found.values()] if isinstance(found, dict) else [found]  # by backend
     return next(kind for kind in kinds if kind and not getattr(kind, "is_dummy", False))
 
 

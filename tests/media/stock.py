@@ -19,7 +19,12 @@ GLM = "<|begin_of_image|><|image|><|end_of_image|>", "<|begin_of_video|><|video|
 MARKS = dict.fromkeys(("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "glmga"), GLM)
 MARKS["kimi_k25"] = "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>", "<|kimi_k25_video_placeholder|>"
 MARKS["ernie4_5_vl_moe"] = tuple(f"<{x}_start_token><{x}_token><{x}_end_token>" for x in ("image", "video"))
-LIKE = {"glm4v_moe": "glm4v", "glm_ocr": "glm4v", "llava_onevision1_5": "qwen2_5_vl"}  # whose processors they use
+LIKE = {
+    "glm4v_moe": "glm4v",
+    "glm_ocr": "glm4v",
+    "glmga": "glm46v",
+    "llava_onevision1_5": "qwen2_5_vl",
+}  # whose processors they use
 # What a published processor_config.json says, and the classes' defaults do not.
 SETTINGS = {
     "llava_next_video": {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
@@ -59,7 +64,7 @@ def _processor(model_type, config):
     marks = MARK.findall(source + (template or "") + "".join(MARKS.get(model_type, ())))
     # Tokens that the processor reads from its tokenizer, and has no spelling of its own for.
     read = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b(?! if)", source))
-    read -= set(re.findall(r'attr\(tokenizer, "(\w+_token)"', source)) | {"bos_token", "eos_token", "pad_token"}
+    read -= set(re.findall(r'attr\(tokenizer, "(\w+_token)(?:_id)?"', source)) | {"bos_token", "eos_token", "pad_token"}
     named = {name: f"<{name}>" for name in sorted(read)}
     tokenizer = byte_tokenizer(["<|im_start|>", "<spare>", *dict.fromkeys(marks)], eos="<|im_end|>", **named)
 

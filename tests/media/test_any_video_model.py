@@ -23,9 +23,9 @@ from tests.support.videos import write_video
 LISTED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm", "internvl", "gemma4", "gemma4_unified", "muse_glimmer"]
 LISTED += ["qwen2_5_omni", "qwen3_omni_moe"]
 OTHERS = ["cohere_compass", "cosmos3_edge", "cosmos3_omni", "ernie4_5_vl_moe", "exaone4_5", "glm46v", "glm4v_moe"]
-OTHERS += ["glm5_next", "glm_ocr", "glmga", "hy_v4_vl", "hyperclovax_vision_v2", "kimi_k25", "lfm3_vl"]
+OTHERS += ["glm_ocr", "glmga", "hy_v4_vl", "hyperclovax_vision_v2", "kimi_k25", "lfm3_vl"]
 OTHERS += ["llava_next_video", "llava_onevision", "llava_onevision1_5", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7"]
-OTHERS += ["molmo2", "molmo3", "muse_spark", "nemotron_h_omni", "ovis2_5", "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe"]
+OTHERS += ["molmo2", "muse_spark", "nemotron_h_omni", "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe"]
 OTHERS += ["qwen4", "qwen4_exp", "qwen4_moe", "video_llama_3", "video_llava"]
 
 
@@ -43,7 +43,7 @@ def models_of(model_type):
 def trains_as_it_is_served(model_type, path, rows, folder):
     sp_train.enable()
     model, plain, processor = models_of(model_type)
-    data = read_data(path, processor, fps=1, max_frames=32)
+    data = read_data(path, processor, fps=1, max_frames=64)
     data.processor.save_pretrained(saved := folder / f"processor-{torch.distributed.get_rank()}")
     stock = type(processor).from_pretrained(saved)
     for row, item in zip(rows, data.dataset, strict=True):

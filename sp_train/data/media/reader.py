@@ -49,8 +49,12 @@ class MediaReader:
             raise DataError(f"--use-audio-in-video needs a model that hears. {type(processor).__name__} does not.")
         self._companies: dict[str, _Company] = {}
         self._token_type_keys: list[str] = []
+        self.opening = ""  # what the processor writes before any text, and its tokenizer does not
         if self.placeholders:
-            self._token_type_keys = [key for key in processor(text=["."]) if key.endswith("token_type_ids")]
+            made = processor(text=["."])
+            self._token_type_keys = [key for key in made if key.endswith("token_type_ids")]
+            ids, plain = np.asarray(made["input_ids"][0]).tolist(), processor.tokenizer(".")["input_ids"]
+            self.opening = processor.tokenizer.decode(ids[: -len(plain)]) if ids[-len(plain) :] == plain else ""
 
     def refuse_others(self, media: Sequence[Medium]) -> None:
         for kind in (medium.kind for medium in media):
@@ -125,22 +129,25 @@ class MediaReader:
                 yield from results
 
     def _company(self, kind: str) -> _Company:
-        if kind == "audio":
-            return _Company()
         if kind not in self._companies:
-            run = self.vision.frames_per_patch if kind == "video" else 1
-            spec = FrameSpec(kind, (), (64, 64), "{}", Timing.of_run(run) if kind == "video" else None)
-            black = torch.zeros(run, 3, 64, 64, dtype=torch.uint8)
-            (_, one), (texts, two) = (
-                run_processor(self._processor, kind, count, **self.vision.inputs_for(spec, [black] * count))
-                for count in (1, 2)
-            )
-            shapes = {key: zip(np.shape(one[key]), np.shape(two[key]), strict=True) for key in one}
-            dims = {key: next((dim for dim, (a, b) in enumerate(both) if a != b), 0) for key, both in shapes.items()}
-            place = next((place for place, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), len(texts[0]))
-            counter = (place, int(texts[0][place])) if texts[0][place : place + 1].isdigit() else None
-            self._companies[kind] = _Company(dims, counter)
+            try:
+                self._companies[kind] = _Company() if kind == "audio" else self._try_a_pair(kind)
+            except ValueError:  # it takes only one in a row
+                self._companies[kind] = _Company()
         return self._companies[kind]
+
+    def _try_a_pair(self, kind: str) -> _Company:
+        run = self.vision.frames_per_patch if kind == "video" else 1
+        spec = FrameSpec(kind, (), (64, 64), "{}", Timing.of_run(run) if kind == "video" else None)
+        black = torch.zeros(run, 3, 64, 64, dtype=torch.uint8)
+        (_, one), (texts, two) = (
+            run_processor(self._processor, kind, count, **self.vision.inputs_for(spec, [black] * count))
+            for count in (1, 2)
+        )
+        shapes = {key: zip(np.shape(one[key]), np.shape(two[key]), strict=True) for key in one}
+        dims = {key: next((dim for dim, (a, b) in enumerate(both) if a != b), 0) for key, both in shapes.items()}
+        place = next((place for place, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), len(texts[0]))
+        return _Company(dims, (place, int(texts[0][place])) if texts[0][place : place + 1].isdigit() else None)
 
     def _hear(self, medium: Medium, finder: Finder) -> MediaItem:
         assert self.audio and not isinstance(medium.reference, tuple)

@@ -151,7 +151,9 @@ class Vision:
     def _blank(self, spec: FrameSpec, frames: int, device: str = "cpu") -> MediaItem:
         """With pixels on the meta device."""
         black = torch.zeros((), dtype=torch.uint8, device=device).expand(frames, 3, *spec.size[::-1])
-        return _without_pixels(self._process(spec, black, **_SHAPE_ONLY))
+        with suppress(BadRow):  # some processors can only go on with floats
+            return _without_pixels(self._process(spec, black, **_SHAPE_ONLY))
+        return _without_pixels(self._process(spec, black))
 
     def _blank_video(self, spec: FrameSpec) -> MediaItem:
         assert spec.timing is not None
