@@ -1,4 +1,4 @@
-"""The CUDA kernels on a real GPU. Needs only torch and pytest: `pytest -m gpu tests/kernels/test_gpu.py`."""
+"""The CUDA kernels on a real GPU. Needs only this package and pytest: `pytest -m gpu tests/kernels/test_gpu.py`."""
 
 import pytest
 import torch
@@ -55,6 +55,11 @@ def test_masks(kernel, mask):
 def test_heads_and_widths(kernel, heads, kv_heads, dim, value_dim):
     shape = {"heads": heads, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim}
     assert_right(skip_if_refused(kernel, dim), MASKS["causal documents"], **shape, **BF16)
+
+
+@pytest.mark.parametrize("mask", ["causal documents", "two-sided", "full"])
+def test_matrix_products_take_wide_heads(mask):
+    assert_right(skip_if_refused(KERNELS["matmul"].for_tiny_inputs(), dim=512), MASKS[mask], dim=512, **BF16)
 
 
 def test_float16(kernel):
