@@ -44,11 +44,14 @@ def against_recomputing_peer(documents, kernel):
 
 
 if __name__ == "__main__":
-    cases = {"124,900 tokens": ONE_DOCUMENT, "packed": PACKED, "131,072 tokens": (2**17,), "998,500 tokens": (998_500,)}
+    cases = {"124,900 tokens": ONE_DOCUMENT, "packed": PACKED, "131,072 tokens": (2**17,), "998,500, tiled": (998_500,)}
     for name, documents in cases.items():
+        tiled = "tiled" in name
         for kernel, compiles in (("cudnn", False), ("cudnn", True), ("flash3", True)):
-            work = layer_work(documents, kernel, compiles)
+            work = layer_work(documents, kernel, compiles, **{"tiled_layers": True} if tiled else {})
             line = f"{name:15} {kernel:6} {'compiled' if compiles else 'eager':8} {work.launches:6,.0f} launches "
             line += f"{work.bytes / 1e9:6.1f} GB {work.waits:.0f} waits {work.seconds * 1e3:6,.0f} ms modelled, "
             line += f"attention {work.attention_seconds / work.ideal_attention_seconds:.2f}x the ideal"
-            print(line + (f", {against_recomputing_peer(documents, kernel):.2f}x the peer" if compiles else ""))
+            if compiles and not tiled:
+                line += f", {against_recomputing_peer(documents, kernel):.2f}x the peer"
+            print(line, flush=True)

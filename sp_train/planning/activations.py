@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from sp_train.layout.placement import Layout
-from sp_train.memory.policy import LayerPolicy
+from sp_train.memory.policy import LayerPolicy, layer_tile_tokens
 from sp_train.memory.tiles import tile_tokens
 from sp_train.models.media.encoding import ACCELERATOR_CHUNK, CPU_CHUNK
 from sp_train.planning.attention import attention_memory
@@ -94,7 +94,7 @@ def _layer(
         in_norm = states + max(layer.norms - 2, 0) * norm + norm_backward * (1 - 1 / NORM_BACKWARD)  # less its input
         return kept, repeated + held + max(in_attention, in_mlp, in_norm)
 
-    tile, trained = _tile(job, own, 6 * layer.mlp), job.gathered_parameters(layer) * job.trains_layers
+    tile, trained = _tile(job, own, layer), job.gathered_parameters(layer) * job.trains_layers
     in_tile = _before_attention(job, layer, tile) + _mlp_saved(job, layer, tile) + _mlp_backward(job, layer, tile)
     in_tiles = 2 * states + output + trained * FP32 + max(in_tile, trained * size)
     in_mixer = 2 * states + _mixer(job, layer, own) if layer.mixer else 0  # it runs on all tokens, as attention does
@@ -168,7 +168,7 @@ def _tiled_mlp(job: Job, layer: LayerShape, own: int) -> float:
     size, hidden = job.element_size, job.shape.hidden
     if layer.experts_per_token:
         return _mlp_saved(job, layer, own) + _mlp_backward(job, layer, own)
-    tile, weights = _tile(job, own, 6 * layer.mlp), 3 * hidden * layer.mlp * job.trains_layers
+    tile, weights = _tile(job, own, layer), 3 * hidden * layer.mlp * job.trains_layers
     in_tiles = (tile * ((6 - job.compiles) * layer.mlp + hidden) + weights) * size
     if tile < own:  # the input's gradient is put together, and the weights' are summed in fp32
         in_tiles += own * hidden * size + weights * FP32
@@ -207,6 +207,6 @@ def _tower(job: Job, tokens: float) -> tuple[float, float]:
     return saved * (patches == tokens * tower.patches), peak  # chunks are recomputed whole
 
 
-def _tile(job: Job, tokens: int, width: int) -> int:
-    count = math.ceil(tokens / tile_tokens(width, job.device_type))
+def _tile(job: Job, tokens: int, layer: LayerShape) -> int:
+    count = math.ceil(tokens / layer_tile_tokens(tokens, job.shape.hidden, layer.mlp, job.device_type))
     return math.ceil(tokens / count)
