@@ -152,6 +152,8 @@ class SampleEncoder:
         for spans in rendering.spans.values():
             for start, end in spans:
                 learn[start:end] = True
+        if not text.startswith(opening := self.media.opening):
+            text, learn = opening + text, np.pad(learn, (len(opening), 0))
         items = [part for turn in conversation.turns for part in turn.parts if isinstance(part, MediaItem)]
         text, learn, middles = self._expand(text, learn, items) if items else (text, learn, [])
 
