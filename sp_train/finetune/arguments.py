@@ -21,6 +21,7 @@ _DEFAULTS: dict[str, Any] = {
     "num_train_epochs": 1,
     "activation_checkpointing": True,
     "logging_steps": 1,
+    "logging_nan_inf_filter": False,  # it would wait for the device, to look at a loss that is not logged
     "include_num_input_tokens_seen": "non_padding",
     "save_steps": 100,
     "save_total_limit": 2,
@@ -55,7 +56,7 @@ def with_defaults(recipe: Recipe, training: dict[str, Any], trains_adapter: bool
         raise RecipeError("A streamed data set has no length, so the run needs one. Pass --max-steps.")
     if recipe.data_options.streaming and recipe.micro_batch_tokens:
         raise RecipeError("--micro-batch-tokens needs the samples' lengths ahead, which a stream lacks. Use --pack.")
-    if values.get("fp16") and not get_accelerator().is_fp16_supported():
+    if values.get("fp16") and recipe.ep_size == 1 and not get_accelerator().is_fp16_supported():
         raise RecipeError("DeepSpeed has no fp16 on this device. Leave it out, or pass --bf16.")
     if recipe.dpo and values.get("label_smoothing_factor"):
         raise RecipeError("label_smoothing_factor belongs to the supervised loss, and not to DPO's. Leave it out.")

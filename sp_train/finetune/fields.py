@@ -30,7 +30,8 @@ FREE = frozenset(
 UNUSED = frozenset(
     """prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps include_for_metrics
     batch_eval_metrics hub_always_push restore_callback_states_from_checkpoint length_column_name local_rank
-    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph""".split()  # noqa: SIM905
+    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
+    logging_nan_inf_filter""".split()  # noqa: SIM905
 )
 _OWN_ENGINE = "this command trains with DeepSpeed, and sets up FSDP by itself for --ep-size"
 _OWN_COMPILE = "the setting `compile` chooses that"
@@ -52,7 +53,6 @@ FIXED: dict[str, tuple[Any, str]] = {
     "hub_strategy": ("end", "only the final model is uploaded"),
     "ignore_data_skip": (False, "a resumed run would repeat samples and lose others"),
     "label_names": (["labels"], "the data reader names the labels"),
-    "logging_nan_inf_filter": (False, "a loss that is not finite should show"),
     "neftune_noise_alpha": (None, "its noise would be scaled by a rank's length, not by the sequence's"),
     "optim_target_modules": (None, "GaLore and APOLLO need whole matrices, and a rank holds only a share of them"),
     "parallelism_config": (None, "it would shard the model a second time, and --size takes its place"),

@@ -82,8 +82,8 @@ def _muon(groups: list[dict[str, Any]], model: PreTrainedModel) -> Optimizer:
         by_width = defaultdict(list)
         for weight in group["params"]:
             weight.use_muon = weight in matrices
-            by_width[whole_shape(weight)[-1] if weight.use_muon else None].append(weight)
-        if others := by_width.pop(None, None):
+            by_width[whole_shape(weight)[-1] if weight.use_muon else 0].append(weight)
+        if others := by_width.pop(0, None):
             kept = {key: group[key] for key in ("lr", "betas", "eps", "weight_decay")}
             for_adamw.append(kept | {"params": others, "use_muon": False})
         for width, weights in by_width.items():

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import torch.distributed as dist
 from torch import nn
+from transformers import PreTrainedModel, TrainingArguments
 
 from sp_train.api import parallelize
 from sp_train.data import PreparedData
 from sp_train.errors import UnsupportedModelError
 from sp_train.finetune.model_files import ModelFiles
+from sp_train.finetune.optimizer import ADAMW
 from sp_train.finetune.recipe import Recipe, RecipeError
 from sp_train.models.families.peft_methods import refuse_inexact_methods
 from sp_train.models.media.division import DividedMedia
@@ -83,3 +85,21 @@ def check_saving(files: ModelFiles, staging: Path) -> None:
         raise RecipeError(f"{files.source.base} could not be saved after training: {error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_disk(skeleton: nn.Module, args: TrainingArguments, optimizer: str) -> None:
+    """Refuses a disk with no room for the least that a new run writes: its final model, and one checkpoint."""
+    trained = sum(weight.numel() for weight in skeleton.parameters() if weight.requires_grad)
+    saved = (
+        sum(weight.numel() for weight in skeleton.parameters()) if isinstance(skeleton, PreTrainedModel) else trained
+    )
+    needed = saved * (2 if args.bf16 or args.fp16 else 4)
+    if args.save_strategy != "no":
+        state = 12 if optimizer in ADAMW else 4  # the weights in fp32, and Adam's two moments
+        needed += needed + (0 if args.save_only_model else state * trained)
+    disk = shutil.disk_usage(args.output_dir)
+    if disk.total and disk.free < needed:  # some network file systems report no size
+        raise RecipeError(
+            f"{args.output_dir} has {disk.free / 2**30:.1f} GiB free, and this run needs at least "
+            f"{needed / 2**30:.1f} GiB there. Make room, or choose another --output."
+        )

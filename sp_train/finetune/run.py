@@ -33,7 +33,7 @@ from sp_train.finetune.model_files import ModelFiles, serve_script
 from sp_train.finetune.objectives import DirectPreference, Objective, Supervised, switch_off_dropout
 from sp_train.finetune.optimizer import choose_optimizer
 from sp_train.finetune.output import Output, Permission
-from sp_train.finetune.preflight import check_data, check_model, check_saving
+from sp_train.finetune.preflight import check_data, check_disk, check_model, check_saving
 from sp_train.finetune.recipe import Recipe
 from sp_train.finetune.regrouping import Regrouping
 from sp_train.finetune.resume import CheckpointInfo, Start, find_start
@@ -84,7 +84,7 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         data, held_out = _read_data(recipe, processor, args, settings[SHARES_PREFIXES])
         for each in filter(None, (data, held_out)):
             check_data(each, sharding)
-        evaluator = measures and Evaluator(recipe.eval_data, processor, recipe.data_options, measures)
+        evaluator = Evaluator(recipe.eval_data, processor, recipe.data_options, measures) if measures else None
         order = train_order(data.dataset, args, _regrouping(recipe, data, flops))
         settings |= data.fingerprints | {MODEL_CONTENTS: fingerprint(source_files(source))}
         on_first_rank(lambda: start.check_contents(output, settings, permission))
@@ -96,6 +96,8 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
             check_new_tokens(source, adapter)
         files = _model_files(recipe, source, processor, data)
         on_first_rank(lambda: check_saving(files, output.staging))
+        if not start.checkpoint and permission != "overwrite":  # those make room as they go
+            on_first_rank(lambda: check_disk(skeleton, args, optimizer))
         stage = zero_stage(config) if config else None
         layout = CheckpointInfo(start.step, batch_size(args), dist.get_world_size(), stage, optimizer)
 

@@ -72,6 +72,7 @@ HARMLESS = {
     "restore_callback_states_from_checkpoint": True,
     "length_column_name": "n",
     "local_rank": 0,
+    "logging_nan_inf_filter": True,
     "ddp_find_unused_parameters": True,
     "ddp_bucket_cap_mb": 1,
     "ddp_broadcast_buffers": False,

@@ -5,6 +5,8 @@ import io
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -89,6 +91,29 @@ def test_it_is_refused_before_weights_load(fresh_ranks, lesson, tmp_path, words,
     ]
     for code, printed in fresh_ranks(2, complaint, tmp_path, common + words):
         assert code != 0 and message in printed
+    assert not list(tmp_path.glob("out/*"))
+
+
+OBSTACLES = {
+    "could not be saved after training: not JSON": partial(
+        mock.patch.object, transformers.PreTrainedTokenizerBase, "save_pretrained", side_effect=TypeError("not JSON")
+    ),
+    # The weights take 0.3 MB, and a checkpoint four times that.
+    "Make room": partial(mock.patch, "shutil.disk_usage", return_value=SimpleNamespace(total=2**30, free=2**20)),
+}
+
+
+def complaint_about(message, folder, words):
+    with OBSTACLES[message]():
+        return complaint(folder, words)
+
+
+@pytest.mark.parametrize("message", OBSTACLES)
+def test_what_would_stop_a_save_is_refused(fresh_ranks, lesson, tmp_path, message):
+    shutil.copytree(lesson.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    words = ["--model", "model", "--data", str(lesson.data), "--output", "out"]
+    for code, printed in fresh_ranks(2, complaint_about, message, tmp_path, words):
+        assert code == 1 and message in printed
     assert not list(tmp_path.glob("out/*"))
 
 

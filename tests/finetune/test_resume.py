@@ -37,9 +37,11 @@ def test_changed_files_of_the_same_size_are_refused(lesson, output, tmp_path):
     before = contents(output)
     chats.write_text("".join(reversed(lesson.data.read_text().splitlines(keepends=True))))
     zero_a_page(base / "model.safetensors")
+    (base / "chat_template.jinja").write_text((base / "chat_template.jinja").read_text().replace("}}", "}} ", 1))
     ended = finetune(1, *command, output)
     assert ended.codes == [1] and "the contents of the data have changed" in ended.log, ended.log
-    assert f"of the model {base} have changed" in ended.log and contents(output) == before
+    assert f"of the model {base} have changed" in ended.log and "the chat template has changed" in ended.log
+    assert contents(output) == before
     ended = finetune(1, *command, tmp_path / "other", "--resume-from-checkpoint", output / "checkpoint-1")
     assert ended.codes == [1] and f"of the model {base} have changed" in ended.log, ended.log
     succeed(1, *command, output, "--resume")

@@ -4,6 +4,7 @@ Left out are the output layer, the routers, and the layers of a Mamba mixer whos
 """
 
 import copy
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from sp_train.compat.loading import gather_token_rows_on_any_device
 from sp_train.compat.zero import whole_shape
 from sp_train.models.loading.errors import LoadError
 
-logger = logging.getLogger(__name__)
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 _ROUTERS = {"gate", "router"}
 _READ_BY_MAMBA_KERNELS = ("out_proj", "dt_proj")
@@ -38,7 +39,7 @@ def lora_config(model: PreTrainedModel, **fields: Any) -> Any:
     if config.init_lora_weights not in (True, False, "gaussian"):
         obstacles.append(f"init_lora_weights={config.init_lora_weights}")
     if obstacles:
-        logger.warning("The experts get no adapter, since peft cannot give them one with %s.", obstacles[0])
+        _warn_once(f"The experts get no adapter, since peft cannot give them one with {obstacles[0]}.")
         return config
     config.target_parameters = experts
     if any(name.endswith(_TWO_MATRICES) for name in experts):  # each of the two gets the rank, as peft has it
