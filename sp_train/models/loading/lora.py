@@ -62,7 +62,8 @@ def add_adapter(model: PreTrainedModel, config: Any, on_meta: bool = False) -> A
     except ValueError as error:
         raise LoadError(f"LoRA does not fit {type(model).__name__}: {error}") from error
     # peft has shortened the names. When it loads the adapter, it would take a bare "gate_proj" for the experts too.
-    adapted.active_peft_config.target_modules = getattr(config, "target_modules", None)
+    if isinstance(getattr(config, "target_modules", None), set):
+        adapted.active_peft_config.target_modules = config.target_modules
     return adapted
 
 
