@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +25,7 @@ def backward_keeps_graph() -> bool:
 
 def module_hooks(module: nn.Module) -> Iterator[Callable[..., object]]:
     """The module's forward and backward hooks."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
+    for hooks in hook_tables(module):
         yield from hooks.values()
 
 
@@ -33,13 +34,9 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def hook_ids(module: nn.Module) -> tuple[int, ...]:
-    return *module._forward_pre_hooks, *module._forward_hooks, *module._backward_pre_hooks, *module._backward_hooks
-
-
-def module_children(module: nn.Module) -> tuple[nn.Module | None, ...]:
-    """Faster than `children()`."""
-    return tuple(module._modules.values())
+# Each is a dict of a module's. These read them without a Python call, since every forward compares them all.
+children_table = attrgetter("_modules")
+hook_tables = attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ model is admitted again. What a change needs depends on where it is:
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any, Literal
 
 from torch import nn
@@ -20,7 +21,7 @@ from transformers import PreTrainedModel
 from sp_train.compat.layers import is_divided_experts
 from sp_train.compat.origins import ENGINES, is_foreign, packages_of
 from sp_train.compat.patching import instance_patches, layers_of, outer_patches
-from sp_train.compat.torch import forward_hooks, hook_ids, module_children, module_hooks
+from sp_train.compat.torch import children_table, forward_hooks, hook_tables, module_hooks
 from sp_train.compat.zero import is_partitioned
 from sp_train.models.parts import ModelParts
 
@@ -37,18 +38,25 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = list(model.modules())
-        self._functions = [entry for kind in set(map(type, self._modules)) for entry in _functions_called(kind)]
-        self._code, self._hooks = self._read_code(), list(map(hook_ids, self._modules))
+        self._classes = list(set(map(type, self._modules)))
+        self._functions = [entry for kind in self._classes for entry in _functions_called(kind)]
+        self._code = self._read_code()
+        self._children = [dict(children_table(module)) for module in self._modules]
+        self._hooks = [tuple(map(dict, hook_tables(module))) for module in self._modules]
 
     def same_code(self) -> bool:
-        return self._read_code() == self._code
+        return self._read_code() == self._code and list(map(children_table, self._modules)) == self._children
 
     def same_hooks(self) -> bool:
-        return list(map(hook_ids, self._modules)) == self._hooks
+        return list(map(hook_tables, self._modules)) == self._hooks
 
-    def _read_code(self) -> list[object]:
-        code: list[object] = [namespace()[name] for namespace, name in self._functions]
-        return code + [(type(m), type(m).forward, vars(m).get("forward"), module_children(m)) for m in self._modules]
+    def _read_code(self) -> tuple[list[object], ...]:
+        return (
+            list(map(type, self._modules)),
+            list(map(methodcaller("get", "forward"), map(vars, self._modules))),
+            [kind.forward for kind in self._classes],
+            [namespace()[name] for namespace, name in self._functions],
+        )
 
 
 @dataclass(frozen=True)

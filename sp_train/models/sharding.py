@@ -62,7 +62,7 @@ class Sharding:
         return whole_shape(self.parts.decoder.get_input_embeddings().weight)[1]
 
     def notice_changes(self) -> None:
-        """Call it at the start of any use of the model. With no change it takes a few microseconds a module."""
+        """Call it at the start of any use of the model. With no change it takes about a microsecond a module."""
         if self.backbone_calls is None:
             self.readmit(self)
 

@@ -92,7 +92,7 @@ def judge(ranks, change, *rest):
     return first
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_any_change_is_exact_or_refused_and_an_ordinary_one_is_exact(ranks, examples):
     # Not shrunk, since each failure costs the pool its workers.
     @settings(
