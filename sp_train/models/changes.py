@@ -112,8 +112,9 @@ def find_changes(parts: ModelParts, vouched: frozenset[object]) -> Changes:
         if not found:
             continue
         changes.with_code.update(path)
-        if any(map(is_partitioned, module.parameters())):  # it may call a module that ZeRO-3 gathers at each call
-            changes.untiled.update(dict.fromkeys(path, f"{found[0].description} runs under ZeRO-3"))
+        # Such a patch may call a module from elsewhere, whose weights ZeRO-3 would gather for each tile.
+        if any(map(is_foreign, instance_patches(module))) and any(map(is_partitioned, model.parameters())):
+            changes.untiled.update(dict.fromkeys(path, f"the forward of {name} is patched, under ZeRO-3"))
 
         if in_decoder:
             changes.in_decoder.setdefault(_unit(path[path.index(parts.decoder) + 1 :]), []).extend(found)

@@ -25,7 +25,7 @@ from sp_train.models.loss.lazy import LazyLogits
 from sp_train.models.sharding import sharding_of
 from tests.families.configs import family_config, slow
 from tests.media.families import vision_config
-from tests.models.changes import ORDINARY, OTHERS, steering
+from tests.models.changes import ORDINARY, OTHERS, on_states, steering
 from tests.support.parity import (
     assert_exact,
     assert_same_step,
@@ -49,7 +49,7 @@ TILINGS = {
 
 
 def built(family, attention):
-    if family == "qwen3_vl":
+    if family in ("qwen3_vl", "gemma4"):
         return build(vision_config(family), attention, AutoModelForImageTextToText)
     return build(text_config() if family == "llama" else family_config(family), attention)
 
@@ -273,3 +273,21 @@ def stock_families():
 
 def test_a_stock_model_has_no_changes(ranks):
     ranks(2, stock_families)
+
+
+def hooked_everywhere(family):
+    sp_train.enable()
+    model = sp_train.parallelize(built(family, "sp_auto").bfloat16())
+    decoder = model.get_decoder()
+    for module in (decoder.get_input_embeddings(), *decoder.layers):
+        module.register_forward_hook(lambda _, args, output: on_states(lambda states: states * 1.5, output))
+    ids = text_batch([9])["input_ids"].clamp(max=80)
+    model(input_ids=ids, labels=ids).loss.backward()
+    assert len(sharding_of(model).changes.harmless) == len(decoder.layers) + 1
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", *map(slow, ["gemma4", "glm_moe_dsa", "qwen4_text", "falcon_h1", "nemotron_h", "gpt_oss"])]
+)
+def test_in_bf16_a_per_token_hook_passes_whatever_a_layer_is_handed(ranks, family):
+    ranks(2, hooked_everywhere, family)

@@ -8,34 +8,25 @@ same. The tokens are seeded and no collective of ours is made, so all ranks reac
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import Cache
 
-from sp_train.batch.partition import Partition
 from sp_train.compat.layers import recording_apart
 from sp_train.compat.patching import shadowed
 from sp_train.compat.torch import map_tensors, replaced_hook, tensors_in
 from sp_train.errors import UnsupportedModelError
-from sp_train.layout.plan import make_plan
-from sp_train.layout.ranges import Ranges
 from sp_train.memory.randomness import RandomState
 from sp_train.models.changes import Change
 from sp_train.models.context import (
-    AllTokens,
     ForwardContext,
     LocalEmbedding,
-    ShardedMask,
-    TileMask,
-    Training,
-    activate,
-    map_arguments,
 )
+from sp_train.models.hooks.made_up import PerToken, run_alone, templates
 from sp_train.models.hooks.watching import guarding_attributes, watched_hook
 
 # Lengths are primes, so that no other axis is taken for that of the tokens. A mixer runs each document by itself.
@@ -50,7 +41,7 @@ def probing(context: ForwardContext) -> Iterator[None]:
     units = {unit: found for unit, found in changes.in_decoder.items() if _sees_a_part(context, unit)}
 
     def note_call(unit: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        calls.setdefault(unit, map_arguments(partial(_template, context.partition), args, kwargs))
+        calls.setdefault(unit, templates(context.partition, args, kwargs))
 
     def takes_effect(change: Change) -> bool:
         return change in acting or change in changes.harmless or not change.is_hook
@@ -74,14 +65,14 @@ def probing(context: ForwardContext) -> Iterator[None]:
         if due := [change for change in units[unit] if takes_effect(change) and change not in changes.harmless]:
             has_mixer = any(part in context.sharding.mixers for part in unit.modules())
             with _leaving_no_trace(units[unit], takes_effect):
-                require_per_token(context, due, partial(_run, context, unit, call), has_mixer)
+                require_per_token(context, due, partial(run_alone, context, unit, call), has_mixer)
 
 
 def probe_head(context: ForwardContext, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> None:
     """For the output layer's `forward`, which is handed tiles of the labelled tokens."""
     changes = context.sharding.changes
     if due := [change for change in changes.of_head if change not in changes.harmless and change.kind == "code"]:
-        template = _PerToken(1, (1, 1, hidden.shape[-1]), hidden.dtype, hidden.device)
+        template = PerToken(1, (1, 1, hidden.shape[-1]), hidden.dtype, hidden.device)
         require_per_token(context, due, lambda tokens: forward(template.make(tokens, 0)), True, "Set keep_logits=True")
 
 
@@ -150,62 +141,6 @@ def _rows(result: Any, tokens: int) -> list[Tensor]:
     tensors = [torch.view_as_real(x) if x.is_complex() else x for x in tensors_in(result)]
     per_token = [x for x in tensors if x.is_floating_point() and tokens in x.shape]
     return [x.movedim(x.shape.index(tokens), 0).reshape(tokens, -1) for x in per_token]
-
-
-@dataclass(frozen=True)
-class _PerToken:
-    """An argument that has an entry for each token."""
-
-    axis: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    def make(self, tokens: Tensor, seed: int) -> Tensor:
-        shape = self.shape[: self.axis] + self.shape[self.axis + 1 :]
-        generator = torch.Generator()
-        values = torch.stack([torch.randn(shape, generator=generator.manual_seed(seed + t)) for t in tokens.tolist()])
-        if self.dtype == torch.bool:
-            values = torch.ones_like(values)
-        elif not (self.dtype.is_floating_point or self.dtype.is_complex):  # ids, or positions
-            values = (values * 100).abs() % 8
-        elif len(shape) == 2 and not seed:  # small states, so that the residual stream hides nothing
-            values /= 16
-        return values.movedim(0, self.axis).to(self.device, self.dtype).contiguous()
-
-
-def _template(partition: Partition, value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return None if isinstance(value, Cache) else value
-    (batch, tokens), shape = partition.unpadded.shape, value.shape
-    for axis in range(1, value.ndim):
-        if shape[axis - 1 : axis + 1] in ((1, len(partition.rows)), (1, tokens), (batch, tokens)):
-            return _PerToken(axis, (*shape[: axis - 1], 1, 1, *shape[axis + 1 :]), value.dtype, value.device)
-    return value
-
-
-def _run(context: ForwardContext, unit: nn.Module, call: tuple, tokens: Tensor) -> Any:
-    alone, places = Partition.undivided(1, len(tokens)), torch.arange(len(tokens))
-    alone = replace(alone, unpadded=replace(alone.unpadded, cu_seqlens=torch.arange(len(tokens) + 1)))
-    embedding = context.embedding if isinstance(context.embedding, LocalEmbedding) else LocalEmbedding(places[-1])
-    context = replace(context, partition=alone, mode=Training(), output=AllTokens(), embedding=embedding, tiled=False)
-    context = replace(context, probing=True)
-    plan = make_plan(Ranges(places, places + 1), alone.placement, alone.placement, alone.layout, 0, (0,))
-    mask, seeds = TileMask(ShardedMask(context, plan), _attend_alone), iter(range(0, 2**31, 2**16))
-
-    def made_up(value: Any) -> Any:
-        if isinstance(value, _PerToken):
-            return value.make(tokens, next(seeds))
-        return mask if isinstance(value, ShardedMask) else value
-
-    args, kwargs = map_arguments(made_up, *call)
-    with activate(context):
-        return unit(*args, **kwargs)
-
-
-def _attend_alone(attend: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
-    """A token that sees only itself gets its value. Here its query and its key show too."""
-    return attend(*operands) + sum(x.flatten(1).mean(1) for x in operands)[:, None, None]  # type: ignore[index]
 
 
 @contextmanager
