@@ -33,7 +33,6 @@ Whatever a hook sets up must therefore be undone by `with`.
 Backward needs no code here: each collective's backward is its adjoint.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -58,7 +57,7 @@ from sp_train.models.hooks.experts import agree_on_tiles
 from sp_train.models.hooks.gradient_hooks import warn_of_gradient_hooks
 from sp_train.models.hooks.probing import probing
 from sp_train.models.hooks.rotary import scales_by_length
-from sp_train.models.hooks.tiling import may_tile_layers, tiles_layers, tiling_the_ends, tokens_in_a_tile
+from sp_train.models.hooks.tiling import may_tile_layers, tiles_layers, tiling_the_ends
 from sp_train.models.loss import language_model as loss
 from sp_train.models.loss.router import balances_experts, balancing_by_document
 from sp_train.models.sharding import Inputs, Sharding, accepts
@@ -144,8 +143,7 @@ def begin(sharding: Sharding, module: PreTrainedModel, inputs: Inputs) -> Forwar
         tree = None if apart else shared_prefixes(sharding, module, inputs, unpadded)
         tiled, expert_tiles = tiles_layers(sharding, unpadded), 0
         if sharding.changes.divided_experts and may_tile_layers(sharding):
-            tiles = math.ceil(len(unpadded) / sharding.group.size / tokens_in_a_tile(sharding))
-            expert_tiles = agree_on_tiles(sharding, tiled, max(tiles, 1))
+            expert_tiles = agree_on_tiles(sharding, tiled, len(unpadded) / sharding.group.size)
             tiled = expert_tiles > 0
         return ForwardContext(
             sharding, place_tokens(sharding, unpadded, tree, tiled), tiled=tiled, expert_tiles=expert_tiles

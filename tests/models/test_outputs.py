@@ -188,3 +188,14 @@ def altered_head(how):
 @pytest.mark.parametrize("how", ["wrapped", "result", "input"])
 def test_a_wrapper_or_a_hook_on_the_output_layer(ranks, how):
     ranks(2, altered_head, how)
+
+
+def as_many_tokens_as_a_row():
+    sp_train.register_adapter("llama", sp_train.Adapter())
+    model, plain = model_pair(text_config(), "sp_ulysses")
+    batch = text_batch([12, 5, 7])  # each rank holds 12
+    assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
+
+
+def test_sharded_after_the_embedding_a_rank_may_hold_as_many_tokens_as_a_row_has(ranks):
+    ranks(2, as_many_tokens_as_a_row)

@@ -5,6 +5,7 @@ and backward. A layer's pass ends at the experts, as it does at attention. They 
 gathers their weights once, and inside that call they run by a number of tiles that the ranks have agreed on.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from sp_train.compat.layers import is_divided_experts
 from sp_train.compat.patching import surrounded
 from sp_train.memory.tiles import even_tiles, tiled_many
 from sp_train.models.context import AcrossTokens
+from sp_train.models.hooks.tiling import tokens_in_a_tile
 from sp_train.models.sharding import Sharding
 
 
@@ -25,9 +27,10 @@ def divided_experts(module: nn.Module) -> list[nn.Module]:
     return list(filter(is_divided_experts, module.modules()))
 
 
-def agree_on_tiles(sharding: Sharding, wanted: bool, tiles: int) -> int:
+def agree_on_tiles(sharding: Sharding, wanted: bool, own_tokens: float) -> int:
     """The most tiles that any rank needs, if one has `wanted` them and all can run them. Otherwise 0."""
     job = sharding.group if sharding.group.count == 1 else Group.of(dist.group.WORLD)  # type: ignore[arg-type]
+    tiles = math.ceil(own_tokens / tokens_in_a_tile(sharding, own_tokens)) or 1
     able = all(map(sharding.may_tile, sharding.parts.layers))
     wants, ables, counts = zip(*gather_integers([wanted, able, tiles], job), strict=True)
     return max(counts) if any(wants) and all(ables) else 0

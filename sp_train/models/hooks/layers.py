@@ -68,7 +68,8 @@ def _enter(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple
     if (context := _sharded_context(args, kwargs)) is None:
         return None
     if isinstance(context.embedding, WholeEmbedding):
-        args, kwargs = map_arguments(partial(_localize, context.partition, context.embedding), args, kwargs)
+        states = args[0] if args else kwargs.get("hidden_states")
+        args, kwargs = map_arguments(partial(_localize, context.partition, context.embedding, states), args, kwargs)
     return require_input_grad(layer, args, kwargs)
 
 
@@ -95,16 +96,18 @@ def _gather(local: Tensor, context: ForwardContext) -> Tensor:
     return nn.functional.pad(last, (0, 0) * (last.ndim - 2) + (partition.unpadded.shape[1] - last.shape[1], 0))
 
 
-def _localize(partition: Partition, embedding: WholeEmbedding, value: Any) -> Any:
+def _localize(partition: Partition, embedding: WholeEmbedding, states: object, value: Any) -> Any:
     """This rank's part of an argument that has the whole batch's `[batch or 1, tokens]`, or starts with `[tokens]`."""
     if not isinstance(value, Tensor):
         return value
     batch, tokens = partition.unpadded.shape
     if value.shape[:2] == (1, len(partition.rows)) and value.ndim == 3 and len(partition.rows) != tokens:
-        return value  # the states that the layer before has made
+        return value  # the layer before has made it
+    # A rank may hold just as many tokens as a row has. Its states are then no table that all rows share.
+    rows = (batch,) if value is states else (1, batch)
     if id(value) in embedding.taken:
         return embedding.taken[id(value)]
-    pairs = (d for d in range(value.ndim - 1) if value.shape[d] in (1, batch) and value.shape[d + 1] == tokens)
+    pairs = (d for d in range(value.ndim - 1) if value.shape[d] in rows and value.shape[d + 1] == tokens)
     if (dim := next(pairs, None)) is not None:
         local = partition.take(value, dim)
     elif value.shape[:1] == (tokens,):

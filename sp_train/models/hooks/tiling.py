@@ -13,7 +13,7 @@ from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.compat.patching import intercept, interceptors, surrounded
 from sp_train.compat.zero import is_zero3_leaf, whole_shape
 from sp_train.errors import UnsupportedModelError
-from sp_train.memory.policy import KEYS_PER_WIDTH, memory_is_short
+from sp_train.memory.policy import KEYS_PER_WIDTH, layer_tile_tokens, memory_is_short
 from sp_train.memory.tiles import tile_tokens, tiled
 from sp_train.models.context import ForwardContext
 from sp_train.models.parts import is_checkpointed
@@ -61,12 +61,12 @@ def _tiling_pays(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
     return float(work_of(expected_masks(unpadded, config)).mean()) >= fewest_keys
 
 
-def tokens_in_a_tile(sharding: Sharding) -> int:
-    """For a layer and its MLP. Six tensors of the MLP's width are alive in a gated MLP's backward."""
+def tokens_in_a_tile(sharding: Sharding, own_tokens: float) -> int:
+    """For a layer and its MLP."""
     if sharding.settings.tile_tokens:
         return sharding.settings.tile_tokens
-    width = getattr(sharding.parts.decoder.config, "intermediate_size", None)
-    return tile_tokens(6 * (width if isinstance(width, int) else sharding.embedding_width), sharding.device.type)
+    width, hidden = getattr(sharding.parts.decoder.config, "intermediate_size", None), sharding.embedding_width
+    return layer_tile_tokens(own_tokens, hidden, width if isinstance(width, int) else hidden, sharding.device.type)
 
 
 @contextmanager
@@ -127,7 +127,7 @@ def _tiled_mlp(
     if kwargs or len(args) != 1 or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     (x,) = args
-    tokens = tokens_in_a_tile(sharding)
+    tokens = tokens_in_a_tile(sharding, x.shape[:-1].numel())
     if torch.is_grad_enabled():  # tiling recomputes, which is free only where a checkpoint would recompute anyway
         wanted = sharding.settings.tiled_mlp or is_checkpointed(layer)
     else:
