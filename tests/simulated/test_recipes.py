@@ -17,7 +17,8 @@ from transformers.video_utils import load_video
 from sp_train.finetune.engine import engine_config, zero_stage
 from sp_train.finetune.recipe import read_recipe
 from tests.finetune import jobs
-from tests.finetune.lesson import weights
+from tests.finetune.lesson import batches_of, weights, write_chats
+from tests.finetune.test_recipes import FAMILIES
 from tests.simulated.build import environment
 from tests.support.processors import save_tiny_model
 from tests.support.ranks import DEADLINE, free_port
@@ -48,23 +49,34 @@ def losses(output):
     return [entry["loss"] for entry in history if "loss" in entry]
 
 
+def watch_tokens(model, device):
+    """A dict that gains the ids and the positions of the model's first call on that device."""
+    seen, decoder = {}, model.get_decoder()
+
+    def note(key, index, _, args):
+        if args[index].device.type == device:
+            seen.setdefault(key, args[index].cpu())
+
+    decoder.embed_tokens.register_forward_pre_hook(partial(note, "ids", 0))
+    decoder.rotary_emb.register_forward_pre_hook(partial(note, "positions", 1))
+    return seen
+
+
+def tokens_in(seen):
+    return torch.cat([seen["ids"], seen["positions"].flatten(0, -2)]).T.tolist()
+
+
 def report_tokens(folder):
     """Each rank saves the ids and positions of its first call, and what its engine and kernel were."""
     from torch_npu.operators import attention
 
-    seen = {}
-
-    def note(key, index, _, args):
-        if args[index].device.type == "npu":
-            seen.setdefault(key, args[index].cpu())
+    watched = []
 
     def begin(_, objects):
-        decoder = objects["model"].get_decoder()
-        decoder.embed_tokens.register_forward_pre_hook(partial(note, "ids", 0))
-        decoder.rotary_emb.register_forward_pre_hook(partial(note, "positions", 1))
+        watched.append(watch_tokens(objects["model"], "npu"))
 
     def end(_, objects):
-        zero = objects["optimizer"].optimizer
+        (seen,), zero = watched, objects["optimizer"].optimizer
         seen.update(engine=type(zero).__name__, operators=set(attention.calls), dtype=objects["model"].dtype)
         seen["sums"] = {zero.communication_data_type, zero.gradient_accumulation_dtype}
         torch.save(seen, folder / f"seen-{os.environ['RANK']}.pt")
@@ -83,11 +95,11 @@ def served_tokens(output, model, messages, monkeypatch):
     monkeypatch.setattr(transformers.BaseVideoProcessor, "fetch_videos", fetch_videos)  # its default needs torchcodec
     processor = transformers.AutoProcessor.from_pretrained(output)
     batch = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
-    plain, positions = transformers.AutoModelForImageTextToText.from_pretrained(model), []
-    plain.get_decoder().rotary_emb.register_forward_pre_hook(lambda _, args: positions.append(args[1]))
+    plain = transformers.AutoModelForImageTextToText.from_pretrained(model)
+    seen = watch_tokens(plain, "cpu")
     with torch.no_grad():
         plain(**batch)
-    return torch.cat([batch["input_ids"], positions[0][:, 0]]).T.tolist()
+    return tokens_in(seen)
 
 
 @pytest.mark.parametrize(
@@ -99,17 +111,20 @@ def served_tokens(output, model, messages, monkeypatch):
         ("ascend-qwen3-vl-8b-video-1m", {"deepspeed": str(ROOT / "configs/ascend-zero3-offload.json")}),
         ("ascend-qwen3-vl-8b-video-1m-one-node", {}),
         ("ascend-qwen3-vl-8b-lora", {}),
+        ("qwen3.5-9b-video-128k", {}),
+        ("gemma4-31b-video-128k", {}),
     ],
 )
 def test_it_trains_on_what_is_served_and_resumes(on_device, tmp_path, monkeypatch, recipe, overrides):
-    model = save_tiny_model("qwen2_5_vl" if "2.5" in recipe else "qwen3_vl", tmp_path / "model")
+    family, _ = FAMILIES[read_recipe(str(ROOT / "recipes" / f"{recipe}.yaml"), {}).model]
+    model = save_tiny_model(family, tmp_path / "model")
     video = write_video(tmp_path / "v.mp4", range(613), rate=7)  # bf16 cannot hold the time between its frames
     job, messages = write_job(tmp_path, recipe, model, video, data={"max_pixels": 16 * 16}, **overrides)
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
     jobs.succeed(2, job, "--output", unbroken, hooks=[partial(report_tokens, tmp_path)])
 
     seen = [torch.load(tmp_path / f"seen-{rank}.pt") for rank in range(2)]
-    trained = [row for each in seen for row in torch.cat([each["ids"], each["positions"][:, 0]]).T.tolist()]
+    trained = [row for each in seen for row in tokens_in(each)]
     assert sorted(trained) == sorted(served_tokens(unbroken, model, messages, monkeypatch))
     assert seen[0]["dtype"] == torch.bfloat16 and seen[0]["sums"] == {torch.float32}
     assert "npu_fusion_attention_grad" in seen[0]["operators"]
@@ -170,3 +185,13 @@ def test_the_128k_recipe_under_the_launcher_stops_resumes_and_tracks_compiled_cp
         return torch.stack([(other[name].float() - on_cpu[name].float()).norm() for name in on_cpu]).norm()
 
     assert distance(on_device) < distance(start) / 5
+
+
+def test_lora_on_divided_experts(on_device, tmp_path):
+    model, data = save_tiny_model("qwen3_moe", tmp_path / "model"), write_chats(tmp_path / "chats.jsonl", rows=1)
+    words = ["--model", model, "--data", data, "--ep-size", 2, "--lora", "--max-steps", 2, "--learning-rate", 3e-3]
+    jobs.succeed(2, *words, "--output", tmp_path / "out")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model)
+    first, second = losses(tmp_path / "out")
+    assert second < first == pytest.approx(plain(**batches_of(data, model, 1)[0]).loss.item(), rel=5e-3)
+    assert all(tensor.any() for tensor in weights(tmp_path / "out").values())
