@@ -95,7 +95,9 @@ def _layer(
         return kept, repeated + held + max(in_attention, in_mlp, in_norm)
 
     tile, trained = _tile(job, own, layer), job.gathered_parameters(layer) * job.trains_layers
-    in_tile = _before_attention(job, layer, tile) + _mlp_saved(job, layer, tile) + _mlp_backward(job, layer, tile)
+    parts = _before_attention(job, layer, tile), _mlp_saved(job, layer, tile) + _mlp_backward(job, layer, tile)
+    # Divided experts run in a pass of their own.
+    in_tile = max(parts) if job.ep_size > 1 and layer.experts_per_token else sum(parts)
     in_tiles = 2 * states + output + trained * FP32 + max(in_tile, trained * size)
     in_mixer = 2 * states + _mixer(job, layer, own) if layer.mixer else 0  # it runs on all tokens, as attention does
     return kept, repeated + in_mixer + operands + max(in_attention, in_tiles)
@@ -169,10 +171,11 @@ def _tiled_mlp(job: Job, layer: LayerShape, own: int) -> float:
     if layer.experts_per_token:
         return _mlp_saved(job, layer, own) + _mlp_backward(job, layer, own)
     tile, weights = _tile(job, own, layer), 3 * hidden * layer.mlp * job.trains_layers
-    in_tiles = (tile * ((6 - job.compiles) * layer.mlp + hidden) + weights) * size
-    if tile < own:  # the input's gradient is put together, and the weights' are summed in fp32
-        in_tiles += own * hidden * size + weights * FP32
-    return in_tiles
+    in_tile = tile * ((6 - job.compiles) * layer.mlp + hidden)
+    if tile == own:
+        return (in_tile + weights) * size
+    # The input's gradient is put together. The weights' are summed in fp32, and rounded when the tiles are gone.
+    return (max(in_tile, weights) + own * hidden) * size + weights * FP32
 
 
 def _loss(job: Job, own: int, normed: int, tiled: bool) -> float:

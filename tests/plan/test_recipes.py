@@ -6,7 +6,6 @@ import json
 import os
 import re
 from dataclasses import replace
-from datetime import date
 from functools import cache
 from pathlib import Path
 
@@ -25,13 +24,9 @@ RECIPES = [path for path in sorted((ROOT / "recipes").glob("*.yaml")) if "#   sp
 RAGGED = 0.95225  # of a recipe's limit, which gives about 125K and 998.5K tokens
 # An Ascend recipe differs from its GPU twin in the kernel and the memory, so two stand for all.
 DISTINCT = [path for path in RECIPES if not path.stem.startswith("ascend") or "qwen3-vl-8b-video-1m" in path.stem]
-# A whole model takes long, so each day rehearses the tightest recipe and one other. ALL_RECIPES=1 takes all.
-TIGHTEST = ROOT / "recipes/qwen3-vl-8b-video-1m-one-node.yaml"
-WHOLE = (
-    DISTINCT
-    if os.environ.get("ALL_RECIPES")
-    else sorted({TIGHTEST, DISTINCT[date.today().toordinal() % len(DISTINCT)]})
-)
+# A whole model takes long, so only the longest sequence on one node and the largest model are rehearsed whole.
+LARGEST = [ROOT / "recipes" / f"{name}.yaml" for name in ("qwen3-vl-8b-video-1m-one-node", "moe-glm4.5-air-lora-256k")]
+WHOLE = DISTINCT if os.environ.get("ALL_RECIPES") else LARGEST
 # Modelled attention time over the ideal, where that is above 1.1, and why.
 SLOWER_ATTENTION = {
     "gemma4-31b-video-128k": 3.0,  # no fused kernel is fast at a head width of 512
