@@ -7,7 +7,9 @@ docs/diffusion.md has the details.
 """
 
 import argparse
+import gc
 import hashlib
+import json
 import shutil
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -171,7 +173,10 @@ def cache_latents(args):
 
 def noise_range(args):
     """Wan 2.2's first expert takes the noise above a boundary, and its second the rest. Earlier models take all."""
-    boundary = WanPipeline.load_config(args.model).get("boundary_ratio")
+    pipeline = WanPipeline.load_config(args.model)
+    if (kind := pipeline["_class_name"]) != "WanPipeline":
+        raise sp_train.UnsupportedModelError(f"{args.model} is a {kind}. This recipe trains Wan for text-to-video.")
+    boundary = pipeline.get("boundary_ratio")
     if boundary is None and args.part == "transformer_2":
         raise sp_train.SequenceParallelError(f"{args.model} has one transformer. Leave out --part.")
     return (0.0, boundary) if args.part == "transformer_2" else (boundary or 0.0, 1.0)
@@ -193,8 +198,6 @@ def flow_matching_loss(model, clips, number, args, levels, dtype):
 
 def load_transformer(args, dtype):
     model = WanTransformer3DModel.from_pretrained(args.model, subfolder=args.part, dtype=dtype)
-    if model.config.in_channels != model.config.out_channels:
-        raise sp_train.UnsupportedModelError(f"{args.model} starts from an image. This recipe trains text-to-video.")
     torch.manual_seed(args.seed)
     model.requires_grad_(False)
     model.add_adapter(LoraConfig(r=args.lora_rank, lora_alpha=args.lora_rank, target_modules=ADAPTED))
@@ -213,19 +216,24 @@ def start_engine(model, args, config):
 
 
 def resume(engine, folder, run):
+    """Continues from the checkpoint if there is one. `run` has all that must not change meanwhile."""
     if not (folder / "latest").exists():
+        if dist.get_rank() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "run.json").write_text(json.dumps(run, indent=2), encoding="utf-8")
         return
-    _, saved = engine.load_checkpoint(folder, load_module_strict=False)
-    if changed := [name for name in run if saved["run"][name] != run[name]]:
+    saved = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+    if changed := [name for name in run if saved[name] != run[name]]:
         raise sp_train.SequenceParallelError(
             f"{folder} is from a run with other {', '.join(changed)}. Change that back, or pass another --output."
         )
+    engine.load_checkpoint(folder, load_module_strict=False)
 
 
-def save(engine, folder, run, output):
+def save(engine, folder, output):
     """A checkpoint to resume from, without the frozen weights, and the adapter as the pipeline loads it."""
     tag = f"step-{engine.global_steps}"
-    engine.save_checkpoint(folder, tag, {"run": run}, exclude_frozen_parameters=True)
+    engine.save_checkpoint(folder, tag, exclude_frozen_parameters=True)
     trained = {name: weight for name, weight in engine.module.named_parameters() if weight.requires_grad}
     with deepspeed.zero.GatheredParameters(list(trained.values())):
         adapter = {name: weight.detach().cpu().clone() for name, weight in trained.items()}
@@ -241,6 +249,7 @@ def main(argv=None):
     config = read_config(args.deepspeed)
     sp_train.enable(config, size=args.size)
     levels, clips = noise_range(args), cache_latents(args)
+    gc.collect()  # the text encoder's memory is needed for training
 
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
     dtype = next((dtype for name, dtype in half.items() if config.get(name, {}).get("enabled")), torch.float32)
@@ -253,7 +262,8 @@ def main(argv=None):
 
     run = {f"--{name.replace('_', '-')}": value for name, value in vars(args).items() if name not in MAY_CHANGE}
     run |= {"videos or captions": digest([clip.latents.name for clip in clips]), "videos in a step": count * each}
-    resume(engine, args.output / "checkpoint", run)
+    checkpoint = args.output / "checkpoint"
+    resume(engine, checkpoint, run | {"ranks": dist.get_world_size()})
     for step in range(engine.global_steps, args.steps):
         total = torch.zeros((), device=engine.device)
         for number in range(step * each * count + group, (step + 1) * each * count, count):
@@ -265,8 +275,8 @@ def main(argv=None):
         if dist.get_rank() == 0:
             print(f"step {step + 1}: loss {total.item() / (count * each):.4f}", flush=True)
         if (step + 1) % args.save_every == 0 and step + 1 < args.steps:
-            save(engine, args.output / "checkpoint", run, args.output)
-    save(engine, args.output / "checkpoint", run, args.output)
+            save(engine, checkpoint, args.output)
+    save(engine, checkpoint, args.output)
 
 
 if __name__ == "__main__":

@@ -41,8 +41,8 @@ def replaced(names: list[str], args: tuple, kwargs: dict[str, Any], new: dict[st
 
 
 @dataclass(frozen=True)
-class Block:
-    """It is the block's hook, and an attribute of it."""
+class BlockEntry:
+    """What happens as a block is called. It is the block's hook, and an attribute of it."""
 
     sharding: DiffusionSharding
     policy: LayerPolicy

@@ -14,7 +14,7 @@ from sp_train.compat.subclass import map_instances
 from sp_train.compat.torch import module_hooks
 from sp_train.compat.zero import whole_shape
 from sp_train.diffusion.attention import keeping
-from sp_train.diffusion.blocks import Block
+from sp_train.diffusion.blocks import BlockEntry
 from sp_train.diffusion.tensor import BLOCK, ShardedTensor, TokenAxis, sharded
 from sp_train.memory.offload import HostStore, HostStores, Offloaded
 from sp_train.memory.randomness import own_randomness
@@ -38,7 +38,7 @@ class BlockCheckpoint:
 
     @torch.compiler.disable
     def __call__(self, module: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        block: Block | None = getattr(module, BLOCK, None)
+        block: BlockEntry | None = getattr(module, BLOCK, None)
         if block is not None and not block.policy.recompute:
             return module(*args, **kwargs)
         if block is not None:

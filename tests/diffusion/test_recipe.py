@@ -3,12 +3,13 @@
 import json
 import string
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import sp_train
 from tests.support.parity import assert_exact
@@ -141,6 +142,29 @@ def test_the_recipe_resumes_in_bf16_and_names_bad_rows(ranks, folder):
     (folder / "nameless.jsonl").write_text('{"video": "long.mp4"}')
     (folder / "broken.jsonl").write_text('{"video": "long.mp4", "caption": ""}\n{"video": "videos.csv", "caption": ""}')
     ranks(2, check_resuming, folder)
+
+
+def check_experts(tmp_path):
+    from recipes import wan_lora
+
+    clips, steps = [SimpleNamespace(latents=tmp_path / "latents")], []
+
+    def model(noisy, timestep, text, return_dict):
+        steps.append(timestep.item())
+        return (noisy,)
+
+    for part in ("transformer", "transformer_2"):
+        args = wan_lora.parse_arguments(flags(tmp_path, "out", f"--part={part}"))
+        for number in range(100):
+            wan_lora.flow_matching_loss(model, clips, number, args, wan_lora.noise_range(args), torch.float32)
+    assert 875 <= min(steps[:100]) < 885 and 850 < max(steps[100:]) < 875
+
+
+def test_each_of_two_experts_gets_its_own_range_of_noise(ranks, tmp_path):
+    save_file({"video": torch.zeros(1), "text": torch.zeros(1)}, tmp_path / "latents")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model_index.json").write_text('{"_class_name": "WanPipeline", "boundary_ratio": 0.875}')
+    ranks(2, check_experts, tmp_path)
 
 
 def check_examples(folder):

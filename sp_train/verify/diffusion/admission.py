@@ -93,7 +93,7 @@ def _examine(kind: type, config: Mapping[str, Any]) -> TransformerVerdict:
             return TransformerVerdict("none of its blocks takes a sequence of tokens")
         mean = {name: (gradient + second.gradients[name]) / 2 for name, gradient in first.gradients.items()}
         difference = compare(StepResult(first.loss, mean), small.steps[case]).worst
-        if difference > MARGIN and difference > MARGIN * rounding(small, case):
+        if difference > MARGIN and difference > 2 * rounding(small, case):
             return TransformerVerdict(f"{_first_to_differ(small, case)} gives another result on a part of the tokens")
         undivided |= vars(models[0])[SHARDING].undivided
     return TransformerVerdict(undivided=tuple(sorted(undivided)))

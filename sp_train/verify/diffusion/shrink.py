@@ -118,20 +118,24 @@ def _cases(model: nn.Module, sampler: InputSampler) -> Iterator[tuple[str, dict[
         yield name, usual | changes(sampler)
 
 
-def denoising_step(model: nn.Module, inputs: Mapping[str, Any]) -> StepResult:
+def denoising_step(model: nn.Module, inputs: Mapping[str, Any], loss_scale: float = 1.0) -> StepResult:
     """The output counts among the gradients, so that it is compared value by value."""
     outputs: list[Tensor] = []
     map_instances(Tensor, outputs.append, model(**map_instances(Tensor, Tensor.clone, dict(inputs))))
     output = torch.cat([x.flatten().float() for x in outputs if x.is_floating_point()])
     loss = (output - torch.arange(len(output), device=output.device).sin()).square().mean()
-    loss.backward()
+    (loss * loss_scale).backward()
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
+    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad / loss_scale for name, p in trained.items()}
     model.zero_grad()
     return StepResult(loss.item(), {"the output": output.detach() / len(output), **gradients})
 
 
 @without_npu_operators()
 def rounding(small: SmallTransformer, case: str) -> float:
-    """The difference that rounding alone explains. Some models round to bf16 inside, whatever their own dtype."""
-    return 2 * compare(denoising_step(nudged_copy(small.model), small.cases[case]), small.steps[case]).worst
+    """The difference that rounding alone explains. Some models round to bf16 inside, whatever their own dtype.
+
+    Each rank then rounds its own share of a gradient. A loss scale rounds every gradient anew in the same way.
+    """
+    step = denoising_step(nudged_copy(small.model), small.cases[case], loss_scale=0.7)
+    return 2 * compare(step, small.steps[case]).worst
