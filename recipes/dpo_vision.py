@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from peft import LoraConfig
 from transformers import AutoModelForImageTextToText, AutoProcessor, HfArgumentParser
 from trl import DPOConfig, DPOTrainer
 
 import sp_train
+from sp_train.models.loading.lora import lora_config
 
 
 @dataclass
@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> DPOTrainer:
         args=args,
         train_dataset=read_pairs(Path(options.data)),
         processing_class=AutoProcessor.from_pretrained(options.model),
-        peft_config=LoraConfig(r=options.lora_rank, target_modules=r".*(language|text)_model.*_proj"),
+        peft_config=lora_config(model, r=options.lora_rank),
     )
     trainer.train()
     trainer.save_model()

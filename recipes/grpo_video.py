@@ -68,7 +68,7 @@ def main(argv: list[str] | None = None) -> VideoGRPOTrainer:
         options.data,
         load_processor(options.model),
         DataOptions(fps=options.fps, max_frames=options.frames, max_pixels=options.frame_side**2),
-        peft_config=lora_config(model, r=options.lora_rank, lora_alpha=2 * options.lora_rank, task_type="CAUSAL_LM"),
+        peft_config=lora_config(model, r=options.lora_rank),
     )
     trainer.train()
     trainer.save_model()

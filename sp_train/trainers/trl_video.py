@@ -74,6 +74,8 @@ class VideoGRPOTrainer(GRPOTrainer):
         usable = sorted(itertools.chain(*on_every_rank(partial(self._usable_rows, options))))
         if not usable:
             raise DataError("The data has no row to train on that is within max_length.")
+        if len(usable) < len(self._rows) and dist.get_rank() == 0:
+            logger.warning("%d of %d row(s) are bad or too long.", len(self._rows) - len(usable), len(self._rows))
         dataset = datasets.Dataset.from_dict({ROW: usable})
         args.remove_unused_columns = False
         served = served_processor(processor, options)
@@ -87,12 +89,9 @@ class VideoGRPOTrainer(GRPOTrainer):
         self._last: _Media | None = None
         self._batch: list[int] = []  # the row of each rollout that TRL is working on
         # A sampled placeholder would be taken for one more frame's.
-        config = vars(sharding.parts.model.config)
-        marks = [
-            key for key in config if key.startswith(("image_", "video_", "audio_", "vision_")) and "token_i" in key
-        ]
-        own = self.generation_config.suppress_tokens or []
-        self.generation_config.suppress_tokens = [*own, *(config[key] for key in marks if config[key] is not None)]
+        config, own = sharding.parts.model.config, self.generation_config.suppress_tokens or []
+        marks = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio", "vision_start")]
+        self.generation_config.suppress_tokens = [*own, *(token for token in marks if token is not None)]
 
     def _usable_rows(self, options: DataOptions) -> list[int]:
         """Checks this rank's share of the rows."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import runpy
 from unittest import mock
 
 import numpy as np
@@ -239,6 +240,15 @@ def refusals(folder):
 
     with pytest.raises(sp_train.SequenceParallelError, match="TimeoutError: the judge is down"):
         grpo(broken).train()
+
+    # As a release of TRL would that renames what we rely on.
+    trainer = grpo()
+    del trainer._pending_metrics
+    with pytest.raises(AttributeError, match="no _pending_metrics in this release of trl"):
+        trainer.train()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(AttributeError, match="no _tokenize_prompts"):
+        patch.delattr(trl_class("trl.GRPOTrainer"), "_tokenize_prompts")
+        runpy.run_module("sp_train.trainers.trl_video")
 
 
 def test_what_cannot_work_is_refused_on_every_rank(ranks, models):
