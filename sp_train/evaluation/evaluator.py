@@ -27,10 +27,12 @@ from sp_train.evaluation.plan import Cost, costs_of, plan_batches
 from sp_train.evaluation.report import Record, means
 from sp_train.memory.randomness import RandomState
 from sp_train.models.sharding import Sharding, sharding_of
+from sp_train.models.step.prefixes import why_not_shared
 
 logger = logging.getLogger(__name__)
 
 FAULTS_SHOWN = 5
+SPLITS = ("test", "validation", "train")  # without --split, the first that a source has
 
 
 class Evaluator:
@@ -63,7 +65,8 @@ class Evaluator:
         sharding = sharding_of(model)
         if sharding is None:
             raise SequenceParallelError("Evaluation needs a parallelized model. Call sp_train.parallelize first.")
-        group, shares = sharding.group, sharding.settings.share_prefixes and sharding.adapter.shares_prefixes
+        with _evaluating(model, sharding, self.options.seed):
+            group, shares = sharding.group, why_not_shared(sharding) is None
         subjects = [[cost for cost in costs if cost.row not in done] for costs in self._costs]
         batches = plan_batches(subjects, self.options, shares, group.count)
         rounds = [batches[first : first + group.count] for first in range(0, len(batches), group.count)]
@@ -94,7 +97,7 @@ class Evaluator:
         self.data_options = replace(options.for_evaluation(), **apart)  # type: ignore[arg-type]
         self._encoder, self._measures = SampleEncoder(processor, self.data_options), Measures(self.options)
         self._end_tokens, self.new_token_ids = end_tokens_of(self._encoder), self._encoder.new_token_ids
-        self.sources = list(itertools.chain(*open_sources(names, self.data_options)))
+        self.sources = list(itertools.chain(*open_sources(names, self.data_options, splits=SPLITS)))
         self.rows = [row._replace(load=partial(row.source.read, row.place)) for row in all_rows(self.sources)]
 
         self._ids: dict[int, Any] = {}
