@@ -23,7 +23,7 @@ from sp_train.errors import SequenceParallelError
 from sp_train.evaluation.answers import Answer, Answerer, Batch, Request, end_tokens_of
 from sp_train.evaluation.measures import Measures
 from sp_train.evaluation.options import EvaluationOptions, metric_names
-from sp_train.evaluation.plan import Cost, costs_of, plan_batches
+from sp_train.evaluation.plan import Cost, Planner, costs_of, rotary_threshold
 from sp_train.evaluation.report import Record, means
 from sp_train.memory.randomness import RandomState
 from sp_train.models.sharding import Sharding, sharding_of
@@ -68,7 +68,8 @@ class Evaluator:
         with _evaluating(model, sharding, self.options.seed):
             group, shares = sharding.group, why_not_shared(sharding) is None
         subjects = [[cost for cost in costs if cost.row not in done] for costs in self._costs]
-        batches = plan_batches(subjects, self.options, shares, group.count)
+        planner = Planner(self.options, shares, group.count, rotary_threshold(sharding.parts.decoder.config))
+        batches = planner.batches(subjects)
         rounds = [batches[first : first + group.count] for first in range(0, len(batches), group.count)]
         answerer = Answerer(model, sharding, self._encoder, self.options)
         started: list[tuple[list[int], Batch]] = []

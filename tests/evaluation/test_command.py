@@ -93,6 +93,17 @@ def test_two_groups_share_out_unequal_batches(ranks, tmp_path, output, family, d
     assert_as_stock(output, model, tmp_path, rows)
 
 
+def test_short_rows_do_not_get_the_rotary_scaling_of_long_ones(ranks, tmp_path, output):
+    model, rows = save_lively_model("qwen2", tmp_path / "model"), text_rows(9)[::4]
+    config = json.loads((model / "config.json").read_text())
+    half = (config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]) // 2
+    factors = {"short_factor": [1.0] * half, "long_factor": [5.0] * half, "original_max_position_embeddings": 64}
+    config["rope_parameters"] |= {"rope_type": "longrope", **factors}
+    (model / "config.json").write_text(json.dumps(config))
+    ranks(2, evaluate, "--model", model, "--data", write_rows(tmp_path / "rows.jsonl", rows), "--output", output)
+    assert [record["tokens"] > 64 for record in assert_as_stock(output, model, tmp_path, rows)] == [False, False, True]
+
+
 def killed_after(rounds, *words):
     add, calls = ResultsFolder.add, []
 

@@ -9,7 +9,7 @@ from sp_train.data.sources import all_rows, open_sources
 from sp_train.evaluation import EvaluationOptions
 from sp_train.evaluation.answers import Answer
 from sp_train.evaluation.measures import Measures, chosen_letter, without_reasoning
-from sp_train.evaluation.plan import Cost, plan_batches
+from sp_train.evaluation.plan import Cost, Planner
 from tests.evaluation.cases import write_rows
 from tests.support.processors import tiny_processor
 
@@ -57,12 +57,12 @@ def test_scores_of_a_reply(tmp_path, row, reply, scores):
 
 
 def rows_of(subjects, shares=True, **options):
-    return [[cost.row for cost in batch] for batch in plan_batches(subjects, EvaluationOptions(**options), shares, 1)]
+    return [[cost.row for cost in batch] for batch in Planner(EvaluationOptions(**options), shares).batches(subjects)]
 
 
 def test_a_long_video_has_all_its_questions_in_one_batch_and_short_rows_fill_others():
-    video = [Cost(row, True, 2, 100_000, 200_000, 100_050, 100_050 if row == 0 else 50) for row in range(8)]
-    short = [[Cost(row, True, 2, 400, 800, 410, 410)] for row in range(8, 13)]
+    video = [Cost(row, True, 2, 99_990, 100_000, 200_000, 100_050, 100_050 if row == 0 else 50) for row in range(8)]
+    short = [[Cost(row, True, 2, 390, 400, 800, 410, 410)] for row in range(8, 13)]
     assert rows_of([*short, video], batch_tokens=1000) == [[*range(8)], [8, 9], [10, 11], [12]]
     assert rows_of([video], batch_size=5) == [[0, 1, 2, 3, 4], [5, 6, 7]]
     assert rows_of([video], shares=False) == [[row] for row in range(8)]
