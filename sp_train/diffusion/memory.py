@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sp_train.compat.origins import packages_of
 from sp_train.compat.subclass import map_instances
 from sp_train.compat.torch import module_hooks
 from sp_train.compat.zero import whole_shape
@@ -125,4 +126,5 @@ def _can_tile(module: nn.Module) -> bool:
     """A hook or a patch must see all tokens at once. An engine's hook must also run equally often on every rank."""
     parts = [part for child in module.children() for part in child.modules()]
     stock = all(type(part).__module__ in TOKENWISE_SOURCES and "forward" not in vars(part) for part in parts)
-    return stock and not any(any(module_hooks(part)) for part in parts)
+    authors = {package for part in module.modules() for package in packages_of(type(part).forward)}
+    return stock and authors <= {"torch", "diffusers", "peft"} and not any(any(module_hooks(part)) for part in parts)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from sp_train.arguments import ArgumentError, require
 from sp_train.comm.agreement import disagreement
 from sp_train.comm.groups import Group, resolve_group
+from sp_train.compat.patching import intercept, interceptors
 from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError, suggest
 from sp_train.operator.other_attention import REMEDY, RefuseOtherAttention
 from sp_train.operator.scope import Scope, SplitSequence, current_scope, enter, leave, set_scope
@@ -64,7 +65,7 @@ def apply_plan(
         `model`.
     """
     modules = dict(model.named_modules())
-    if getattr(vars(model).get("forward"), "root", None):
+    if any(isinstance(around, _Forward) and around.root for around in interceptors(model).values()):
         raise ArgumentError("model has a plan already. Put all of its splits and gathers into one.")
     borders: dict[str, list[_Border]] = {}
     for pattern, entry in plan.items():
@@ -86,7 +87,7 @@ def apply_plan(
     for name, module in modules.items():
         if not name or (name.rpartition(".")[0] in parents and type(module).forward is not nn.Module.forward):
             root = None if name else _Root(None if group is None else resolve_group(group), check_inputs)
-            module.forward = _Forward(module, name, tuple(borders.get(name, ())), root)
+            intercept(module, _Forward(module, name, tuple(borders.get(name, ())), root))
     return model
 
 
@@ -111,24 +112,23 @@ class _Root:
 
 
 class _Forward:
-    """Stands in for a module's `forward`. An object and not a closure, so that a deep copy is a model of its own."""
+    """Runs around a module's `forward`. An object and not a closure, so that a deep copy is a model of its own."""
 
     def __init__(self, module: nn.Module, name: str, borders: tuple[_Border, ...], root: _Root | None) -> None:
-        self.name, self.kind, self.borders, self.root = name, type(module).__name__, borders, root
-        self.__wrapped__: Callable[..., Any] = module.forward
+        self.name, self.borders, self.root = name, borders, root
         self.positional = list(inspect.signature(module.forward).parameters)
 
     @torch.compiler.disable(recursive=False)  # the module's own forward may still be compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outermost, outer = enter(self), current_scope()
         try:
             args, kwargs = self._before(outer, list(args), kwargs)
             root = self.root if outer is None else None
             # Watching slows every operation down, so only the first call is watched.
             with RefuseOtherAttention() if root and not root.has_run else nullcontext():
-                output = self._after(self.__wrapped__(*args, **kwargs))
+                output = self._after(forward(*args, **kwargs))
             if root:
-                _require_attention(self.kind)
+                _require_attention(type(module).__name__)
                 root.has_run = True
             return output
         finally:

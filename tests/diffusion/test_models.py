@@ -4,10 +4,12 @@ import argparse
 import copy
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -78,27 +80,15 @@ def check_memory_settings():
         ("not checkpointed", {"keep_activations": 2, "tiled_mlp": True}, None),
     ]:
         sp_train.enable(tile_tokens=16, **settings)
-        model, rows = unchecked(plain.model, strategy="ulysses"), []
+        model = unchecked(plain.model, strategy="ulysses")
         model.enable_gradient_checkpointing(function)
         model = copy.deepcopy(model)
-        activation = model.blocks[0].ffn.net[0]
-        activation.__class__ = watched(type(activation), rows)
         assert_same_step(model, plain.model, inputs)
-        assert max(rows) <= 16
-        with count_traffic() as traffic:
+        with count_traffic() as traffic, mock.patch.object(functional, "gelu", wraps=functional.gelu) as gelu:
             model(**inputs).sample.sum().backward()
+        assert max(call.args[0].shape[:2].numel() for call in gelu.call_args_list) <= 16
         sent[name] = len(traffic.data)
     assert sent["kept"] == sent["offloaded"] == sent["not checkpointed"] < sent["recomputed"]
-
-
-def watched(kind, rows):
-    """A class that passes for the stock one, since a hook would switch tiles off."""
-
-    def forward(self, x):
-        rows.append(x.shape[:-1].numel())
-        return kind.forward(self, x)
-
-    return type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
 
 
 def test_checkpoints_tiles_and_offload_change_no_result(ranks):
@@ -118,7 +108,8 @@ def check_changes():
         one.blocks[0].ffn.net[2].register_forward_hook(lambda _, args, out: out + out.roll(1, 1))
         one.blocks[1].register_forward_pre_hook(lambda _, args: (args[0] - args[0].mean(1, True), *args[1:]))
     assert_same_step(model, plain.model, inputs)
-    with torch.inference_mode():
+    activation = type(model.blocks[1].ffn.net[0])
+    with torch.inference_mode(), mock.patch.object(activation, "forward", lambda self, x: self.proj(x).flip(1)):
         torch.testing.assert_close(model(**inputs).sample, plain.model(**inputs).sample)
 
     exact = output_and_gradients(plain.model, inputs)[1]
