@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from sp_train.kernels.indexed.contract import value_dim
 from sp_train.kernels.indexed.fused import attention_options, backward_bytes, count_slabs
+from sp_train.kernels.shapes import round_up
 from sp_train.layout.cost import CPU, Hardware
 from sp_train.memory.tiles import tile_tokens
 from sp_train.models.hooks.rebinding import names_used
@@ -74,41 +75,41 @@ def indexed_cost(
         latent: The width that those are expanded from, or 0.
         bandwidth: Bytes a second that a rank receives from its group.
     """
-    (own, heads, _), tokens, size = q.shape, len(kv), q.itemsize
+    (own, heads, _), tokens, size, query_bytes = q.shape, len(kv), q.itemsize, q.nbytes
     budget, tile = min(indexer.budget, tokens), tile_tokens(1, "cpu" if hardware is CPU else "cuda")
-    operands, absorbing = q.nbytes, 0.0
+    at_once, projecting = own, 0.0  # queries in a kernel call, and the seconds into the latent's space and out of it
     if latent:
-        width = latent + 1 + -(latent + 1) % ALIGNMENT
-        absorbing = 2 * own * heads * width * kv.shape[2] / hardware.flops
+        width = round_up(latent + 1, ALIGNMENT)
+        at_once = min(max(tile // (heads * width), 1), own)
+        projecting = 2 * own * heads * width * kv.shape[2] / hardware.flops
         q, kv = q.new_empty(own, heads, width), q.new_empty(tokens, 1, width)
-    at_once = q[: max(tile // q[0].numel(), 1)] if latent else q
 
     passes = GATHER_PASSES if hardware is CPU else 1
-    forward = absorbing + passes * attention_seconds(q, kv, budget, None, hardware)
+    forward = passes * attention_seconds(q, kv, budget, None, hardware) + projecting
     backward = passes * attention_seconds(q, kv, budget, count_slabs(q, kv, budget), hardware)
-    backward += (forward + 2 * absorbing) * bool(latent)
-    scores = own * tokens / indexer.pool / 2 * bool(indexer.heads)
-    forward += scores * (2 * indexer.heads * indexer.dim / hardware.flops + 2 * FP32 / hardware.memory_bandwidth)
+    # The gradients of the keys and the queries, in fp32 and then narrow, and the sorted indices.
+    buffers = (kv.numel() + q[:at_once].numel()) * (FP32 + size) + at_once * budget * INDEX
+    if latent:  # backward runs the forward again
+        backward += forward + 2 * projecting
+        buffers += 3 * q[:at_once].nbytes + query_bytes
 
-    others = 1 - own / tokens
-    received = (
-        (kv.nbytes + tokens / indexer.pool * indexer.dim * size * bool(indexer.heads)) * others,
-        kv.nbytes * others,
-    )
-    indices = own * budget * INDEX
-    choosing = min(tile, 2 * scores) * FP32 + own * indexer.heads * indexer.dim * (FP32 + size)
-    # The keys' gradients in fp32 and then narrow, the queries' likewise, and the indices while they are sorted.
-    gradients = (
-        (kv.numel() + at_once.numel()) * (FP32 + size) + 3 * at_once.nbytes * bool(latent) + operands * bool(latent)
-    )
+    gathered, indices = kv.nbytes, 0
+    if indexer.heads:
+        pools = tokens // indexer.pool
+        scores = own * pools / 2
+        forward += scores * (2 * indexer.heads * indexer.dim / hardware.flops + 2 * FP32 / hardware.memory_bandwidth)
+        buffers = max(buffers, min(tile, own * pools) * FP32 + own * indexer.heads * indexer.dim * (FP32 + size))
+        gathered, indices = gathered + pools * indexer.dim * size, own * budget * INDEX
+
+    from_others = 1 - own / tokens
     return IndexedCost(
-        forward_seconds=forward + received[0] / bandwidth,
-        backward_seconds=backward + received[1] / bandwidth,
-        forward_received=received[0],
-        backward_received=received[1],
-        kept=indices * bool(indexer.heads),
-        operands=operands + kv.nbytes,
-        buffers=max(choosing, gradients + indices * len(at_once) / own),
+        forward_seconds=forward + gathered * from_others / bandwidth,
+        backward_seconds=backward + kv.nbytes * from_others / bandwidth,
+        forward_received=gathered * from_others,
+        backward_received=kv.nbytes * from_others,
+        kept=indices,
+        operands=query_bytes + kv.nbytes,
+        buffers=buffers,
     )
 
 

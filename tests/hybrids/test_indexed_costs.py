@@ -18,7 +18,7 @@ def runs_in_a_step(keep_attention):
     model.activation_checkpointing_enable()
     with (
         mock.patch.object(scoring, "plain_scores", wraps=scoring.plain_scores) as scores,
-        mock.patch.object(tiled.Gather, "forward", autospec=True, side_effect=tiled.Gather.forward) as attention,
+        mock.patch.object(tiled.Gathering, "forward", autospec=True, side_effect=tiled.Gathering.forward) as attention,
     ):
         model(**text_batch([30])).loss.backward()
     return scores.call_count, attention.call_count

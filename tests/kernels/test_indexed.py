@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -39,7 +40,7 @@ def dense_attention(q, k, v, indices, scores, sinks):
     return torch.einsum("hqk,khd->qhd", logits.softmax(2)[..., :-1], v)
 
 
-def compare(kernel, dtype, latent, scores, with_sinks, heads=6, queries=7, budget=21):
+def compare(kernel, dtype, latent, scores, with_sinks, heads=6, queries=7, budget=21, device="cpu"):
     """The output and every gradient, at widths that are no powers of two."""
     torch.manual_seed(0)
     dim, value_dim, selection = 12, 20, draw_selection(queries, budget)
@@ -48,19 +49,20 @@ def compare(kernel, dtype, latent, scores, with_sinks, heads=6, queries=7, budge
     shapes |= {"sinks": (heads,)} if with_sinks else {}
     ours = {name: (torch.randn(shape) / (4 if name == "matrix" else 1)).to(dtype) for name, shape in shapes.items()}
     exact = {name: x.double().clone().requires_grad_() for name, x in ours.items()}
-    ours = {name: x.requires_grad_() for name, x in ours.items()}
+    ours = {name: x.to(device).requires_grad_() for name, x in ours.items()}
 
     options = {"sinks": ours.get("sinks"), "expansion": Expansion(ours["matrix"], dim) if latent else None}
     with mock.patch.object(function, "select_indexed", return_value=kernel):
-        got = function.indexed_attention(ours["q"], ours["kv"], selection, scores, **options)
+        moved = replace(selection, indices=selection.indices.to(device))
+        got = function.indexed_attention(ours["q"], ours["kv"], moved, scores, **options)
     kv = torch.einsum("kl,lhd->khd", exact["kv"][:, 0], exact["matrix"]) if latent else exact["kv"]
     wanted = dense_attention(exact["q"], *kv.split([dim, value_dim], 2), selection.indices, scores, exact.get("sinks"))
     dout = torch.randn(got.shape).to(dtype)
-    got.backward(dout)
+    got.backward(dout.to(device))
     wanted.backward(dout.double())
     pairs = {"out": (got, wanted)} | {name: (ours[name].grad, exact[name].grad) for name in ours}
     for name, (mine, theirs) in pairs.items():
-        error = float((mine.detach() - theirs.detach()).norm() / theirs.detach().norm())
+        error = float((mine.detach().cpu() - theirs.detach()).norm() / theirs.detach().norm())
         assert error <= 10 * torch.finfo(dtype).eps, f"{name} of {kernel.name} in {dtype} is off by {error:.2g}"
 
 
@@ -132,7 +134,7 @@ def test_the_choice_follows_the_timings_and_the_length():
 
 
 def test_a_kernel_that_is_wrong_on_the_device_is_left_out(caplog):
-    class Wrong(select.Gather):
+    class Wrong(select.Gathering):
         def backward(self, *arguments):
             return 1.01 * super().backward(*arguments)
 
@@ -162,6 +164,19 @@ def test_triton_in_its_interpreter():
     pytest.importorskip("triton")
     code = f"import {__name__} as tests; tests.in_the_interpreter()"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_triton_on_a_gpu(dtype):
+    device = torch.device("cuda", 0)
+    compare(select.TRITON, dtype, True, Scores(0.3, softcap=2.0), with_sinks=True, heads=70, budget=70, device=device)
+    with mock.patch.object(fused, "count_slabs", return_value=4):
+        compare(select.TRITON, dtype, False, Scores(0.3), with_sinks=False, budget=70, device=device)
+    qwen4 = select.IndexedKind(device, dtype, heads=16, kv_heads=2, dim=256, width=512)
+    select.check_attention(select.TRITON, qwen4)
+    scoring.check_scores(select.TRITON, qwen4)
 
 
 SHARED_MEMORY = {80: 163 * 2**10, 90: 227 * 2**10}  # that one program may have, on an A100 and on an H100

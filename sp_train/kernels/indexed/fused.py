@@ -70,9 +70,8 @@ def count_slabs(q: Tensor, kv: Tensor, budget: int) -> int:
 
 def backward_bytes(q: Tensor, kv: Tensor) -> tuple[int, int]:
     """What backward reads and writes for a chosen key, and for a query. An add in fp32 does both."""
-    return kv.shape[1] * kv.shape[2] * (kv.itemsize + 8), q.shape[1] * (
-        q.shape[2] * (q.itemsize + 8) + 2 * value_dim(q, kv) * q.itemsize
-    )
+    (_, heads, dim), (_, kv_heads, width), size = q.shape, kv.shape, q.itemsize
+    return kv_heads * width * (size + 8), heads * (dim * (size + 8) + 2 * value_dim(q, kv) * size)
 
 
 def cannot_launch(q: Tensor) -> str | None:

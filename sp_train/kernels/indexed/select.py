@@ -17,13 +17,13 @@ from sp_train.kernels.check import in_isolation
 from sp_train.kernels.contract import Scores, deterministic
 from sp_train.kernels.indexed.contract import IndexedKernel, Selection, precise, value_dim
 from sp_train.kernels.indexed.fused import Triton
-from sp_train.kernels.indexed.tiled import Gather, MaskedDense
+from sp_train.kernels.indexed.tiled import Gathering, MaskedDense
 from sp_train.kernels.timing import Timings, best_time, remembered
 from sp_train.layout.ranges import Ranges
 
 logger = logging.getLogger("sp_train")
 
-TRITON, GATHER, MASKED_DENSE = Triton(), Gather(), MaskedDense()
+TRITON, GATHER, MASKED_DENSE = Triton(), Gathering(), MaskedDense()
 WORTH_TIMING = 2**18  # pairs. A smaller call takes the first kernel that can serve it.
 TIMED = {"cpu": (64, 1024, 64)}  # queries, keys and budget. On other devices:
 TIMED_ON_ACCELERATORS = 1024, 32768, 1024

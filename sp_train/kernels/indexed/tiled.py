@@ -100,7 +100,7 @@ def _dropout(weights: Tensor, tile: _Tile, scores: Scores) -> Tensor:
     return kept.to(weights.dtype) / (1 - scores.dropout)
 
 
-class Gather(_TiledKernel):
+class Gathering(_TiledKernel):
     """Its work grows with the budget, and not with the length. But it copies every chosen key."""
 
     name = "gather"
