@@ -39,12 +39,16 @@ children_table = attrgetter("_modules")
 hook_tables = attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
+def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+    """Likewise, those that run for every module."""
+    return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+
+
 @contextmanager
-def replaced_hook(module: nn.Module, number: int, around: Callable[..., Any]) -> Iterator[None]:
-    """Inside, the forward hook with this id calls `around(the hook, ...)`."""
-    before, after = forward_hooks(module)
-    table = after if number in after else before
-    if hook := table.get(number):  # a hook may remove itself at any time
+def replaced_hook(tables: Iterable[dict[int, Any]], number: int, around: Callable[..., Any]) -> Iterator[None]:
+    """Inside, the hook with this id in one of these tables calls `around(the hook, ...)`."""
+    table = next((table for table in tables if number in table), {})  # a hook may remove itself at any time
+    if hook := table.get(number):
         table[number] = partial(around, hook)
         table[number].__wrapped__ = hook  # so it still counts as its owner's
     try:

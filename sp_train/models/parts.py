@@ -44,7 +44,7 @@ def find_parts(model: PreTrainedModel) -> ModelParts:
         stacks = [stack for stack in _stacks(decoder) if len(stack) >= getattr(text, "num_hidden_layers", 1)]
         if stacks:
             layers = tuple(map(_unwrapped, stacks[0]))[: getattr(text, "num_hidden_layers", None)]
-            base = model.base_model
+            base = next((m for m in model.base_model.modules() if isinstance(m, PreTrainedModel)), model.base_model)
             encloses = base is not model and any(module is decoder for module in base.modules())
             return ModelParts(model, base if encloses or not model.can_generate() else decoder, decoder, layers)
     raise UnsupportedModelError(f"Found no stack of decoder layers in {name}. Load it with another attention name.")

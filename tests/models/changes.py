@@ -234,6 +234,15 @@ def hook_on_the_backbone(model, random, stack):
 
 
 @ordinary
+def wrapped_backbone(model, random, stack):
+    def mixed(outputs):
+        outputs["last_hidden_state"] = outputs.last_hidden_state.cumsum(1)
+        return outputs
+
+    model.model = Wrapper(model.model, mixed)
+
+
+@ordinary
 def own_cross_entropy(model, random, stack):
     own = loss_utils.fixed_cross_entropy
 

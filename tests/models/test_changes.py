@@ -10,11 +10,10 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.func import functional_call
+from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForImageTextToText, LlamaForCausalLM
 
@@ -40,6 +39,7 @@ from tests.support.training import assert_same_training, fresh_engines, whole_we
 
 CHANGES = ORDINARY | OTHERS
 FAMILIES = ("llama", "gemma2", "qwen3_moe", "deepseek_v3", "lfm2", "granitemoehybrid", "qwen3_next", "qwen3_vl")
+MOMENTS = ("before", "after", "after a call")  # of the change, against `parallelize`
 TILINGS = {
     "none": {"tiled_mlp": False},
     "mlp": {"tiled_mlp": True, "tile_tokens": 6},
@@ -85,34 +85,26 @@ def outcome(change, family, tiling, when, seed):
     assert_exact(gradients(model, averaged=True), gradients(plain))
 
 
-def judge(ranks, change, *rest):
-    first, second = ranks(2, outcome, change, *rest)
+def judge(ranks, change, draw):
+    case = change, draw.choice(FAMILIES), draw.choice(list(TILINGS)), draw.choice(MOMENTS), draw.randrange(2**16)
+    print("drawn:", case)
+    first, second = ranks(2, outcome, *case)
     assert first == second
     assert first is None or change in OTHERS, first
-    return first
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
-def test_any_change_is_exact_or_refused_and_an_ordinary_one_is_exact(ranks, examples):
-    # Not shrunk, since each failure costs the pool its workers.
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(
-        st.sampled_from(list(CHANGES)),
-        st.sampled_from(FAMILIES),
-        st.sampled_from(list(TILINGS)),
-        st.sampled_from(["before", "after", "after a call"]),
-        st.integers(0, 2**16),
-    )
-    def check(change, family, tiling, when, seed):
-        judge(ranks, change, family, tiling, when, seed)
+def test_a_drawn_change_is_exact_or_refused_and_an_ordinary_one_is_exact(ranks):
+    draw = random.Random(0)
+    for change in draw.sample(list(CHANGES), 12):
+        judge(ranks, change, draw)
 
-    check()
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", CHANGES)
+def test_so_is_each_change_in_other_draws(ranks, change):
+    draw = random.Random(change)
+    for _ in range(3):
+        judge(ranks, change, draw)
 
 
 def same_step(model, plain, batch=None, **more):
@@ -215,6 +207,10 @@ def refused_by_name():
         model(**batch)
     passing = attention.register_forward_pre_hook(lambda _, a, k: (a, k | {"softmax_scale": 2.0}), with_kwargs=True)
     with passing, refused("passes on the argument softmax_scale"):
+        model(**batch)
+    with register_module_forward_hook(lambda *_: None):
+        same_step(model, plain)
+    with register_module_forward_hook(lambda _, args, output: output * 2), refused("registered for all modules"):
         model(**batch)
     with refused("double backward"):
         torch.autograd.grad(model(**batch).loss, list(model.parameters()), create_graph=True)

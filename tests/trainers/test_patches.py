@@ -1,9 +1,10 @@
 """What `enable` changes in other libraries: that it is all undone, and that the names it leans on still exist."""
 
+import copy
+import functools
 import importlib
 import inspect
 import logging
-import re
 import sys
 import tomllib
 from itertools import chain
@@ -11,6 +12,7 @@ from pathlib import Path
 from unittest import TestCase, mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from transformers import AttentionInterface, Trainer
@@ -18,9 +20,10 @@ from transformers import AttentionInterface, Trainer
 import sp_train
 from sp_train.compat import versions
 from sp_train.compat.imports import when_imported
-from sp_train.compat.patching import undo_patches
+from sp_train.compat.patching import instance_patches, intercept, outer_patches, reclaim, require_names, undo_patches
 from sp_train.trainers.accelerate import GroupAccelerator
 from sp_train.trainers.trainer import GroupTrainer
+from tests.support.training import fresh_engines
 
 
 def library_state():
@@ -65,23 +68,51 @@ def overrides():
         ours = [name for name, member in vars(mixin).items() if inspect.isroutine(member) or type(member) is property]
         assert [name for name in ours if not hasattr(base, name) and not name.startswith("sp_")] == []
 
-    # So would a read or a write of a private attribute.
-    from transformers import core_model_loading, modeling_utils
-
-    for owner, names in (
-        (Accelerator, ("_is_accelerate_prepared", "_original_forward", "_dataloaders")),
-        (core_model_loading, ("_weight_conversions",)),
-        (modeling_utils, ("_attn_implementation",)),
-        (GRPOTrainer, ("_standalone_tools", "_pending_extra_logs", "_pending_metrics", "environment_factories")),
-        (RLOOTrainer, ("_pending_extra_logs", "_pending_metrics")),
-        (DistillationTrainer, ("_standalone_tools", "environment_factories")),
-    ):
-        source = Path(inspect.getfile(owner)).read_text(encoding="utf-8")
-        assert [name for name in names if not re.search(rf"\b{name}\b", source)] == [], owner
+    # Accelerate's marks are read with a default, so it must be seen to make them.
+    fresh_engines()
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    model, loader = accelerator.prepare(torch.nn.Linear(1, 1), torch.utils.data.DataLoader([0]))
+    assert model._is_accelerate_prepared and loader._is_accelerate_prepared and accelerator._dataloaders == [loader]
+    assert "_original_forward" in vars(accelerator.unwrap_model(model))
+    fresh_engines()
 
 
 def test_each_private_name_is_still_in_its_library(ranks):
     ranks(1, overrides)
+
+
+def test_writing_a_private_name_that_has_moved_is_an_error():
+    with pytest.raises(AttributeError, match="Linear has no _moved in this release of torch"):
+        require_names(torch.nn.Linear(1, 1), "weight", "_moved")
+
+
+def tagged(tag, module, inner, text):
+    return f"{tag}({inner(text)})"
+
+
+def test_an_intercepted_forward_keeps_others_patches_and_runs_once_whatever_is_assigned():
+    module = torch.nn.Identity()
+    module.forward = earlier = lambda text: f"earlier({text})"
+    for tag in ("stale", "ours"):
+        intercept(module, functools.partial(tagged, tag))
+    ours = module.forward
+    assert module("x") == copy.deepcopy(module)("x") == "ours(earlier(x))" and instance_patches(module) == [earlier]
+
+    def around(text):
+        return f"around({ours(text)})"
+
+    for assigned, wanted in (
+        (around, "ours(around(earlier(x)))"),
+        (ours, "ours(earlier(x))"),
+        (functools.wraps(ours)(lambda text: around(text)), "around(ours(earlier(x)))"),
+        (lambda text: f"instead({text})", "ours(instead(x))"),
+    ):
+        module.forward = assigned
+        reclaim(module)
+        assert module("x") == wanted and bool(outer_patches(module)) == wanted.startswith("around")
+    del module.forward
+    reclaim(module)
+    assert module("x") == "ours(x)" and not instance_patches(module)
 
 
 def test_a_module_is_patched_when_it_is_imported_and_not_after_disable(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from sp_train.compat.layers import recording_apart
 from sp_train.compat.patching import shadowed
-from sp_train.compat.torch import map_tensors, replaced_hook, tensors_in
+from sp_train.compat.torch import forward_hooks, map_tensors, replaced_hook, tensors_in
 from sp_train.errors import UnsupportedModelError
 from sp_train.memory.randomness import RandomState
 from sp_train.models.changes import Change
@@ -27,7 +27,7 @@ from sp_train.models.context import (
     LocalEmbedding,
 )
 from sp_train.models.hooks.made_up import PerToken, run_alone, templates
-from sp_train.models.hooks.watching import guarding_attributes, watched_hook
+from sp_train.models.hooks.watching import guarding_attributes, only_looking_globally, watched_hook
 
 # Lengths are primes, so that no other axis is taken for that of the tokens. A mixer runs each document by itself.
 LENGTHS, MIXER_LENGTHS = (257, 173), (17, 11)
@@ -46,7 +46,7 @@ def probing(context: ForwardContext) -> Iterator[None]:
     def takes_effect(change: Change) -> bool:
         return change in acting or change in changes.harmless or not change.is_hook
 
-    with ExitStack() as stack:
+    with only_looking_globally(), ExitStack() as stack:
         for unit, found in units.items():
             if not changes.harmless.issuperset(found):
                 stack.enter_context(unit.register_forward_pre_hook(note_call, with_kwargs=True, prepend=True))
@@ -58,7 +58,7 @@ def probing(context: ForwardContext) -> Iterator[None]:
                     peers = [other for other in found if other.module is change.module and change.kind == "pre-hook"]
                     serves = partial(lambda peers: any(map(takes_effect, peers)), peers)
                     watch = partial(watched_hook, change, acting, serves)
-                    stack.enter_context(replaced_hook(change.module, change.identity, watch))
+                    stack.enter_context(replaced_hook(forward_hooks(change.module), change.identity, watch))
         yield
 
     for unit, call in calls.items():
@@ -151,7 +151,7 @@ def _leaving_no_trace(changes: Sequence[Change], takes_effect: Callable[[Change]
             if not change.is_hook:
                 stack.callback(vars(change.module).update, dict(vars(change.module)))
             elif change.kind == "hook" and not takes_effect(change):
-                stack.enter_context(replaced_hook(change.module, change.identity, lambda *_: None))
+                stack.enter_context(replaced_hook(forward_hooks(change.module), change.identity, lambda *_: None))
         yield
 
 

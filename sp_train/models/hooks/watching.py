@@ -4,7 +4,7 @@ A term of the loss that is made from one rank's states would be silently wrong, 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from sp_train.compat.autograd import version_of
-from sp_train.compat.torch import tensors_in
+from sp_train.compat.origins import is_foreign
+from sp_train.compat.torch import global_forward_hooks, replaced_hook, tensors_in
 from sp_train.errors import UnsupportedModelError
 from sp_train.models.changes import Change
 
@@ -47,6 +48,27 @@ def watched_hook(
     for guard in guards.values():
         guard.arm()
     return _mapped(lambda x: guards[id(x)].copy() if id(x) in guards else x, result)
+
+
+@contextmanager
+def only_looking_globally() -> Iterator[None]:
+    """Inside, a user's hook on all modules may change nothing. It is in no one layer, so it cannot be tried."""
+
+    def looking(hook: Callable, module: nn.Module, *given: Any) -> Any:
+        before = {(id(x), version_of(x)) for x in tensors_in(given)}
+        result = hook(module, *given)
+        if not {(id(x), version_of(x)) for x in tensors_in((given, result))} <= before:
+            raise UnsupportedModelError(
+                f"A hook that is registered for all modules changes the tensors of {type(module).__name__}, which has "
+                "only this rank's tokens. Register it on the modules that it is meant for."
+            )
+        return result
+
+    with ExitStack() as stack:
+        for table in global_forward_hooks():
+            for number in [number for number, hook in table.items() if is_foreign(hook)]:
+                stack.enter_context(replaced_hook([table], number, looking))
+        yield
 
 
 def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
