@@ -53,7 +53,7 @@ LIMITS = {
 }
 # What some classes leave to their saved settings.
 UNSET = {"do_rescale": True, "rescale_factor": 1 / 255, "norm_mean": [0.5] * 3, "norm_std": [0.5] * 3}
-MOST_VALUES = 2**22  # in the pixel tensors of one medium
+MOST_VALUES = 2**22  # in the pixel tensors of one image, or of eight frames
 
 
 def media_forms(model: PreTrainedModel, modality: str) -> Iterator[Form]:
@@ -87,7 +87,11 @@ def _processed(model: PreTrainedModel, modality: str, processor: Any, rows: Sequ
         RENAMED.get(name, name): value for name, value in made.items() if accepts(model, name) and value is not None
     }
     large = {name: value for name, value in pixels.items() if holds_pixels(name) and value.is_floating_point()}
-    if not 0 < sum(map(Tensor.numel, large.values())) <= MOST_VALUES * sum(map(len, rows)):
+    if (
+        not 0
+        < sum(map(Tensor.numel, large.values()))
+        <= MOST_VALUES * sum(-(one.frames // -8) for row in rows for one in row)
+    ):
         raise ValueError(f"the processor makes {[tuple(x.shape) for x in large.values()]} pixels")
     return pixels | {name: value.to(model.dtype) for name, value in large.items()}
 

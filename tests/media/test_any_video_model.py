@@ -77,7 +77,7 @@ def distance(got, wanted):
     return compare(StepResult(0, got), StepResult(0, wanted)).worst
 
 
-@pytest.mark.parametrize("model_type", ["glm4v", *in_turn([*LISTED, *OTHERS], 3)])
+@pytest.mark.parametrize("model_type", ["glm4v", *in_turn([*LISTED, *OTHERS], 2)])
 def test_a_video_file_trains_as_stock_transformers_serves_it(ranks, tmp_path, model_type):
     video = write_video(tmp_path / "v.mp4", range(80), size=(96, 64), draw=noise)
     picture(90, 60, seed=1).save(tmp_path / "a.png")

@@ -18,7 +18,7 @@ from sp_train.models.sharding import sharding_of
 from sp_train.trainers.divided import DividedCollator, with_pixels
 from tests.data.helpers import assert_same, chat, picture, write
 from tests.media.families import image, padded, sample, video, vision_pair
-from tests.media.tiers import daily
+from tests.media.tiers import daily, in_turn
 from tests.support.processors import VISION_FAMILIES, tiny_model, tiny_processor
 from tests.support.training import arguments, assert_same_training, fresh_engines, whole_weights
 from tests.support.videos import count_decoded, write_video
@@ -155,7 +155,9 @@ def same_as_one_process(family, path, folder, **options):
     assert_same_training(whole_weights(trainer.model), train_plain(plain, wholes), start)
 
 
-@pytest.mark.parametrize("family", daily([*VISION_FAMILIES, "gemma4", "muse_glimmer"], "qwen3_vl"))
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", *in_turn({*VISION_FAMILIES, "gemma4", "muse_glimmer"} - {"qwen3_vl"}, 2)]
+)
 def test_divided_reading_gives_the_ids_pixels_and_weights_of_one_process(ranks, media, family, tmp_path):
     rows = [
         chat("<video>and<image>", "Noise.", "<video>Now?", "More.", videos=["long.mp4", "short.mkv"], image="a.png"),

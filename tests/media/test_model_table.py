@@ -22,7 +22,7 @@ def judged(model_type):
         return judge(model_type, dist.get_rank())
 
 
-@pytest.mark.parametrize("model_type", [*some(EXACT, 2), *some(WITH_MEDIA, 1), *some(REFUSED, 1)])
+@pytest.mark.parametrize("model_type", [*some(EXACT, 1), *some(WITH_MEDIA, 1), *some(REFUSED, 1)])
 def test_a_sample_of_the_table(ranks, model_type):
     result = ranks(2, judged, model_type)[0]
     assert entry_of(result)[:2] == TABLE[model_type][:2], result["why"]

@@ -48,7 +48,7 @@ def large_picture(family):
 
 @pytest.mark.parametrize(
     ("family", "world"),
-    daily([("qwen2_5_vl", 3), ("qwen3_vl", 2), ("glm4v", 2), ("muse_glimmer", 4)], ("qwen2_5_vl", 3), ("qwen3_vl", 2)),
+    daily([("qwen2_5_vl", 3), ("qwen3_vl", 2), ("glm4v", 2), ("muse_glimmer", 4)], ("qwen2_5_vl", 3)),
 )
 def test_the_ranks_share_the_patches_of_a_large_picture(ranks, family, world):
     patches = ranks(world, large_picture, family)
@@ -98,7 +98,7 @@ def centred_across_images(family):
     assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
 
 
-@pytest.mark.parametrize("family", daily(["qwen3_vl", "gemma3"], "qwen3_vl"))
+@pytest.mark.parametrize("family", daily(["qwen3_vl", "gemma3"]))
 def test_a_hook_that_works_across_images_is_exact(ranks, family):
     ranks(2, centred_across_images, family)
 

@@ -18,9 +18,6 @@ def daily(cases, *kept):
 def in_turn(cases, count):
     """A few of the `cases` for the slow tier, which change with the day. SP_TRAIN_TEST_ALL=1 takes them all."""
     seed = int(os.environ.get("SP_TRAIN_TEST_SEED", date.today().toordinal()))
-    taken = (
-        cases
-        if os.environ.get("SP_TRAIN_TEST_ALL")
-        else random.Random(seed).sample(sorted(cases), min(count, len(cases)))
-    )
+    count = len(cases) if os.environ.get("SP_TRAIN_TEST_ALL") else min(count, len(cases))
+    taken = random.Random(seed).sample(sorted(cases), count)
     return daily(taken)

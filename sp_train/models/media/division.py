@@ -51,8 +51,8 @@ class DividedMedia:
     whole_tower: bool = False
     # The setting that lists the blocks whose outputs the tower reads besides the last's. With None, it may read any.
     tapped: str | None = None
-    # The ranks share a picture that is more than a rank's part and has this many values: 0.7 megapixels in Qwen.
-    large_picture: int = 2**22
+    # The ranks share a picture that is more than a rank's part and has this many patches: half a megapixel in Qwen.
+    large_picture: int = 2048
 
     @cached_property
     def towers(self) -> tuple[Tower, ...]:
@@ -97,7 +97,7 @@ class DividedMedia:
             tower = by_modality[outline.modality]
             if not isinstance(tower, VisionTower):
                 return isinstance(tower, WholeBatch)
-            large = tower.splits_pictures and outline.cost > max(fair_share, self.large_picture)
+            large = tower.splits_pictures and outline.cost > fair_share and outline.shape[0] >= self.large_picture
             return large and can_split_patches(parts, layers_in(parts))
 
         if not sharding.settings.share_prefixes:
