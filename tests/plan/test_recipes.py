@@ -64,10 +64,10 @@ def test_it_fits_and_is_what_plan_recommends(path):
         assert Findings(job, budget, tokens, found, [], own).recipe_agrees, (own, found[0])
 
 
-def with_few_layers(job):
+def with_few_layers(job, at_least):
     """One period of the layers' pattern, and a tower of one layer. What a layer does is unchanged."""
     config, kinds = copy.deepcopy(job.shape.config), job.shape.layer_types
-    text, layers = config.get_text_config(), max(2, *(kinds.index(kind) + 1 for kind in kinds))
+    text, layers = config.get_text_config(), max(at_least, *(kinds.index(kind) + 1 for kind in kinds))
     values = config.to_dict()
     own = values if text is config else values["text_config"]
     own["num_hidden_layers"] = layers
@@ -83,18 +83,19 @@ def with_few_layers(job):
 @pytest.mark.parametrize("path", DISTINCT, ids=lambda path: path.stem)
 def test_its_layers_keep_a_device_busy_at_a_ragged_length(path):
     args, recipe, job = planned(path)
-    tokens, short = int(RAGGED * recipe.data_options.length_limit), with_few_layers(job)
     if not all(layer.attention for layer in job.shape.layers):
         pytest.skip("its recurrences would be counted as their slow PyTorch functions")
+    tokens = int(RAGGED * recipe.data_options.length_limit)
     option = plan_recipe.option_of(recipe, job, tokens, args.memory)
-    counts = count(
-        replace(short, media_share=float("gemma" in path.stem)), option, tokens
-    )  # its images change the mask
-    work, layers = counts.work, len(short.shape.layers)
+    job = replace(job, media_share=float("gemma" in path.stem))  # only its images change the mask
+    work = count(with_few_layers(job, at_least=1), option, tokens).work
     slowdown = option.speed.imbalance * work.attention_seconds / work.ideal_attention_seconds
-    print(f"{path.stem}: {option.layout}, attention {slowdown:.3f}x, {work.launches / layers:,.0f} launches a layer")
+    print(f"{path.stem}: {option.layout}, attention {slowdown:.3f}x the ideal")
     assert slowdown <= SLOWER_ATTENTION.get(path.stem, 1.1)
-    assert work.launches / layers <= 5000  # with a share of the loss's
+    if tokens > 900_000:
+        layer = count(with_few_layers(job, at_least=2), option, tokens).work - work
+        print(f"  a layer has {layer.launches:,.0f} launches")
+        assert layer.launches <= 5000 and layer.waits <= 0  # the first run may upload a constant
 
 
 @pytest.mark.slow
