@@ -78,7 +78,7 @@ def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Call
     wanted = loss.Wanted.take(sharding, inputs)
     inputs = without_fused_loss(model, inputs)
     labelled = inputs.get("labels") is not None or inputs.get("shift_labels") is not None
-    if not _is_running(sharding):  # as it is inside `generate`
+    if not _is_running(sharding):  # `generate` has seen to all this, and has made a context
         if inputs.get("use_cache") and not labelled:  # a decoding loop would lose its past
             raise SequenceParallelError("use_cache=True gives no cache here. Decode with model.generate instead.")
         sharding.notice_changes()
@@ -92,12 +92,12 @@ def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Call
 
     targets = context.partition.unpadded.targets(inputs)
     if loss.needs_whole_logits(sharding, wanted):
-        with activate(context), balancing_by_document(context, targets):
+        with activate(context), balancing_by_document(sharding, inputs, lambda: context):
             outputs = loss.loss_on_whole_logits(sharding, forward, inputs, targets, wanted)
     else:
         local_routing = sharding.adapter.lean and balances_experts(model, inputs)
         context = replace(context, output=LabelledTokens(loss.share_labels(context, targets), local_routing))
-        with activate(context), balancing_by_document(context, targets):
+        with activate(context), balancing_by_document(sharding, inputs, lambda: context):
             outputs = loss.loss_by_tiles(context, forward, inputs, targets, wanted)
     return _as_asked(outputs, model, inputs)
 

@@ -57,6 +57,8 @@ def alone_or_together(kind, lean):
     counts = [int((one["labels"][:, 1:] != -100).sum()) for one in documents]
     rows = collate([{key: one[key][0] for key in ("input_ids", "labels")} for one in documents])
     for batch in (packed(documents), rows):
+        if batch is rows and lean:
+            model.model.register_forward_hook(lambda *_: None)  # so the backbone returns whole states
         losses = []
         for one in documents:
             plain.model.rotary_emb = type(plain.model.rotary_emb)(config)  # it remembers lengths

@@ -30,7 +30,7 @@ def divided_experts(module: nn.Module) -> list[nn.Module]:
 def agree_on_tiles(sharding: Sharding, wanted: bool, own_tokens: float) -> int:
     """The most tiles that any rank needs, if one has `wanted` them and all can run them. Otherwise 0."""
     job = sharding.group if sharding.group.count == 1 else Group.of(dist.group.WORLD)  # type: ignore[arg-type]
-    tiles = math.ceil(own_tokens / tokens_in_a_tile(sharding, own_tokens)) or 1
+    tiles = math.ceil(own_tokens / tokens_in_a_tile(sharding, own_tokens, sharding.device)) or 1
     able = all(map(sharding.may_tile, sharding.parts.layers))
     wants, ables, counts = zip(*gather_integers([wanted, able, tiles], job), strict=True)
     return max(counts) if any(wants) and all(ables) else 0

@@ -83,7 +83,7 @@ def _run(
         states = _holding_gradients(states, layer.parameters())
     if not (context.tiled and context.sharding.may_tile(layer)):
         return forward(states, **arguments)
-    tokens = tokens_in_a_tile(context.sharding, states.shape[1])
+    tokens = tokens_in_a_tile(context.sharding, states.shape[1], states.device)
     if states.shape[1] <= tokens and not context.expert_tiles:  # with divided experts, all ranks go the same way
         return forward(states, **arguments)
     return run_by_tiles(context, layer, forward, states, arguments, tokens, wrapped.mixers, host)

@@ -61,12 +61,12 @@ def _tiling_pays(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
     return float(work_of(expected_masks(unpadded, config)).mean()) >= fewest_keys
 
 
-def tokens_in_a_tile(sharding: Sharding, own_tokens: float) -> int:
+def tokens_in_a_tile(sharding: Sharding, own_tokens: float, device: torch.device) -> int:
     """For a layer and its MLP."""
-    if sharding.settings.tile_tokens:
-        return sharding.settings.tile_tokens
-    width, hidden = getattr(sharding.parts.decoder.config, "intermediate_size", None), sharding.embedding_width
-    return layer_tile_tokens(own_tokens, hidden, width if isinstance(width, int) else hidden, sharding.device.type)
+    config = sharding.parts.decoder.config
+    width = getattr(config, "intermediate_size", None)
+    width = width if isinstance(width, int) else config.hidden_size
+    return sharding.settings.tile_tokens or layer_tile_tokens(own_tokens, config.hidden_size, width, device.type)
 
 
 @contextmanager
@@ -127,7 +127,7 @@ def _tiled_mlp(
     if kwargs or len(args) != 1 or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     (x,) = args
-    tokens = tokens_in_a_tile(sharding, x.shape[:-1].numel())
+    tokens = tokens_in_a_tile(sharding, x.shape[:-1].numel(), x.device)
     if torch.is_grad_enabled():  # tiling recomputes, which is free only where a checkpoint would recompute anyway
         wanted = sharding.settings.tiled_mlp or is_checkpointed(layer)
     else:

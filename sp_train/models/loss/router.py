@@ -24,6 +24,7 @@ from sp_train.comm.groups import Group
 from sp_train.compat.patching import surrounded
 from sp_train.errors import UnsupportedModelError
 from sp_train.models.context import ForwardContext, LabelledTokens, active_context
+from sp_train.models.sharding import Inputs, Sharding
 
 BALANCING = "load_balancing_loss_func"  # in a model's file
 
@@ -65,23 +66,40 @@ def with_local_routing(partition: Partition, forward: Callable[..., ModelOutput]
     return type(outputs)(**{**outputs, "router_logits": None})
 
 
-def balancing_by_document(context: ForwardContext, targets: Tensor) -> AbstractContextManager[None]:
-    """Inside, under `per_sample`, the router's loss is the mean of each document's own, weighted by its labels."""
-    forward = inspect.unwrap(type(context.sharding.parts.model).forward)
-    if not context.sharding.per_sample or BALANCING not in forward.__code__.co_names:
+def balancing_by_document(
+    sharding: Sharding, inputs: Inputs, latest: Callable[[], ForwardContext]
+) -> AbstractContextManager[None]:
+    """Inside, under `per_sample`, the router's loss is the mean of each document's own, weighted by its labels.
+
+    `latest` gives the context of the backbone's latest call.
+    """
+    if not sharding.per_sample:
         return nullcontext()
-    return surrounded(sys.modules[forward.__globals__["__name__"]], BALANCING, partial(_by_document, context, targets))
+    bases = type(sharding.parts.model).__mro__
+    for forward in (inspect.unwrap(vars(base)["forward"]) for base in bases if "forward" in vars(base)):
+        if BALANCING in forward.__code__.co_names:
+            file = sys.modules[forward.__globals__["__name__"]]
+            return surrounded(file, BALANCING, partial(_by_document, inputs, latest))
+    return nullcontext()
 
 
 def _by_document(
-    context: ForwardContext, targets: Tensor, own: Callable[..., Tensor], layers: Any, *args: Any, **kwargs: Any
+    inputs: Inputs,
+    latest: Callable[[], ForwardContext],
+    own: Callable[..., Tensor],
+    layers: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """The model's function sums over layers as it does over tokens, so a document's layers go in as one."""
+    context = latest()
     partition, unpadded = context.partition, context.partition.unpadded
     if not isinstance(layers, tuple):
         return own(layers, *args, **kwargs)
     documents = unpadded.per_token(torch.arange(len(unpadded.cu_seqlens) - 1))
-    labels = documents[unpadded.pick(targets) != IGNORED].bincount(minlength=len(unpadded.cu_seqlens) - 1)
+    labels = documents[unpadded.pick(unpadded.targets(inputs)) != IGNORED].bincount(
+        minlength=len(unpadded.cu_seqlens) - 1
+    )
     rows, kind = unpadded.flat_index, Tensor
     if isinstance(context.output, LabelledTokens) and context.output.local_routing:
         mine = torch.isin(partition.positions, partition.own)

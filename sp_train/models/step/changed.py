@@ -21,6 +21,7 @@ from sp_train.models.context import ForwardContext
 from sp_train.models.loss import language_model as loss
 from sp_train.models.loss.lazy import LazyLogits
 from sp_train.models.loss.logits import deferring
+from sp_train.models.loss.router import balancing_by_document
 from sp_train.models.sharding import Inputs, Sharding
 from sp_train.models.step.refusals import require_agreement
 
@@ -41,6 +42,8 @@ def run_changed_model(sharding: Sharding, forward: Callable[..., Any], inputs: I
         stack.enter_context(shadowed(sharding, "backbone_calls", calls))
         if labelled and not loss.needs_whole_logits(sharding, wanted):
             stack.enter_context(deferring(model, head, LazyLogits.of))
+        if labelled:
+            stack.enter_context(balancing_by_document(sharding, inputs, lambda: calls[-1]))
         stand_in = partial(_loss_function, calls, wanted, model.loss_function, has_standard_loss(model))
         stack.enter_context(using_loss_function(model, stand_in))
         outputs = forward(**arguments)
