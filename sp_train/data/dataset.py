@@ -3,7 +3,7 @@
 import itertools
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -110,7 +110,13 @@ class PreparedData:
 
 
 def prepare_data(
-    source: Names, processor: Any, options: DataOptions | None = None, *, seed: int = 0, shares_prefixes: bool = True
+    source: Names,
+    processor: Any,
+    options: DataOptions | None = None,
+    *,
+    seed: int = 0,
+    shares_prefixes: bool = True,
+    splits: Sequence[str] = ("train",),
 ) -> PreparedData:
     """Checks the rows and indexes them. When `torch.distributed` is up, every rank has to call this.
 
@@ -121,6 +127,7 @@ def prepare_data(
         options: How rows become samples.
         seed: For the shuffle of a stream.
         shares_prefixes: Whether the model will compute a shared prefix once. If not, no rows are grouped by prefix.
+        splits: Without `options.split`, the first of these that a source has is read.
     """
     options = options or DataOptions()
     if options.group_by_prefix and not shares_prefixes:
@@ -130,7 +137,7 @@ def prepare_data(
     opened: list[Any] = []
 
     def open_all() -> list[int]:
-        opened.extend([open_sources(source, options), SampleEncoder(processor, options)])
+        opened.extend([open_sources(source, options, splits), SampleEncoder(processor, options)])
         return [file.stat().st_size for group in opened[0] for source in group for file in source.files]
 
     require_same_data(on_every_rank(open_all))
