@@ -16,7 +16,7 @@ COMMANDS = {
     "merge": "fold an adapter into its base model",
     "data": "check a data set before a run",
     "verify": "compare a sharded model with the plain one, in loss and gradients",
-    "plan": "predict which layouts fit a model, a length and a cluster",
+    "plan": "predict whether a recipe fits, or which layouts fit a model",
     "doctor": "check this machine's kernel and collectives",
 }
 
