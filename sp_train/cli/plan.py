@@ -11,9 +11,9 @@ import torch
 
 from sp_train.cli import plan_recipe
 from sp_train.cli.recipe import add_recipe_arguments, is_recipe, recipe_from
-from sp_train.comm.device import current_device
+from sp_train.comm.device import current_device, device_type
 from sp_train.errors import SequenceParallelError
-from sp_train.finetune.recipe import Recipe, lora_fields
+from sp_train.finetune.recipe import Recipe
 from sp_train.models.loading.overrides import overridden
 from sp_train.planning import report
 from sp_train.planning.experts import check_ep_size
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reference", action="store_true", help="hold and run a frozen reference model too, as DPO does")
     add("--deterministic", action="store_true", help="plan for a backward that gives the same bits in every run")
     add("--dtype", choices=ELEMENT_SIZES, help="of weights and activations (default: bf16, or fp32 with --cpu)")
-    add("--kernel", choices=KERNELS, help="for attention; ascend plans for NPUs (default: a recipe's, or cudnn)")
+    add("--kernel", choices=KERNELS, help="for attention; ascend plans for NPUs (default: cudnn, or ascend on one)")
     add("--cpu", action="store_true", help="plan for CPU ranks")
     add("--rehearse", action="store_true", help="then play the busiest rank at full size, on meta tensors and a device")
     add("--output", type=Path, help=f"the DeepSpeed JSON to write (default: {OUTPUT}, and none for a recipe)")
@@ -133,16 +133,16 @@ def _rehearse(job: Job, option: Option, tokens: int, quietly: bool) -> dict[str,
 
 def _job(args: argparse.Namespace, recipe: Recipe) -> Job:
     recipe.register_adapters()
-    config = read_model_config(recipe.model, recipe.trust_remote_code)
-    config = overridden(config, recipe.config_overrides) if recipe.config_overrides else config
+    base, lora = plan_recipe.base_and_lora(recipe)
+    config = overridden(read_model_config(base, recipe.trust_remote_code), recipe.config_overrides)
     shape, settings = shape_of(config, recipe.trust_remote_code), plan_recipe.settings_of(recipe)
     if recipe.freezes_tower and shape.tower is None:
         raise SequenceParallelError(f"{recipe.model} has no vision tower to freeze. Leave out --freeze-vision.")
     if recipe.ep_size > 1:
         check_ep_size(shape, recipe.ep_size, args.devices)
-    kernel = args.kernel or (settings.kernel if settings.kernel in KERNELS else "cudnn")
+    usual = "ascend" if device_type() == "npu" else "cudnn"
+    kernel = args.kernel or (settings.kernel if settings.kernel in KERNELS else usual)
     half = recipe.training.get("bf16", not args.cpu) or recipe.training.get("fp16")
-    lora = lora_fields({}) if recipe.lora is None and recipe.qlora is not None else recipe.lora
     return Job(
         verified(shape),
         args.devices,
@@ -159,6 +159,7 @@ def _job(args: argparse.Namespace, recipe: Recipe) -> Job:
         deterministic=args.deterministic or settings.deterministic,
         gpu_kernel=kernel,
         compiles=settings.compiles("cpu" if args.cpu else REHEARSED[kernel].device_type),
+        tile_tokens=settings.tile_tokens,
         ep_size=recipe.ep_size,
     )
 

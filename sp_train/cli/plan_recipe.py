@@ -2,12 +2,14 @@
 
 import glob
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from sp_train.data import load_processor, prepare_data
 from sp_train.data.dataset import IndexedRows
 from sp_train.finetune.engine import engine_config, zero_stage
-from sp_train.finetune.recipe import Recipe, RecipeError
+from sp_train.finetune.recipe import Recipe, RecipeError, lora_fields
+from sp_train.models.loading.adapter import SavedAdapter
 from sp_train.planning.job import Job, ZeroOptions
 from sp_train.planning.search import Option, as_configured
 from sp_train.settings import Settings, parse_settings
@@ -28,12 +30,21 @@ def settings_of(recipe: Recipe) -> Settings:
     return parse_settings(engine_config(recipe.deepspeed) if recipe.ep_size == 1 else {}, given)
 
 
+def base_and_lora(recipe: Recipe) -> tuple[str, dict[str, Any] | None]:
+    """The model whose config counts, and the fields of the `LoraConfig` that is trained on it, if one is."""
+    folder = Path(recipe.model).expanduser()
+    if folder.is_dir() and (adapter := SavedAdapter.find(str(folder))):  # it is trained further
+        fields = {name: getattr(adapter.config, name, None) for name in ("r", "target_modules", "target_parameters")}
+        return adapter.config.base_model_name_or_path, fields if fields["r"] else lora_fields({})
+    return recipe.model, lora_fields({}) if recipe.lora is None and recipe.qlora is not None else recipe.lora
+
+
 def longest_micro_batch(recipe: Recipe) -> MicroBatch:
     """From the real lengths if the data is on this machine, and otherwise from the recipe's limits."""
     options, rows = recipe.data_options, recipe.training.get("per_device_train_batch_size", 1)
     rows = 1 if recipe.micro_batch_tokens else rows  # samples are then regrouped, and only one alone passes the budget
     if recipe.train_data and all(map(glob.glob, recipe.train_data)) and not options.streaming:
-        processor = load_processor(recipe.model, trust_remote_code=recipe.trust_remote_code)
+        processor = load_processor(base_and_lora(recipe)[0], trust_remote_code=recipe.trust_remote_code)
         data = prepare_data(recipe.train_data, processor, options)
         assert isinstance(data.dataset, IndexedRows)
         tokens, has_media = (

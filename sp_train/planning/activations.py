@@ -182,7 +182,11 @@ def _loss(job: Job, own: int, normed: int, tiled: bool) -> float:
     """With the final norm, which runs on `normed` tokens."""
     shape, size = job.shape, job.element_size
     # With a few labels fewer, there may be fewer tiles and so larger ones.
-    tile = min(own, tile_tokens(shape.vocabulary, job.device_type)) if shape.adapter.tiled_loss else normed
+    tile = (
+        min(own, job.tile_tokens or tile_tokens(shape.vocabulary, job.device_type))
+        if shape.adapter.tiled_loss
+        else normed
+    )
     logits, weights = tile * shape.vocabulary, shape.vocabulary * shape.hidden * job.trains_layers
     # Logits and their copy in fp32, which becomes their gradient; then only that, and the tile's weight gradient.
     in_tile = max(logits * ((size if job.compiles else FP32) + size), (logits + weights) * size) + weights * FP32 * (
@@ -211,5 +215,6 @@ def _tower(job: Job, tokens: float) -> tuple[float, float]:
 
 
 def _tile(job: Job, tokens: int, layer: LayerShape) -> int:
-    count = math.ceil(tokens / layer_tile_tokens(tokens, job.shape.hidden, layer.mlp, job.device_type))
+    most = job.tile_tokens or layer_tile_tokens(tokens, job.shape.hidden, layer.mlp, job.device_type)
+    count = math.ceil(tokens / most)
     return math.ceil(tokens / count)

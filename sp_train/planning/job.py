@@ -41,6 +41,7 @@ class Job:
     deterministic: bool = False
     gpu_kernel: str = "cudnn"  # that attention is taken to run on, unless the ranks are CPUs
     compiles: bool = False  # whether per-token work is fused
+    tile_tokens: int | None = None  # the setting of that name
     ep_size: int = 1  # above 1, so many ranks divide the experts, and FSDP2 takes the place of ZeRO
 
     @property

@@ -27,6 +27,7 @@ def describe(job: Job, budget: Budget) -> str:
         f"{shape.hidden}; {shape.heads} query and {shape.kv_heads} key heads",
         f"Cluster  {job.devices} x {amount(budget.device)}, {job.ranks_per_node} to a node; "
         f"{amount(USABLE * budget.device)} of each counts as usable",
+        f"Kernels  {job.kernel} for attention; per-token work is {'compiled' if job.compiles else 'eager'}",
     ]
     if shape.tower:
         state = "trained" if job.trains_tower else "frozen"
@@ -122,6 +123,8 @@ def settings_section(job: Job, option: Option) -> dict[str, Any]:
         "head_chunks": layout.head_chunks,
     }
     section |= option.policy.settings(len(job.shape.layers))
+    if job.tile_tokens:
+        section["tile_tokens"] = job.tile_tokens
     if job.deterministic:
         section["deterministic"] = True
     return section

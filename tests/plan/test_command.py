@@ -1,6 +1,6 @@
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -108,8 +108,11 @@ def test_lora_a_frozen_tower_and_offload_each_save_what_they_should():
     assert needed(ZeroOptions(offload_states=True)).optimizer == 0
     # Two micro-batches of a rank's pixels: four patches a token, each of two frames of 16 x 16, in fp32.
     assert 0 < full.media - 2 * 2**15 * 4 * (2 * 3 * 16 * 16) * 4 < GIB and needed(media_share=0).host == 0
+    assert needed(tile_tokens=2**15).activations > full.activations + 10 * GIB  # of logits
     assert needed(reference=True).weights == 2 * full.weights
     assert needed(reference=True, lora_rank=16).weights == lora.weights
+    shape = replace(shape, adapter=replace(shape.adapter, media=None))  # every rank then runs the whole tower
+    assert needed().media == pytest.approx(8 * full.media, rel=0.25) and needed().activations > 2 * full.activations
 
 
 def test_the_flags_reach_the_plan(plan):

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from peft import LoraConfig
 
 from sp_train.cli import main, plan, plan_recipe
 from sp_train.cli.recipe import recipe_from
@@ -127,6 +128,8 @@ def test_a_recipe_is_planned_from_its_data_and_under_the_flags(tmp_path, monkeyp
     assert f"{lengths[-1]:,} tokens in a micro-batch" in printed and "The recipe fits: groups of 2" in printed
     assert json.loads(planned_with("--per-device-train-batch-size", "2", "--json"))["tokens"] == sum(lengths[-2:])
     assert not Path("deepspeed-plan.json").exists()
+    LoraConfig(r=3, target_modules=["q_proj"], base_model_name_or_path="model").save_pretrained("adapter")
+    assert "trained by LoRA of rank 3" in planned_with("--model", "adapter")
 
 
 def test_a_recipe_that_does_not_fit_is_told_what_would(tmp_path, capsys):

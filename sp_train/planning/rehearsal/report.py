@@ -21,6 +21,10 @@ def counted(option: Option, counts: Rehearsal) -> list[str]:
     ]
     if len(forward) > MOST_LISTED:
         sizes.append(f"           and {len(forward) - MOST_LISTED} more sizes, which --json lists")
+    time = (
+        f"  Time     {work.seconds:,.2f} s, modelled for an H100 and without communication. Attention on "
+        f"{counts.kernel} takes {work.attention_seconds:,.2f} s, where {work.ideal_attention_seconds:,.2f} is ideal"
+    )
     return [
         "Rehearsal of the busiest rank's forward and backward, on meta tensors:",
         f"  Peak     {amount(needed.total_with(counts.activations))}: {amount(counts.activations)} of activations "
@@ -30,8 +34,7 @@ def counted(option: Option, counts: Rehearsal) -> list[str]:
         *sizes,
         f"  Work     {work.launches:,.0f} launches, {work.uploads:,.0f} uploads and {work.waits:,.0f} waits for the "
         f"device; {amount(work.bytes)} moved outside matrix products and attention",
-        f"  Time     {work.seconds:,.2f} s, modelled for an H100 and without communication. Attention on "
-        f"{counts.kernel} takes {work.attention_seconds:,.2f} s, where {work.ideal_attention_seconds:,.2f} is ideal",
+        *([] if counts.kernel == "torch_cpu" else [time]),  # a CPU's is measured instead
         f"  Wire     {amount(counts.inside_node)} from inside the node and {amount(counts.between_nodes)} from other "
         "nodes, without ZeRO's",
     ]
