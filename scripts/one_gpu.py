@@ -51,7 +51,7 @@ def ragged(device, folder):
 def gpu_tests(device, folder):
     if device.type == "cpu":
         return "skipped", "they need a GPU"
-    files = ["tests/gpu", "tests/kernels/test_gpu.py"]
+    files = ["tests/gpu", "tests/kernels/test_gpu.py", "tests/kernels/test_indexed.py"]
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu", *files], cwd=ROOT, capture_output=True)
     printed = done.stdout.decode()
     assert done.returncode == 0, printed + done.stderr.decode()
