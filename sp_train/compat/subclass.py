@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -44,10 +45,21 @@ def in_custom_backward() -> bool:
     return caller in _CUSTOM_BACKWARDS
 
 
+@contextmanager
+def counting_writes() -> Iterator[None]:
+    """A tensor that is made inside suits `write_detector`. One that is made in inference mode does not."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        yield
+
+
 def write_detector(tensor: Tensor) -> Callable[[], bool]:
     """A function that says whether `tensor` or a view of it has been changed in place since. It holds no memory."""
-    probe = tensor.detach()  # which shares the count of changes
-    probe.data = tensor.new_empty(0)
+    with counting_writes():
+        probe = tensor.detach()  # which shares the count of changes
+        probe.data = tensor.new_empty(0)
     version = probe._version
     return lambda: probe._version != version
 

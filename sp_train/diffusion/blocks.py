@@ -2,18 +2,20 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sp_train.compat.subclass import counting_writes, write_detector
 from sp_train.diffusion.masks import FactoredMask
-from sp_train.diffusion.tensor import DiffusionSharding, split
+from sp_train.diffusion.tensor import DiffusionSharding, ShardedTensor, split
 from sp_train.memory.policy import LayerPolicy
 
 Arguments = tuple[tuple, dict[str, Any]]
+_ORIGIN = "_sp_train_origin"
 _ATTENTION = re.compile("Attention|Attn|Block|Layer$")
 _OF_THE_TEXT = re.compile("text|txt|caption|token_refiner|encoder")  # a short input is not worth dividing
 
@@ -50,12 +52,12 @@ class BlockEntry:
 
     @torch.compiler.disable
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments:
-        args, kwargs = self.split_tokens(args, kwargs)
+        args, kwargs = self.split_tokens(args, kwargs, follows_writes=True)
         arguments = dict(zip(self.names, args, strict=False), **kwargs)
         masks = {name: x for name, x in arguments.items() if "mask" in name and type(x) is Tensor and x.ndim == 2}
         return replaced(self.names, args, kwargs, {name: FactoredMask.of(x) for name, x in masks.items()})
 
-    def split_tokens(self, args: tuple, kwargs: dict[str, Any]) -> Arguments:
+    def split_tokens(self, args: tuple, kwargs: dict[str, Any], follows_writes: bool = False) -> Arguments:
         """The first tensor is the states, `[batch, tokens, width]` in most models. Its longest leading axis is split.
 
         Everything else follows: a rotary table, a control input or a text is cut when it first meets a shard.
@@ -69,4 +71,20 @@ class BlockEntry:
         if states.shape[dim] < 2:
             return args, kwargs
         self.sharding.tokens = states.shape[dim]
-        return replaced(self.names, args, kwargs, {name: split(states, dim, self.sharding)})
+        with counting_writes():
+            shard = split(states, dim, self.sharding)
+        if follows_writes:  # until `run_block`. A checkpointed block may not change its input anyway.
+            vars(shard)[_ORIGIN] = states, write_detector(shard.local)
+        return replaced(self.names, args, kwargs, {name: shard})
+
+
+@torch.compiler.disable  # the compiler cannot trace a tensor whose shape is not that of its memory
+def run_block(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """If the block changes its input in place, the caller's whole tensor changes too, as on one device."""
+    output = forward(*args, **kwargs)
+    for shard in (*args, *kwargs.values()):
+        if isinstance(shard, ShardedTensor) and _ORIGIN in vars(shard):
+            whole, was_written = vars(shard).pop(_ORIGIN)
+            if was_written():
+                whole.copy_(shard.whole())
+    return output

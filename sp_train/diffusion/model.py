@@ -20,7 +20,7 @@ from sp_train.compat.patching import intercept
 from sp_train.compat.subclass import map_instances
 from sp_train.compat.zero import require_input_grad
 from sp_train.diffusion import arithmetic, attention, shapes  # noqa: F401  (they register the rules)
-from sp_train.diffusion.blocks import Arguments, BlockEntry, argument_names, find_blocks, replaced
+from sp_train.diffusion.blocks import Arguments, BlockEntry, argument_names, find_blocks, replaced, run_block
 from sp_train.diffusion.memory import BlockCheckpoint, by_tiles, is_feed_forward
 from sp_train.diffusion.tensor import BLOCK, DiffusionSharding, ShardedTensor, split
 from sp_train.errors import BatchMismatchError, UnsupportedModelError
@@ -37,7 +37,7 @@ def shard_transformer(model: nn.Module, sharding: DiffusionSharding) -> None:
     for module, policy in zip(blocks, layer_policies(sharding.settings, ["full_attention"] * len(blocks)), strict=True):
         block = vars(module)[BLOCK] = BlockEntry(sharding, policy, argument_names(module))
         module.register_forward_pre_hook(block, with_kwargs=True, prepend=True)
-        intercept(module, _eagerly)
+        intercept(module, run_block)
         for part in filter(is_feed_forward, module.modules()):
             if "forward" not in vars(part):
                 mark_zero3_leaf(part)

@@ -7,7 +7,6 @@ slower but the same result. So a missing rule costs memory, and never exactness.
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import ref
@@ -19,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sp_train.comm.collectives import all_gather
 from sp_train.comm.groups import Group
 from sp_train.compat.subclass import (
+    counting_writes,
     custom_forward,
     in_custom_backward,
     map_instances,
@@ -226,8 +226,7 @@ def _on_whole_tensors(call: Call) -> Any:
     def gather(x: ShardedTensor) -> Tensor:
         if id(x) not in gathered:
             report_undivided(call.name, x.axis)
-            # Inference tensors do not count their changes.
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            with counting_writes():
                 gathered[id(x)] = x, x.whole()
         return gathered[id(x)][1]
 

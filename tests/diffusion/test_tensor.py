@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional
 
 from sp_train import UnsupportedModelError
-from sp_train.diffusion import model  # noqa: F401
 from sp_train.diffusion.masks import FactoredMask
+from sp_train.diffusion.model import shard_transformer
 from sp_train.diffusion.tensor import DiffusionSharding, ShardedTensor, as_whole, split
 from sp_train.settings import Settings
 from sp_train.verify.threads import simulate
@@ -164,6 +164,35 @@ def write_under_the_view(x, w):
 def test_what_would_differ_is_refused(function, message):
     with pytest.raises(UnsupportedModelError, match=message):
         simulate(3, lambda group: run(function, group))
+
+
+class InPlaceBlock(nn.Module):
+    def forward(self, x):
+        return x.mul_(2).sin()
+
+
+class ReadsItsBlocksInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([InPlaceBlock()])
+
+    def forward(self, x, w):
+        x = x * w
+        return self.blocks[0](x) + x
+
+
+def test_a_block_that_changes_its_input_changes_it_for_the_caller():
+    def step(group):
+        ours = ReadsItsBlocksInput()
+        shard_transformer(ours, DiffusionSharding(group, Settings()))
+        out, gradients = run(ours)
+        with torch.inference_mode():
+            torch.testing.assert_close(ours(out, 1), ReadsItsBlocksInput()(out, 1))
+        return out, gradients
+
+    torch.testing.assert_close(
+        [sum(parts) / 3 for parts in zip(*simulate(3, step), strict=True)], list(run(ReadsItsBlocksInput()))
+    )
 
 
 def test_ranks_that_are_seeded_alike_drop_other_tokens():
