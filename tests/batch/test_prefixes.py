@@ -49,7 +49,7 @@ def test_a_trajectory_of_many_turns_takes_few_terms_and_each_turn_once():
     documents = [torch.cat([*turns[: turn + 1], 1000 + words(5, 100 + turn)]) for turn in range(64)]
     tree = tree_of(documents)
     assert len(tree.token) == 64 * 25
-    assert tree.pieces.shape[1] <= 1 + math.log2(64)
+    assert tree.spans.shape[1] <= 1 + math.log2(64)
 
 
 def test_what_would_not_pay_is_not_shared():

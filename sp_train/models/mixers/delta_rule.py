@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sp_train.models.hooks.keywords import refuse_unread
 from sp_train.models.mixers.layer import MixerCall, shard_mixer
 from sp_train.models.mixers.recurrence import Operands, Scan
-from sp_train.models.mixers.schedule import Bundle
+from sp_train.models.mixers.schedule import Level
 
 GATED_DELTA_RULE, KIMI_DELTA_RULE = "torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"
 CHUNK_SIZE = 64  # transformers' default for both
@@ -44,6 +44,6 @@ def _rule(
     return call.recur(Scan(run, _packing, CHUNK_SIZE), Operands(keys=(query, key), values=value, gates=(g, beta))), None
 
 
-def _packing(bundle: Bundle, device: torch.device) -> dict[str, Tensor]:
+def _packing(level: Level, device: torch.device) -> dict[str, Tensor]:
     """flash-linear-attention takes a state for each segment. Without the host's copy it would wait for the device."""
-    return {"cu_seqlens": bundle.cu_seqlens.on(device), "cu_seqlens_cpu": bundle.cu_seqlens.index}
+    return {"cu_seqlens": level.cu_seqlens.on(device), "cu_seqlens_cpu": level.cu_seqlens.index}

@@ -11,7 +11,7 @@ from sp_train.models.hooks.keywords import refuse_unread
 from sp_train.models.hooks.rebinding import own_forward
 from sp_train.models.mixers.layer import MixerCall, shard_mixer
 from sp_train.models.mixers.recurrence import Operands, Scan
-from sp_train.models.mixers.schedule import Bundle
+from sp_train.models.mixers.schedule import Level
 
 SCAN, FUSED, KERNEL = "mamba2_scan_forward", "mamba2_split_conv1d_scan_combined", "mamba2_chunk_scan"
 
@@ -51,6 +51,6 @@ def _scan(
     return call.recur(Scan(run, _packing, module.chunk_size), operands).flatten(2)
 
 
-def _packing(bundle: Bundle, device: torch.device) -> dict[str, Tensor] | None:
+def _packing(level: Level, device: torch.device) -> dict[str, Tensor] | None:
     """mamba-ssm takes and returns only one state for a packed row."""
-    return None if bundle.has_states else {"seq_idx": bundle.segment_of_token.on(device)[None]}
+    return None if level.has_states else {"seq_idx": level.segment_of_token.on(device)[None]}

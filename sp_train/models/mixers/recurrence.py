@@ -14,7 +14,7 @@ from sp_train.comm.heads import Parts, Splits, heads_to_tokens, tokens_to_heads
 from sp_train.layout.heads import Heads, split_heads
 from sp_train.layout.rows import Rows
 from sp_train.models.mixers.limits import most_chunks
-from sp_train.models.mixers.schedule import Bundle, Segment, plan_schedule
+from sp_train.models.mixers.schedule import Level, Segment, plan_schedule
 from sp_train.profiling import stage
 
 States = dict[int, Tensor]  # [this rank's heads, key dim, value dim / head_parts], by the slot after which each stands
@@ -37,8 +37,8 @@ class Scan:
     # (keys, values and gates, each with a batch axis, then weights; the initial states or None; whether the final
     # states are wanted; options) -> the output, and the final states or None
     run: Callable[..., tuple[Tensor, Tensor | None]]
-    # The options that keep a bundle's segments apart within one row, or None if the kernel has none for this bundle.
-    packing: Callable[[Bundle, torch.device], dict[str, Tensor] | None]
+    # The options that keep a level's segments apart within one row, or None if the kernel has none for this level.
+    packing: Callable[[Level, torch.device], dict[str, Tensor] | None]
     chunk_size: int
 
 
@@ -74,7 +74,7 @@ def recur(kernel: Scan, operands: Operands, order: TokenOrder, earlier: States) 
         limit = most_chunks(inputs, keys, values, kernel.chunk_size)
         del keys, values  # so that each input is freed once it is sorted
         with stage("kernel"):
-            output, states = _Run(kernel, weights, dict(earlier)).all_bundles(inputs, order, limit)
+            output, states = _Run(kernel, weights, dict(earlier)).all_levels(inputs, order, limit)
     (output,) = heads_to_tokens([(output, splits)], group)
     return output.reshape(operands.values.shape), states
 
@@ -102,38 +102,36 @@ class _Run:
     states: States
     is_fast: bool = True  # until transformers says that it only has its PyTorch function
 
-    def all_bundles(self, inputs: list[Tensor], order: TokenOrder, limit: int) -> tuple[Tensor, States]:
+    def all_levels(self, inputs: list[Tensor], order: TokenOrder, limit: int) -> tuple[Tensor, States]:
         """It empties `inputs`. They, and the output, have the ranks' rows end to end."""
         schedule = order.planned(plan_schedule, self.kernel.chunk_size, limit)
         tensors = [schedule.from_ranks.take(inputs.pop(0)) for _ in range(len(inputs))]
         if tensors[0].is_meta:
             output = self._rehearse(tensors)
-        elif len(schedule.bundles) == 1:
-            output = self._bundle(schedule.bundles[0], tensors)
+        elif len(schedule.levels) == 1:
+            output = self._level(schedule.levels[0], tensors)
         else:
             parts = zip(*(x.split(schedule.sizes) for x in tensors), strict=True)
-            output = torch.cat(list(map(self._bundle, schedule.bundles, parts)))
+            output = torch.cat(list(map(self._level, schedule.levels, parts)))
         return schedule.to_ranks.take(output), {slot: self.states[slot] for slot in schedule.tips}
 
-    def _bundle(self, bundle: Bundle, tensors: Sequence[Tensor]) -> Tensor:
-        if self.is_fast or len(bundle.segments) == 1:
-            packing = {} if len(bundle.segments) == 1 else self.kernel.packing(bundle, tensors[0].device)
+    def _level(self, level: Level, tensors: Sequence[Tensor]) -> Tensor:
+        if self.is_fast or len(level.segments) == 1:
+            packing = {} if len(level.segments) == 1 else self.kernel.packing(level, tensors[0].device)
             try:
                 if packing is not None:
-                    return self._call(bundle.segments, [x[None] for x in tensors], bundle.needs_ends, packing).squeeze(
-                        0
-                    )
+                    return self._call(level.segments, [x[None] for x in tensors], level.needs_ends, packing).squeeze(0)
             except ValueError as error:
                 if "packed sequences" not in str(error):
                     raise
                 self.is_fast = False
-        buckets, outputs = bundle.buckets, []
+        buckets, outputs = level.buckets, []
         for segments, length, *batch in zip(
             buckets.segments, buckets.lengths, *map(buckets.split, tensors), strict=True
         ):
             # The PyTorch function pads every row to whole chunks, so short rows get short chunks.
             options = {} if self.is_fast else {"chunk_size": min(self.kernel.chunk_size, length)}
-            outputs.append(self._call(segments, batch, bundle.needs_ends, options))
+            outputs.append(self._call(segments, batch, level.needs_ends, options))
         return buckets.join(outputs)
 
     def _call(

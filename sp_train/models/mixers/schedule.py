@@ -1,8 +1,8 @@
 """The order in which a recurrence runs a forest: a branch starts from its parent's last state.
 
 The tokens are cut into *segments*: at each document's start, at each fork, and wherever one kernel call would grow too
-long. Segments that do not wait for each other form a *bundle*, which takes one kernel call, or a few. All leaves run
-last and together, so a tree takes as many bundles as it is deep.
+long. Segments that do not wait for each other form a *level*, which takes one kernel call, or a few. All leaves run
+last and together, so a tree takes as many levels as it is deep.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Buckets:
-    """A bundle as a few padded batches, for a kernel that cannot keep segments apart within one row."""
+    """A level as a few padded batches, for a kernel that cannot keep segments apart within one row."""
 
     segments: list[list[Segment]]  # the rows of each batch
     lengths: list[int]  # of each batch's rows
@@ -53,7 +53,7 @@ class Buckets:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class Level:
     """Segments that lie end to end. Either all of them have a parent, or none has."""
 
     segments: list[Segment]
@@ -94,18 +94,18 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Schedule:
-    bundles: list[Bundle]
-    from_ranks: Rows  # from the ranks' rows end to end to the bundles' tokens end to end
+    levels: list[Level]
+    from_ranks: Rows  # from the ranks' rows end to end to the levels' tokens end to end
     to_ranks: Rows
     tips: list[int]  # the slots whose states a later chunk of the prompt, or decoding, goes on from
 
     @property
     def sizes(self) -> list[int]:
-        return [int(bundle.cu_seqlens.index[-1]) for bundle in self.bundles]
+        return [int(level.cu_seqlens.index[-1]) for level in self.levels]
 
 
 def plan_schedule(order: TokenOrder, chunk_size: int, most_chunks: int) -> Schedule:
-    """No bundle has more than `most_chunks` chunks of `chunk_size` tokens. Each segment begins a chunk."""
+    """No level has more than `most_chunks` chunks of `chunk_size` tokens. Each segment begins a chunk."""
     tips = order.forest.tips(order.slots.stop).tolist() if order.in_prompt else []
     segments = list(_segments(order, tips, chunk_size * most_chunks))
     heights: dict[int, int] = {}  # by a state: the longest chain of segments that waits for it
@@ -117,14 +117,14 @@ def plan_schedule(order: TokenOrder, chunk_size: int, most_chunks: int) -> Sched
         return -heights.get(segment.last, 0), segment.parent >= 0, segment.last in needed
 
     segments.sort(key=turn)
-    bundles = [
-        Bundle(part, needs_ends)
+    levels = [
+        Level(part, needs_ends)
         for (*_, needs_ends), alike in groupby(segments, turn)
         for part in _within_limit(alike, chunk_size, most_chunks)
     ]
     first, last, _ = torch.tensor(segments, dtype=torch.int64).view(-1, 3).T - order.slots.start
     from_ranks = order.by_slot.index[Ranges(first, last + 1).flatten()]
-    return Schedule(bundles, Rows(from_ranks), Rows(from_ranks.argsort()), tips)
+    return Schedule(levels, Rows(from_ranks), Rows(from_ranks.argsort()), tips)
 
 
 def _segments(order: TokenOrder, tips: list[int], longest: int) -> Iterator[Segment]:
