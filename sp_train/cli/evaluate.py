@@ -15,11 +15,12 @@ import sp_train
 from sp_train.cli.launch import run_job
 from sp_train.cli.recipe import add_recipe_arguments, recipe_from
 from sp_train.comm.device import current_device
-from sp_train.data import load_processor
-from sp_train.evaluation import EvaluationError, EvaluationOptions, Evaluator, read_options
+from sp_train.data import DataOptions, load_processor
+from sp_train.data.media.sampling import sampling_keys
+from sp_train.evaluation import EvaluationError, Evaluator, read_options
 from sp_train.evaluation.run import evaluate
 from sp_train.finetune.engine import engine_config, frozen_engine, has_bf16, start_job, zero_stage
-from sp_train.finetune.output import read_record
+from sp_train.finetune.output import read_record, saved_data_options
 from sp_train.finetune.recipe import Recipe
 from sp_train.models.loading.source import ModelSource
 from sp_train.settings import SECTION
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
 def evaluate_recipe(args: argparse.Namespace) -> int:
     recipe, output = _recipe(args)
     flags = {name: value for name in _OPTIONS if (value := vars(args)[f"evaluation.{name}"]) is not None}
-    options: EvaluationOptions = read_options(recipe.evaluation | flags)
+    options = read_options(recipe.evaluation | flags)
     config = engine_config("zero3" if recipe.ep_size > 1 else recipe.deepspeed)
     # Answers are short, and a rank's memory should not grow with the video. So each keeps only its share of the keys.
     settings = {"decode_by_rows": False} | config.get(SECTION, {}) | recipe.sp_train
@@ -71,7 +72,7 @@ def evaluate_recipe(args: argparse.Namespace) -> int:
 
     source = ModelSource.read(recipe.model, recipe.trust_remote_code, recipe.config_overrides)
     processor = load_processor(source.processor_name, trust_remote_code=recipe.trust_remote_code)
-    evaluator = Evaluator(args.data or recipe.eval_data, processor, recipe.data_options, options)
+    evaluator = Evaluator(args.data or recipe.eval_data, processor, _data_options(args, recipe, processor), options)
     source, dtype = source.with_tokens(evaluator.new_token_ids), _dtype(args.dtype, recipe)
     logger.info("Evaluating %s on %s row(s).", recipe.model, f"{len(evaluator.rows):,}")
 
@@ -99,6 +100,19 @@ def _recipe(args: argparse.Namespace) -> tuple[Recipe, Path]:
     if output is None:
         raise EvaluationError("No folder for the results is given. Pass --output.")
     return recipe_from(args.recipe, args, needs=("model",), as_trained=True, model=model), output.expanduser()
+
+
+def _data_options(args: argparse.Namespace, recipe: Recipe, processor: Any) -> DataOptions:
+    """Where no recipe, saved run or flag says how to sample a video, the model's processor does, as in serving."""
+    options, videos = recipe.data_options, getattr(processor, "video_processor", None)
+    if videos is None:
+        return options
+    if videos.do_sample_frames and not (args.recipe or saved_data_options(Path(recipe.model).expanduser())):
+        rate, cap = (key and getattr(videos, key) for key in sampling_keys(videos))
+        own = {"fps": rate and float(rate), "max_frames": cap}
+        options = replace(options, **{name: value for name, value in own.items() if value and name not in args})
+    logger.info("Videos are read at %g frame(s) a second, and at most %d frames.", options.fps, options.max_frames)
+    return options
 
 
 def _dtype(name: str | None, recipe: Recipe) -> torch.dtype:

@@ -57,7 +57,7 @@ def counting_work(*words):
 
 def test_video_questions_get_the_answers_and_scores_of_stock_transformers(ranks, tmp_path, output):
     model, rows = save_lively_model("qwen3_vl", tmp_path / "model"), video_rows(tmp_path)
-    words = "--model", model, *MEDIA_FLAGS, "--by", "kind.name"
+    words = "--model", model, "--by", "kind.name"  # and the media options that its processor carries
     work = ranks(2, counting_work, *words, "--data", write_rows(tmp_path / "rows.jsonl", rows), "--output", output)
     records = assert_as_stock(output, model, tmp_path, rows)
     assert len({record["prediction"] for record in records}) > 3
