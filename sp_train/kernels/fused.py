@@ -187,6 +187,8 @@ def _in_isolation(work: Callable[[], T], device: torch.device) -> T:
             torch.inference_mode(inference),
             torch.set_grad_enabled(grad),
             torch.autocast(device.type, autocast, enabled=autocast is not None),
+            # A function that draws fails its check. A recomputation, which has no check, must draw the same.
+            torch.random.fork_rng([device] if device.type != "cpu" else [], device_type=device.type),
             # The caller may be the device's own backward thread, which is waiting for this one.
             torch.autograd.set_multithreading_enabled(False),
             # With donated buffers, no later backward could retain its graph.

@@ -119,7 +119,7 @@ def _build_engine(original: Callable[..., None], engine: Any, *args: Any, **kwar
             )
         return original(engine, *args, **kwargs)
 
-    group = _prepare_model(model) if _is_from_transformers(model) else current_group()
+    group = _prepare_model(model) if _has_sp_attention(model) else current_group()
     config = with_fp32_gradients(for_engine(config, group))
     if refused:
         raise SequenceParallelError(
@@ -147,9 +147,7 @@ def _shares_batches(model: nn.Module, config: Mapping[str, Any]) -> bool:
     if any("_sp_train_diffusion" in vars(module) for module in model.modules()):
         return True
     if _is_from_transformers(model):
-        from sp_train.models.parts import find_sharded
-
-        return find_sharded(model) is not None
+        return _has_sp_attention(model)
     # Any other model may use the operator. Only the JSON's section can say so.
     total_decides = TOTAL in config and not (MICRO in config and ACCUMULATION in config)
     if SECTION not in config and total_decides and current_group().size > 1:
@@ -159,6 +157,14 @@ def _shares_batches(model: nn.Module, config: Mapping[str, Any]) -> bool:
             f"{ACCUMULATION} in its place."
         )
     return SECTION in config
+
+
+def _has_sp_attention(model: nn.Module) -> bool:
+    if not _is_from_transformers(model):
+        return False
+    from sp_train.models.parts import find_sharded
+
+    return find_sharded(model) is not None
 
 
 def _is_from_transformers(model: nn.Module) -> bool:

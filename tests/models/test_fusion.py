@@ -86,6 +86,13 @@ def test_a_function_that_fails_its_check_runs_eagerly_with_a_warning(backend, wo
     assert level == logging.WARNING and words in message and x.grad is None
 
 
+def test_the_check_draws_no_random_numbers():
+    x = torch.ones(50, 3)
+    with compiling(), torch.random.fork_rng():
+        first = Fused(lambda x: nn.functional.dropout(x))(x)
+    assert first.equal(nn.functional.dropout(x))
+
+
 def test_a_slower_function_is_tried_again_at_four_times_the_size_and_small_calls_stay_eager():
     sizes = []
 
