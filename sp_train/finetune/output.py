@@ -26,7 +26,10 @@ Permission = Literal["resume", "overwrite"] | None
 
 RECORD = "run.json"
 # The data options that say how a trained model is to be shown its input.
-_SERVED = ("fps", "max_frames", "max_pixels", "use_audio_in_video", "image_kwargs", "video_kwargs")
+_SERVED = (
+    *("fps", "max_frames", "max_pixels", "use_audio_in_video", "image_kwargs", "video_kwargs"),
+    *("prompt_template", "ignore_keys"),
+)
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.safetensors.index.json", "pytorch_model*")
 
 
@@ -173,7 +176,7 @@ def record_of(model: Path) -> dict[str, Any] | None:
 
 
 def saved_data_options(model: Path) -> dict[str, Any]:
-    """The media options and special tokens that a saved model was trained with. Empty for any other model."""
+    """The media options, prompt and special tokens that a saved model was trained with. Empty for any other model."""
     settings = (record_of(model) or {}).get("settings", {})
     tokens = [*(settings.get("allowed_special_tokens") or ()), *(settings.get("new_tokens") or ())]
     options = {name: settings[name] for name in _SERVED if name in settings}

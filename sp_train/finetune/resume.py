@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
@@ -22,6 +22,7 @@ from sp_train.finetune.identity import BOUND, MODEL_CONTENTS, differences
 from sp_train.finetune.optimizer import ADAMW
 from sp_train.finetune.output import Output, Permission, record_of
 from sp_train.finetune.recipe import Recipe, RecipeError
+from sp_train.finetune.samples import tokens_before
 from sp_train.finetune.together import require_shared
 from sp_train.models.loading.adapter import SavedAdapter
 
@@ -55,6 +56,25 @@ class Start:
                 raise RecipeError(
                     f"Cannot go on from {self.checkpoint}: {change}. To start from its weights, use --model."
                 )
+
+    def check_samples(self, recipe: Recipe, dataset: Any, args: TrainingArguments) -> None:
+        """An older release may have made other samples of the same files. Its count of tokens tells."""
+        if not (self.checkpoint and self.settings) or MODEL_CONTENTS in self.settings:
+            return
+        if self.checkpoint.parent != recipe.output:  # another run's, which may have had other data
+            return
+        options = recipe.data_options
+        if options.streaming:  # it has no lengths to count, and these decide which samples there are
+            has_changed = bool(options.joins_samples or options.max_length)
+        else:
+            seen = json.loads((self.checkpoint / "trainer_state.json").read_text())["num_input_tokens_seen"]
+            is_counted = args.include_num_input_tokens_seen == "non_padding"
+            has_changed = is_counted and seen not in tokens_before(self.step, dataset, args)
+        if has_changed:
+            raise RecipeError(
+                f"An older release saved {self.checkpoint}, and this one may make other samples of the same data, so "
+                "that some would be repeated or lost. Pass --resume to go on all the same."
+            )
 
     def adapter_config(self) -> Any:
         """That of the checkpoint's adapter, if it has one. An older release may have chosen other targets."""

@@ -20,6 +20,7 @@ from sp_train.data import PreparedData, load_processor, prepare_data
 from sp_train.data.media.served import served_processor
 from sp_train.errors import SequenceParallelError
 from sp_train.evaluation import Evaluator
+from sp_train.evaluation.evaluator import SPLITS
 from sp_train.finetune.arguments import training_arguments, with_defaults
 from sp_train.finetune.best import KeepBest, check_metric, further_measures
 from sp_train.finetune.checksums import fingerprint
@@ -88,6 +89,8 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         order = train_order(data.dataset, args, _regrouping(recipe, data, flops))
         settings |= data.fingerprints | {MODEL_CONTENTS: fingerprint(source_files(source))}
         on_first_rank(lambda: start.check_contents(output, settings, permission))
+        if permission != "resume":
+            on_first_rank(lambda: start.check_samples(recipe, data.dataset, args))
 
         # 5. Decide what is saved, and try that out.
         source = source.with_tokens(data.new_token_ids)
@@ -164,7 +167,8 @@ def _read_data(
     if not recipe.eval_data:
         return data, None
     # With a length, the last round can be filled up. A stream's would repeat samples.
-    return data, read(recipe.eval_data, options=replace(recipe.data_options.for_evaluation(), streaming=False))
+    options = replace(recipe.data_options.for_evaluation(), streaming=False)
+    return data, read(recipe.eval_data, options=options, splits=SPLITS)
 
 
 def _regrouping(recipe: Recipe, data: PreparedData, flops: FlopCounter) -> Regrouping | None:

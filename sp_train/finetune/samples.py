@@ -5,6 +5,7 @@ Only the end of an epoch needs care: there Accelerate would repeat samples until
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -85,6 +86,18 @@ def train_order(dataset: Any, args: TrainingArguments, regrouping: Regrouping | 
     seed = data_seed(args) if args.train_sampling_strategy == "random" else None
     order = EpochOrder(len(dataset), args.per_device_train_batch_size * current_group().count, seed, keep)
     return order if regrouping is None else RegroupedOrder(order, batch_size(args), regrouping)
+
+
+def tokens_before(step: int, dataset: Any, args: TrainingArguments) -> range:
+    """The tokens that a run has seen after `step` steps. The oldest checkpoints count those of dummy samples too."""
+    order: Any = train_order(dataset, args, None)
+    batch, tokens = batch_size(args), 0
+    epochs, rest = divmod(step, math.ceil(len(order) / batch))
+    for epoch in range(epochs + 1):
+        order.set_epoch(epoch)
+        taken = itertools.islice(order, rest * batch if epoch == epochs else None)
+        tokens += sum(int(dataset.lengths[index]) for index in taken if index != _DUMMY)
+    return range(tokens, tokens + 2 * (batch - 1) * epochs + 1, 2)
 
 
 def eval_order(dataset: Any, args: TrainingArguments) -> EpochOrder:

@@ -133,3 +133,14 @@ def test_damage_is_found_without_checksums(released):
     zero_a_page(damaged := next(output.glob("checkpoint-2/*/*rank_0*_optim_states.pt")))
     ended = finetune(1, lesson.recipe, "--output", output)
     assert ended.codes == [1] and f"{damaged} is missing or damaged" in ended.log, ended.log
+
+
+@pytest.mark.slow
+def test_it_is_refused_if_the_same_rows_now_give_other_samples(released):
+    """Another template stands in for another way to read rows: that release kept no fingerprint of it."""
+    lesson, output = released
+    template = Path(lesson.model, "chat_template.jinja")
+    template.write_text("Hello" + template.read_text())
+    ended = finetune(2, lesson.recipe, "--output", output)
+    assert ended.codes == [1, 1] and "some would be repeated or lost" in ended.log, ended.log
+    assert "step 3/6" in succeed(2, lesson.recipe, "--output", output, "--resume")

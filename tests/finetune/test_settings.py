@@ -7,6 +7,8 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import transformers
@@ -14,7 +16,7 @@ import transformers
 from sp_train.cli.finetune import add_arguments
 from sp_train.cli.recipe import recipe_from
 from sp_train.comm.groups import Group
-from sp_train.finetune import trainer
+from sp_train.finetune import samples, trainer
 from sp_train.finetune.engine import BUILT_IN, engine_config, take_shared_values
 from sp_train.finetune.output import Output
 from sp_train.finetune.recipe import RecipeError
@@ -123,6 +125,14 @@ def test_a_final_model_replaces_all_files_of_an_earlier_one(tmp_path):
         (output.staging / "model" / name).touch()
     output.publish_model("model")
     assert [path.name for path in tmp_path.glob("*.safetensors")] == ["model-trained.safetensors"]
+
+
+def test_the_tokens_before_a_step_are_counted_across_epochs(monkeypatch):
+    monkeypatch.setattr(samples, "current_group", lambda: Group(nodes=(0,), count=2))
+    dataset = mock.MagicMock(lengths=[1, 10, 100, 1000, 10000], __len__=lambda _: 5)
+    args = SimpleNamespace(per_device_train_batch_size=1, gradient_accumulation_steps=2, dataloader_drop_last=False)
+    args.train_sampling_strategy = "sequential"
+    assert [samples.tokens_before(step, dataset, args)[0] for step in (1, 2, 3)] == [1111, 11111, 12222]
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):
