@@ -40,6 +40,7 @@ class Snapshot:
         self._modules = list(model.modules())
         self._classes = list(set(map(type, self._modules)))
         self._functions = [entry for kind in self._classes for entry in _functions_called(kind)]
+        self._methods = [(module, name) for module in self._modules for name in _methods_called(type(module))]
         self._code = self._read_code()
         self._children = [dict(children_table(module)) for module in self._modules]
         self._hooks = [tuple(map(dict, hook_tables(module))) for module in self._modules]
@@ -56,6 +57,7 @@ class Snapshot:
             list(map(methodcaller("get", "forward"), map(vars, self._modules))),
             [kind.forward for kind in self._classes],
             [namespace()[name] for namespace, name in self._functions],
+            [getattr(module, name) for module, name in self._methods],
         )
 
 
@@ -101,6 +103,11 @@ def find_changes(parts: ModelParts, vouched: frozenset[object]) -> Changes:
             trusted = vouched if module is not model or module is parts.backbone else frozenset()
             verdicts[key] = _foreign_class(type(module), in_decoder, trusted, files)
         found = list(_changes_of(module, f"{name} ({type(module).__name__})".lstrip(), verdicts[key]))
+        methods = list(_patched_methods(module, name))
+        if module in (model, parts.backbone, parts.decoder):  # we call their other methods on the whole batch
+            changes.in_tower |= any(change.description.endswith("_features") for change in methods)
+        else:
+            found += methods
         if module is model:  # its hooks and wrappers run outside all that we do
             found = [change for change in found if change.kind == "code"]
 
@@ -165,6 +172,12 @@ def _changes_of(module: nn.Module, name: str, of_class: tuple[str, object] | Non
             yield Change(module, "hook" if number in after else "pre-hook", number, f"a hook on {name}")
 
 
+def _patched_methods(module: nn.Module, name: str) -> Iterator[Change]:
+    for method in _methods_called(type(module)):
+        for patch in filter(is_foreign, [*layers_of(getattr(module, method)), *instance_patches(module, method)]):
+            yield Change(module, "code", id(patch), f"the patch on {name}.{method}")
+
+
 def code_of(model: nn.Module) -> frozenset[object]:
     """The classes in a model, with their bases and their forwards."""
     return frozenset(code for kind in set(map(type, model.modules())) for code in _code_of_class(kind))
@@ -198,10 +211,9 @@ def _functions_called(kind: type[nn.Module]) -> list[tuple[Callable[[], dict[str
 
     The namespace is behind a function, so that a deep copy of the model does not copy it.
     """
-    forward = inspect.unwrap(kind.forward)
-    namespace = getattr(forward, "__globals__", {})
-    if not namespace.get("__name__", "").startswith("transformers.models."):
+    if (forward := _family_forward(kind)) is None:
         return []
+    namespace = forward.__globals__
     names, functions = [], [forward]
     for function in functions:
         for name in function.__code__.co_names:
@@ -211,3 +223,16 @@ def _functions_called(kind: type[nn.Module]) -> list[tuple[Callable[[], dict[str
                 if getattr(inner := inspect.unwrap(value), "__globals__", None) is namespace:
                     functions.append(inner)
     return [(lambda: namespace, name) for name in names]
+
+
+def _methods_called(kind: type[nn.Module]) -> list[str]:
+    names = forward.__code__.co_names if (forward := _family_forward(kind)) else ()
+    return [name for name in names if not hasattr(nn.Module, name) and inspect.isfunction(getattr(kind, name, None))]
+
+
+def _family_forward(kind: type[nn.Module]) -> Any:
+    """A class's forward without its decorators, if it is from one of transformers' modelling files."""
+    forward = inspect.unwrap(kind.forward)
+    return (
+        forward if getattr(forward, "__globals__", {}).get("__name__", "").startswith("transformers.models.") else None
+    )

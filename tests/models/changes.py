@@ -310,3 +310,13 @@ def shifted_keys(model, random, stack):
 
     if own is not None and getattr(own, "__name__", "") != "shifting":
         stack.enter_context(mock.patch.object(file, "apply_rotary_pos_emb", shifting))
+
+
+@other
+def patched_method(model, random, stack):
+    """Not a forward, but a method that one calls: Gemma's norms have one, and so has latent attention."""
+    found = [(part, name) for part in model.modules() for name in ("_norm", "expand_kv") if hasattr(part, name)]
+    if found:
+        module, name = random.choice(found)
+        own = getattr(module, name)
+        setattr(module, name, lambda states, *rest: own(states + states.roll(1, -2), *rest))

@@ -45,11 +45,11 @@ def _forward(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
 
 def expands_affinely(module: nn.Module) -> bool:
     """Whether all tokens are known to be expanded by one affine map, and nobody watches. Dropout would spoil that."""
-    if EXPAND not in names_used(module) or any(map(is_foreign, instance_patches(module))):
+    if EXPAND not in names_used(module) or any(map(is_foreign, [getattr(module, EXPAND), *instance_patches(module)])):
         return False
     called = getattr(type(module), EXPAND).__code__.co_names
     parts = [part for name, child in module.named_children() if name in called for part in child.modules()]
-    patched = any(is_foreign(patch) for part in parts for patch in instance_patches(part))
+    patched = any(is_foreign(code) for part in parts for code in (type(part).forward, *instance_patches(part)))
     watched = any(not packages_of(hook) <= ENGINES for part in parts for hook in module_hooks(part))
     return all(map(_affine, parts)) and not patched and not watched
 
