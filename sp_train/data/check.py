@@ -12,9 +12,9 @@ from sp_train.batch.unpadded import IGNORED
 from sp_train.comm.failures import on_every_rank
 from sp_train.data.encode import Effort, Sample, SampleEncoder
 from sp_train.data.errors import AmbiguousRow, BadRow, DataError
-from sp_train.data.fingerprint import media_digest
+from sp_train.data.fingerprint import media_version
 from sp_train.data.prefixes import prefix_key
-from sp_train.data.records import Part, Row
+from sp_train.data.records import MediaVersion, Part, Row
 from sp_train.data.report import Counts, Note, Summary, is_first_rank
 from sp_train.data.rows.conversation import Conversation, paths_of, sides_of
 from sp_train.data.rows.references import KINDS
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
     fault: str | None = None
     notes: tuple[Note, ...] = ()
     media: tuple[str, ...] = ()  # the paths that it names, as written
-    media_digest: int = 0  # of the contents of those files
+    version: MediaVersion = MediaVersion()  # of those files
     is_chat: bool = False
     prefix: int = 0  # the same for rows about one video or document; 0 for a row with neither
     branched: bool = False  # its samples are branches of one conversation, which belong in one micro-batch
@@ -62,13 +62,13 @@ def judge(
             for sample in sides:
                 watch(sample)
                 media_share = encoder.media_share(sample)
-        digest = 0 if effort == "skim" else media_digest(media, encoder.finder(row.source))
+        version = media_version(() if effort == "skim" else media, encoder.finder(row.source))
     except AmbiguousRow as error:
         raise DataError(f"{row}: {error}.") from None
     except BadRow as error:
         return Verdict(fault=f"{row}: {error}", media=media)
     is_chat = isinstance(sides_of(content)[0], Conversation)
-    verdict = Verdict(tuple(samples), None, tuple(sorted(notes)), media, digest, is_chat)
+    verdict = Verdict(tuple(samples), None, tuple(sorted(notes)), media, version, is_chat)
     if isinstance(content, Conversation):
         return verdict._replace(prefix=prefix_key(content, row, media_share), branched=len(samples) > 1)
     return verdict

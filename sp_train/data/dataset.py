@@ -22,7 +22,7 @@ from sp_train.data.formats.text_file import TextFile
 from sp_train.data.index import Index, find_or_build
 from sp_train.data.options import DataOptions
 from sp_train.data.processor import template_source
-from sp_train.data.records import Part, Place, Row, Source
+from sp_train.data.records import MediaVersion, Part, Place, Row, Source
 from sp_train.data.report import Counts, Summary, is_first_rank, some_of
 from sp_train.data.sources import Names, all_rows, open_sources
 
@@ -43,8 +43,8 @@ class IndexedRows(Dataset[list[Row]]):
         rows = []
         for sample in self._samples_of(index):
             source, place = self._sources[sample["source"]], Place(*sample["place"].tolist())
-            part, digest = Part(*sample["part"].tolist()), int(sample["media_digest"])
-            rows.append(Row(source, place, partial(source.read, place), part, media_digest=digest))
+            part, media = Part(*sample["part"].tolist()), MediaVersion(*sample["media"].tolist())
+            rows.append(Row(source, place, partial(source.read, place), part, media=media))
         return rows
 
     @cached_property
@@ -174,7 +174,7 @@ def prepare_data(
 
 
 def _part_of(row: Row, verdict: Verdict, counts: Counts) -> Row:
-    return row._replace(part=counts.part, media_digest=verdict.media_digest)
+    return row._replace(part=counts.part, media=verdict.version)
 
 
 def _report(name: str, summary: Summary) -> None:

@@ -13,7 +13,7 @@ from sp_train.data.chat.labels import ChatTemplate, branch
 from sp_train.data.chat.literal import LiteralTokenizer
 from sp_train.data.documents import DocumentTokenizer
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.fingerprint import media_digest
+from sp_train.data.fingerprint import media_version
 from sp_train.data.media.files import Finder
 from sp_train.data.media.items import Effort, MediaItem
 from sp_train.data.media.reader import MediaReader
@@ -112,9 +112,9 @@ class SampleEncoder:
         return Finder((Path(root).expanduser().absolute(),) if root else source.folders, self.options.allow_remote)
 
     def _require_unchanged_media(self, row: Row, content: Content) -> None:
-        paths = paths_of(content)
+        paths, checked = paths_of(content), row.media.contents
         with suppress(BadRow):  # a file that has gone is reported by its reader, and may be skipped
-            if row.media_digest and row.media_digest != media_digest(paths, self.finder(row.source)):
+            if checked and checked != media_version(paths, self.finder(row.source), row.media).contents:
                 names = some_of([repr(path) for path in dict.fromkeys(paths)], most=3)
                 raise DataError(f"{row}: {names} changed while in use. Train on a copy that stays as it is.")
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from sp_train.data import cache
 from sp_train.data.errors import BadRow
 from sp_train.data.media.files import Finder
-from sp_train.data.records import Source
+from sp_train.data.records import MediaVersion, Source
 
 T = TypeVar("T")
 MediaName = tuple[int, str]  # a source's number, and a path as one of its rows writes it
@@ -36,13 +36,18 @@ def media_stamps(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
     return _of_media(cache.stamp, media, finders)
 
 
-def media_digest(paths: Sequence[str], finder: Finder) -> int:
-    """Hashes all of one row's media files to 63 bits, or gives 0 if it has none. A missing file raises `BadRow`."""
+def media_version(paths: Sequence[str], finder: Finder, known: MediaVersion | None = None) -> MediaVersion:
+    """Hashes one row's media files, unless they have the stamps that are `known`. A missing file raises `BadRow`."""
+    if not paths:
+        return MediaVersion()
     try:
-        contents = [_file_digest(file) for path in paths for file in _files_at(path, finder)]
+        files = [file for path in paths for file in _files_at(path, finder)]
+        stamps = _short_digest([cache.stamp(file) for file in files])
+        if known and known.stamps == stamps:
+            return known
+        return MediaVersion(stamps, _short_digest([_file_digest(file) for file in files]))
     except OSError as error:
         raise BadRow(f"{error.filename} cannot be read: {error.strerror}") from None
-    return int(cache.digest(contents)[:16], 16) >> 1 if contents else 0
 
 
 def media_ends_digest(media: Sequence[MediaName], finders: Sequence[Finder]) -> str:
@@ -63,6 +68,10 @@ def encoder_digest(processor: Any) -> str:
 def _code_digest() -> str:
     code = [_file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
     return cache.digest([code, [version(name) for name in ("transformers", "tokenizers", "datasets", "pillow", "av")]])
+
+
+def _short_digest(value: Any) -> int:
+    return int(cache.digest(value)[:16], 16) >> 1
 
 
 def _file_digest(path: Path) -> str:

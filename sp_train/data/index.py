@@ -18,7 +18,7 @@ from sp_train.comm.failures import on_first_rank
 from sp_train.data import cache, fingerprint, order
 from sp_train.data.check import check_rows
 from sp_train.data.encode import SampleEncoder
-from sp_train.data.records import Part, Place, Row, Source
+from sp_train.data.records import MediaVersion, Part, Place, Row, Source
 from sp_train.data.report import Counts, Summary, is_first_rank
 from sp_train.data.sources import all_rows
 
@@ -30,10 +30,10 @@ SAMPLE = np.dtype(
         ("place", "i8", len(Place._fields)),
         ("part", "i8", len(Part._fields)),
         ("tokens", "i8"),
-        ("media_digest", "i8"),
+        ("media", "i8", len(MediaVersion._fields)),
     ]
 )
-Record = tuple[int, Place, Part, int, int]  # one SAMPLE
+Record = tuple[int, Place, Part, int, MediaVersion]  # one SAMPLE
 
 
 @dataclass(frozen=True)
@@ -94,16 +94,16 @@ def _build(
     media: dict[fingerprint.MediaName, None] = {}
     sizes, contents = [0], []
 
-    def record(row: Row, media_digest: int, counts: Counts) -> Record:
-        return numbers[id(row.source)], row.place, counts.part, counts.tokens, media_digest
+    def record(row: Row, version: MediaVersion, counts: Counts) -> Record:
+        return numbers[id(row.source)], row.place, counts.part, counts.tokens, version
 
     def bundles(sources: list[Source]) -> Iterator[order.Bundle[Record]]:
         rows = tqdm(all_rows(sources), "checking", unit=" rows", delay=5, mininterval=5, disable=not is_first_rank())
         for row, verdict in check_rows(rows, encoder, summary, shared=True):
             media.update(dict.fromkeys((numbers[id(row.source)], path) for path in verdict.media))
-            if verdict.media_digest:
-                contents.append(verdict.media_digest)
-            yield from order.bundles(verdict, partial(record, row, verdict.media_digest), options)
+            if verdict.version.contents:
+                contents.append(verdict.version.contents)
+            yield from order.bundles(verdict, partial(record, row, verdict.version), options)
 
     def records(epoch: Iterator[order.Bundle[Record]]) -> Iterator[Record]:
         for item in order.to_items(epoch, options.pack):

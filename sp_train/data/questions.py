@@ -10,7 +10,7 @@ from sp_train.data.errors import BadRow
 from sp_train.data.prefixes import prefix_key
 from sp_train.data.records import Row
 from sp_train.data.rows.choices import choices_in, letter_of
-from sp_train.data.rows.conversation import Conversation, Document, Pair, Turn, split_reasoning
+from sp_train.data.rows.conversation import Conversation, Document, Pair, Turn, paths_of, split_reasoning
 from sp_train.data.rows.values import fields_of, first_of
 
 _ID_KEYS = ("id", "question_id", "qid", "uid", "uuid", "_id", "sample_id", "idx", "index")
@@ -31,6 +31,10 @@ class Question:
     @property
     def id(self) -> Any:
         return first_of(fields_of(self.fields, "a row"), *_ID_KEYS)
+
+    @property
+    def media_paths(self) -> list[str]:
+        return paths_of(self._content)
 
     @property
     def is_document(self) -> bool:

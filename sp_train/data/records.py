@@ -21,6 +21,13 @@ class Part(NamedTuple):
     stop: int = 0  # 0 for the whole row
 
 
+class MediaVersion(NamedTuple):
+    """Two 63-bit hashes of a row's media files. Both are 0 if it has none."""
+
+    stamps: int = 0  # of their sizes and times, which is cheap but differs for a copy
+    contents: int = 0
+
+
 class Source(Protocol):
     name: str
     folders: tuple[Path, ...]  # where relative media paths start
@@ -41,7 +48,7 @@ class Row(NamedTuple):
     load: Callable[[], Any]
     part: Part = Part()
     rejected: bool = False  # of a preference pair, the side that is meant
-    media_digest: int = 0  # of its media files when it was checked; 0 if it has none, or was not checked
+    media: MediaVersion = MediaVersion()  # as the check found them
 
     def __str__(self) -> str:
         line = f" (line {self.place.line})" if self.place.line not in (0, self.place.row) else ""

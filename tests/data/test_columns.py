@@ -39,6 +39,7 @@ TWINS = [
     ({**ASK, "options": {"A": "owl", "B": "cod"}, "answer_idx": "B"}, FISH, "B"),
     ({**ASK, "options": "['owl' 'cod']", "label": 0}, FISH, "A"),
     ({**ASK, "choices": {"text": ["owl", "cod"], "label": ["1", "2"]}, "answerKey": "2"}, FISH, "B"),
+    ({**ASK, "options": ["owl", "cod"], "answer": "A", "label": 0}, FISH, "A"),
     ({**ASK, "A": "owl", "B": "cod", "C": None, "answer": "B"}, FISH, "B"),
     ({**ASK, "a0": "owl", "a1": "cod", "answer": 1.0}, FISH, "B"),
     ({**ASK, "option1": "owl", "option2": "cod", "answer": "2"}, FISH, "B"),

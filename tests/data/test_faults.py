@@ -200,9 +200,12 @@ def test_limits_on_size(folder, monkeypatch):
         prepare(folder / "x.json", "qwen2")
 
 
-def test_what_changes_after_the_check(folder):
+def test_what_changes_after_the_check(folder, monkeypatch):
     path = write(folder / "x.jsonl", [GOOD, chat("?", "!", image="a.png")])
     strict, lenient = prepare(path, "llava"), prepare(path, "llava", skip_bad_rows=True)
+    with monkeypatch.context() as patch:  # a file with the same size and times is not hashed again
+        patch.delattr("sp_train.data.fingerprint._file_digest")
+        strict.collator([strict.dataset[1]])
     (folder / "a.png").write_bytes((folder / "a.png").read_bytes())  # only other contents count as a change
     strict.collator([strict.dataset[1]])
     picture(seed=9).save(folder / "a.png")

@@ -119,7 +119,7 @@ class RowReader:
     def _conversation(
         self, row: Fields, messages: list[Any], choices: Choices | None, needs_answer: bool = True
     ) -> Conversation:
-        for key in ("label", "kto_tag"):
+        for key in ("kto_tag",) if choices else ("label", "kto_tag"):  # beside options, a `label` is an index
             if str(row.unread.get(key)).strip().lower() in ("false", "0", "0.0"):
                 raise BadRow(
                     f"`{key}` marks the answer as unwanted, and supervised training would learn it. "
