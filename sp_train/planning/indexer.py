@@ -65,7 +65,7 @@ class IndexedCost(NamedTuple):
 
 
 def indexed_cost(
-    indexer: IndexerShape, q: Tensor, kv: Tensor, latent: int, hardware: Hardware, bandwidth: float
+    indexer: IndexerShape, q: Tensor, kv: Tensor, latent: int, hardware: Hardware, bandwidth: float, triton: bool = True
 ) -> IndexedCost:
     """For one document. Only the shapes and the dtype of the tensors count.
 
@@ -74,6 +74,7 @@ def indexed_cost(
         kv: All ranks' `[tokens, kv_heads, dim + value dim]`.
         latent: The width that those are expanded from, or 0.
         bandwidth: Bytes a second that a rank receives from its group.
+        triton: Whether an accelerator runs the Triton kernels. If not, it is taken to gather.
     """
     (own, heads, _), tokens, size, query_bytes = q.shape, len(kv), q.itemsize, q.nbytes
     budget, tile = min(indexer.budget, tokens), tile_tokens(1, "cpu" if hardware is CPU else "cuda")
@@ -84,9 +85,10 @@ def indexed_cost(
         projecting = 2 * own * heads * width * kv.shape[2] / hardware.flops
         q, kv = q.new_empty(own, heads, width), q.new_empty(tokens, 1, width)
 
-    passes = GATHER_PASSES if hardware is CPU else 1
+    triton = triton and hardware is not CPU
+    passes, slabs = (1, count_slabs(q, kv, budget)) if triton else (GATHER_PASSES, 1)
     forward = passes * attention_seconds(q, kv, budget, None, hardware) + projecting
-    backward = passes * attention_seconds(q, kv, budget, count_slabs(q, kv, budget), hardware)
+    backward = passes * attention_seconds(q, kv, budget, slabs, hardware)
     # The gradients of the keys and the queries, in fp32 and then narrow, and the sorted indices.
     buffers = (kv.numel() + q[:at_once].numel()) * (FP32 + size) + at_once * budget * INDEX
     if latent:  # backward runs the forward again
@@ -97,7 +99,8 @@ def indexed_cost(
     if indexer.heads:
         pools = tokens // indexer.pool
         scores = own * pools / 2
-        forward += scores * (2 * indexer.heads * indexer.dim / hardware.flops + 2 * FP32 / hardware.memory_bandwidth)
+        stored = FP32 * (2 if triton else 4 * indexer.heads)  # PyTorch writes and reads each head's score twice
+        forward += scores * (2 * indexer.heads * indexer.dim / hardware.flops + stored / hardware.memory_bandwidth)
         buffers = max(buffers, min(tile, own * pools) * FP32 + own * indexer.heads * indexer.dim * (FP32 + size))
         gathered, indices = gathered + pools * indexer.dim * size, own * budget * INDEX
 

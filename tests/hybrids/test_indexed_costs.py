@@ -29,6 +29,14 @@ def test_keep_attention_spares_the_indexer_and_the_attention_of_two_layers(ranks
     assert ranks(2, runs_in_a_step, keep_attention) == [(runs, runs)] * 2
 
 
+def test_without_triton_the_plan_is_several_times_slower():
+    q, kv = shaped(2**14, 16, 256, dtype=torch.bfloat16), shaped(2**17, 2, 512, dtype=torch.bfloat16)
+    fused, plain = (
+        indexed_cost(IndexerShape(2048, 4, 16, 256), q, kv, 0, ACCELERATOR, 2e11, on) for on in (True, False)
+    )
+    assert plain.forward_seconds > 3 * fused.forward_seconds and plain.backward_seconds > 3 * fused.backward_seconds
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "launches", "share"), [(2**17, 200, 1.0), (2**20, 600, 0.2)])
 def test_qwen4s_layer_on_a_rank_of_8_against_dense_attention(tokens, launches, share, monkeypatch):

@@ -148,10 +148,9 @@ def in_the_interpreter():
     compare(select.TRITON, torch.float16, False, Scores(0.3), with_sinks=False, queries=4)
     compare(select.TRITON, torch.float32, True, Scores(0.3), with_sinks=False, heads=70, queries=4, budget=70)
     compare(select.TRITON, torch.float16, True, Scores(0.3, softcap=2.0), with_sinks=True, queries=4)
-    with mock.patch.object(fused, "count_slabs", return_value=4):  # some queries have no key in a slab
-        compare(select.TRITON, torch.float32, False, Scores(0.3), with_sinks=False, queries=4, budget=70)
+    compare(select.TRITON_BY_SLABS, torch.float32, False, Scores(0.3), with_sinks=False, queries=4, budget=70)
     kind = select.IndexedKind(torch.device("cpu"), torch.float16, heads=4, kv_heads=2, dim=8, width=16)
-    assert select.passes(select.check_attention, select.TRITON, kind)
+    assert select.passes(select.check_attention, select.TRITON_BY_SLABS, kind)
     with mock.patch.object(scoring, "cannot_launch", return_value=None):
         with mock.patch.object(scoring, "plain_scores", wraps=scoring.plain_scores) as plain:
             compare_best_keys(torch.float16, 2**14)
@@ -172,8 +171,7 @@ def test_triton_in_its_interpreter():
 def test_triton_on_a_gpu(dtype):
     device = torch.device("cuda", 0)
     compare(select.TRITON, dtype, True, Scores(0.3, softcap=2.0), with_sinks=True, heads=70, budget=70, device=device)
-    with mock.patch.object(fused, "count_slabs", return_value=4):
-        compare(select.TRITON, dtype, False, Scores(0.3), with_sinks=False, budget=70, device=device)
+    compare(select.TRITON_BY_SLABS, dtype, False, Scores(0.3), with_sinks=False, budget=70, device=device)
     qwen4 = select.IndexedKind(device, dtype, heads=16, kv_heads=2, dim=256, width=512)
     select.check_attention(select.TRITON, qwen4)
     scoring.check_scores(select.TRITON, qwen4)

@@ -13,6 +13,7 @@ from torch import Tensor
 from sp_train.kernels.contract import Scores, deterministic
 from sp_train.kernels.indexed.contract import IndexedKernel, Selection, value_dim
 
+TRITON_DEVICES = ("cuda", "meta")  # a rehearsal of another accelerator than a GPU takes `meta` out
 SMALLEST_BLOCK = 16  # of a matrix product
 KEY_BLOCK_BYTES = 2**15  # a block of chosen keys, so that two of them and the queries fit into shared memory
 SLAB_BYTES = 24 * 2**20  # of keys with their gradients: half of the L2 cache of an H100
@@ -23,6 +24,10 @@ class Triton(IndexedKernel):
     """Reads each chosen key inside the product, so nothing of the size of queries by budget by width is stored."""
 
     name = "triton"
+
+    def __init__(self, slabs: int | None = None) -> None:
+        """By default, backward takes as many `slabs` as pay."""
+        self.slabs = slabs
 
     def refuses(self, q: Tensor, scores: Scores) -> str | None:
         if scores.dropout:
@@ -45,7 +50,7 @@ class Triton(IndexedKernel):
         selection: Selection,
         scores: Scores,
     ) -> Tensor:
-        indices, slabs = selection.indices, count_slabs(q, kv, selection.indices.shape[1])
+        indices, slabs = selection.indices, self.slabs or count_slabs(q, kv, selection.indices.shape[1])
         if slabs > 1:
             indices = indices.sort().values
             borders = torch.arange(slabs + 1, dtype=torch.int32, device=q.device) * -(-len(kv) // slabs)
@@ -75,11 +80,11 @@ def backward_bytes(q: Tensor, kv: Tensor) -> tuple[int, int]:
 
 
 def cannot_launch(q: Tensor) -> str | None:
-    if q.device.type not in ("cuda", "meta"):
+    if q.device.type not in TRITON_DEVICES:
         return f"needs CUDA tensors, not {q.device.type}"
     if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"needs float16, bfloat16 or float32, not {q.dtype}"
-    return None if _has_triton() else "needs the triton package"
+    return None if q.is_meta or _has_triton() else "needs the triton package"
 
 
 @cache

@@ -24,6 +24,7 @@ from sp_train.layout.ranges import Ranges
 logger = logging.getLogger("sp_train")
 
 TRITON, GATHER, MASKED_DENSE = Triton(), Gathering(), MaskedDense()
+TRITON_BY_SLABS = Triton(slabs=3)  # so that the check's few keys reach the code that many keys do
 WORTH_TIMING = 2**18  # pairs. A smaller call takes the first kernel that can serve it.
 TIMED = {"cpu": (64, 1024, 64)}  # queries, keys and budget. On other devices:
 TIMED_ON_ACCELERATORS = 1024, 32768, 1024
@@ -69,7 +70,8 @@ def select_indexed(q: Tensor, kv: Tensor, selection: Selection, scores: Scores, 
     kind = IndexedKind(
         q.device, q.dtype, q.shape[1], kv.shape[1], q.shape[2], kv.shape[2], scores.softcap, selection.tile_values
     )
-    able = tuple(kernel for kernel in able if kernel is not TRITON or passes(check_attention, kernel, kind))
+    if TRITON in able and not all(passes(check_attention, kernel, kind) for kernel in (TRITON, TRITON_BY_SLABS)):
+        able = able[1:]
     if len(able) == 1 or deterministic(scores) or selection.indices.numel() < WORTH_TIMING:
         return able[0]
     seconds = _seconds_for_a_pair(able, kind)
