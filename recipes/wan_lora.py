@@ -14,6 +14,7 @@ import shutil
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import deepspeed
 import numpy as np
@@ -27,8 +28,9 @@ from safetensors.torch import load_file, save_file
 import sp_train
 from sp_train.comm.device import current_device
 from sp_train.comm.failures import on_every_rank
-from sp_train.data.cache import digest, stamp
+from sp_train.data.cache import digest
 from sp_train.data.errors import BadRow, DataError
+from sp_train.data.fingerprint import media_digest
 from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import decode
 from sp_train.data.media.videos import open_videos
@@ -75,41 +77,46 @@ def parse_arguments(argv):
     return args
 
 
-@dataclass(frozen=True)
-class Clip:
-    row: str  # where it is in the data, for messages
+class Clip(NamedTuple):
     medium: Medium
     finder: Finder
     caption: str
-    latents: Path  # named by all that they depend on
 
 
-def read_clips(args):
-    clips = []
-    for row in all_rows(open_sources(args.data, DataOptions())[0]):
-        try:
-            values, finder = row.load(), Finder(row.source.folders)
-            values = values if isinstance(values, dict) else {}
-            video, caption = values.get("video"), next((values[key] for key in CAPTIONS if key in values), None)
-            video = video.get("bytes") or video.get("path") if isinstance(video, dict) else video  # as in Parquet
-            if not (video and isinstance(video, str | bytes) and isinstance(caption, str)):
-                raise BadRow('it needs a "video", which is a path, and a "caption", which is text')
-            times = {
-                key: float(values[key]) for key in ("video_start", "video_end") if values.get(key) not in (None, "")
-            }
-            content = finder.find(video, "video").content
-        except (BadRow, ValueError) as error:
-            raise DataError(f"{row}: {error}") from error
-        if isinstance(content, Path):
-            source = [stamp(path) for path in (sorted(content.iterdir()) if content.is_dir() else [content])]
-        else:
-            source = hashlib.sha256(content).hexdigest()
-        name = digest([source, times, caption, args.model, args.frames, args.fps, args.height, args.width])
-        medium = Medium("video", video, PartOptions(**times))
-        clips.append(Clip(str(row), medium, finder, caption, args.cache / f"{name}.safetensors"))
-    if not clips:
+def read_rows(args):
+    rows = list(all_rows(open_sources(args.data, DataOptions())[0]))
+    if not rows:
         raise DataError(f"{args.data} has no rows.")
-    return clips
+    return [row._replace(load=partial(row.source.read, row.place)) for row in rows]  # a row may hold its video
+
+
+def read_clip(row):
+    values = row.load()
+    values = values if isinstance(values, dict) else {}
+    video, caption = values.get("video"), next((values[key] for key in CAPTIONS if key in values), None)
+    video = video.get("bytes") or video.get("path") if isinstance(video, dict) else video  # as in Parquet
+    if not (video and isinstance(video, str | bytes) and isinstance(caption, str)):
+        raise BadRow('it needs a "video", which is a path, and a "caption", which is text')
+    times = {key: float(values[key]) for key in ("video_start", "video_end") if values.get(key) not in (None, "")}
+    return Clip(Medium("video", video, PartOptions(**times)), Finder(row.source.folders), caption)
+
+
+def for_row(work, row):
+    try:
+        return work(read_clip(row))
+    except (BadRow, ValueError) as error:
+        raise DataError(f"{row}: {error}") from error
+
+
+def latents_file(args, clip):
+    """It is named by all that the latents depend on. A video counts by its content, so it may be moved or copied."""
+    video, part = clip.medium.reference, clip.medium.options
+    content = hashlib.sha256(video).hexdigest() if isinstance(video, bytes) else media_digest([video], clip.finder)
+    sizes = args.frames, args.fps, args.height, args.width
+    return (
+        args.cache
+        / f"{digest([content, part.video_start, part.video_end, clip.caption, args.model, sizes])}.safetensors"
+    )
 
 
 def read_pixels(clip, args, frames_per_latent):
@@ -138,37 +145,39 @@ class Encoder:
         return WanPipeline.from_pretrained(self.args.model, dtype=torch.bfloat16, **parts).to(current_device())
 
     @torch.no_grad()
-    def encode(self, clip):
+    def encode(self, file, clip):
         vae = self.pipeline.vae
         if any(
             side % (multiple := 2 * vae.config.scale_factor_spatial) for side in (self.args.height, self.args.width)
         ):
             raise DataError(f"--height and --width must be multiples of {multiple} for this model.")
-        try:
-            pixels = read_pixels(clip, self.args, vae.config.scale_factor_temporal)
-        except BadRow as error:
-            raise DataError(f"{clip.row}: {error}") from error
+        pixels = read_pixels(clip, self.args, vae.config.scale_factor_temporal)
         latents = vae.encode(pixels[None]).latent_dist.mode().cpu()
         mean, std = (torch.tensor(x).view(-1, 1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
         text, _ = self.pipeline.encode_prompt(clip.caption, None, False, max_sequence_length=TEXT_TOKENS)
-        draft = clip.latents.with_suffix(f".{dist.get_rank()}")
+        draft = file.with_suffix(f".{dist.get_rank()}")
         save_file({"video": ((latents - mean) / std).contiguous(), "text": text.cpu().contiguous()}, draft)
-        draft.replace(clip.latents)
+        draft.replace(file)
 
 
 def cache_latents(args):
-    """The ranks share the encoding out. An error on one is raised on all."""
-    clips = on_every_rank(partial(read_clips, args))[0]
-    missing = on_every_rank(lambda: [clip for clip in clips if not clip.latents.exists()])[0]
-    encoder, rank, world = Encoder(args), dist.get_rank(), dist.get_world_size()
-    args.cache.mkdir(parents=True, exist_ok=True)
-    for start in range(0, len(missing), world):
-        on_every_rank(
-            lambda start=start: [encoder.encode(clip) for clip in missing[start : start + world][rank::world]]
-        )
-    if not all(on_every_rank(lambda: all(clip.latents.exists() for clip in clips))):
+    """The file of each row's latents. The ranks share the work out, and an error on one is raised on all."""
+    rank, world, rows, encoder = dist.get_rank(), dist.get_world_size(), [], Encoder(args)
+    on_every_rank(lambda: rows.extend(read_rows(args)))
+    shares = on_every_rank(lambda: [for_row(partial(latents_file, args), row) for row in rows[rank::world]])
+    files = [shares[index % world][index // world] for index in range(len(rows))]
+    missing = on_every_rank(lambda: [index for index, file in enumerate(files) if not file.exists()])[0]
+
+    def encode(indices):
+        args.cache.mkdir(parents=True, exist_ok=True)
+        for index in indices:
+            for_row(partial(encoder.encode, files[index]), rows[index])
+
+    for start in range(0, len(missing), world):  # a round at a time, so that no rank waits long
+        on_every_rank(partial(encode, missing[start : start + world][rank::world]))
+    if not all(on_every_rank(lambda: all(file.exists() for file in files))):
         raise DataError(f"{args.cache} is not the same folder on every node. Pass a shared one as --cache.")
-    return clips
+    return files
 
 
 def noise_range(args):
@@ -182,10 +191,10 @@ def noise_range(args):
     return (0.0, boundary) if args.part == "transformer_2" else (boundary or 0.0, 1.0)
 
 
-def flow_matching_loss(model, clips, number, args, levels, dtype):
+def flow_matching_loss(model, files, number, args, levels, dtype):
     """For the run's sample of this number. Its video, noise and time step depend on nothing else."""
-    epoch, place = divmod(number, len(clips))
-    sample = load_file(clips[np.random.default_rng([args.seed, epoch]).permutation(len(clips))[place]].latents)
+    epoch, place = divmod(number, len(files))
+    sample = load_file(files[np.random.default_rng([args.seed, epoch]).permutation(len(files))[place]])
     generator = np.random.default_rng([args.seed, epoch, place, 1])
     even = generator.uniform(*(level / (args.shift - (args.shift - 1) * level) for level in levels))
     level = args.shift * even / (1 + (args.shift - 1) * even)
@@ -233,7 +242,9 @@ def resume(engine, folder, run):
 def save(engine, folder, output):
     """A checkpoint to resume from, without the frozen weights, and the adapter as the pipeline loads it."""
     tag = f"step-{engine.global_steps}"
-    engine.save_checkpoint(folder, tag, exclude_frozen_parameters=True)
+    latest = folder / "latest"
+    if not on_every_rank(lambda: latest.exists() and latest.read_text() == tag)[0]:  # never over the only good one
+        engine.save_checkpoint(folder, tag, exclude_frozen_parameters=True)
     trained = {name: weight for name, weight in engine.module.named_parameters() if weight.requires_grad}
     with deepspeed.zero.GatheredParameters(list(trained.values())):
         adapter = {name: weight.detach().cpu().clone() for name, weight in trained.items()}
@@ -248,7 +259,7 @@ def main(argv=None):
     args = parse_arguments(argv)
     config = read_config(args.deepspeed)
     sp_train.enable(config, size=args.size)
-    levels, clips = noise_range(args), cache_latents(args)
+    levels, files = noise_range(args), cache_latents(args)
     gc.collect()  # the text encoder's memory is needed for training
 
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -261,17 +272,21 @@ def main(argv=None):
         raise sp_train.SequenceParallelError("Set train_micro_batch_size_per_gpu to 1, since videos differ in length.")
 
     run = {f"--{name.replace('_', '-')}": value for name, value in vars(args).items() if name not in MAY_CHANGE}
-    run |= {"videos or captions": digest([clip.latents.name for clip in clips]), "videos in a step": count * each}
+    run |= {"videos or captions": digest([file.name for file in files]), "videos in a step": count * each}
     checkpoint = args.output / "checkpoint"
     resume(engine, checkpoint, run | {"ranks": dist.get_world_size()})
     for step in range(engine.global_steps, args.steps):
         total = torch.zeros((), device=engine.device)
         for number in range(step * each * count + group, (step + 1) * each * count, count):
-            loss = flow_matching_loss(engine, clips, number, args, levels, dtype)
+            loss = flow_matching_loss(engine, files, number, args, levels, dtype)
             engine.backward(loss)
             engine.step()
             total += loss.detach()
         dist.all_reduce(total, group=groups)
+        if not total.isfinite():
+            raise sp_train.SequenceParallelError(
+                f"The loss of step {step + 1} is {total.item()}. Nothing is saved. Try a lower learning rate."
+            )
         if dist.get_rank() == 0:
             print(f"step {step + 1}: loss {total.item() / (count * each):.4f}", flush=True)
         if (step + 1) % args.save_every == 0 and step + 1 < args.steps:

@@ -133,6 +133,8 @@ def _real_keys(mask: Tensor) -> Tensor | None:
     """`[batch or 1, 1, 1, keys]`, from a mask that hides the same keys from all heads and changes no other score."""
     if mask.requires_grad:
         return None
+    if mask.dtype == torch.bool and mask.shape[1] == 1:
+        return mask
     real = mask if mask.dtype == torch.bool else mask > HIDDEN
     fits = (real == real[:, :1]).all()
     if mask.dtype != torch.bool:  # a softmax ignores what is added to all of its scores

@@ -3,7 +3,6 @@
 import json
 import string
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -77,11 +76,11 @@ def check_training(folder):
     with mock.patch.object(torch.optim, "AdamW", torch.optim.SGD):
         adapter = train(folder, "fp32", "--steps=2", f"--deepspeed={folder / 'fp32.json'}")
     args = wan_lora.parse_arguments(flags(folder, "fp32"))
-    clips, plain = wan_lora.read_clips(args), wan_lora.load_transformer(args, torch.float32)
+    files, plain = wan_lora.cache_latents(args), wan_lora.load_transformer(args, torch.float32)
     optimizer = torch.optim.SGD(plain.parameters(), lr=args.learning_rate)
     for numbers in (0, 1), (2, 3):
         for number in numbers:
-            (wan_lora.flow_matching_loss(plain, clips, number, args, (0, 1), torch.float32) / 2).backward()
+            (wan_lora.flow_matching_loss(plain, files, number, args, (0, 1), torch.float32) / 2).backward()
         optimizer.step()
         optimizer.zero_grad()
     wanted = {
@@ -89,6 +88,7 @@ def check_training(folder):
     }
     assert_exact(*({name: x for name, x in weights.items() if "lora_B" in name} for weights in (adapter, wanted)))
 
+    clips = [wan_lora.read_clip(row) for row in wan_lora.read_rows(args)]
     pixels = [(wan_lora.read_pixels(clip, args, 4) + 1) * 127.5 for clip in clips]
     assert [x.shape[1:] for x in pixels] == [(9, 16, 48), (5, 48, 16), (5, 16, 48)]
     args.height = 32
@@ -127,10 +127,15 @@ def check_resuming(folder):
     straight = train(folder, "straight", "--steps=3", "--save-every=2")
     with mock.patch.object(wan_lora.Encoder, "encode", side_effect=AssertionError("the latents are cached")):
         first = train(folder, "resumed", "--steps=1", ascend)
+        (folder / "long.mp4").touch()
         resumed = train(folder, "resumed", "--steps=3", ascend)
     assert not any(torch.equal(first[name], straight[name]) for name in straight)
     torch.testing.assert_close(resumed, straight, rtol=0, atol=0)
     assert sorted(path.name for path in (folder / "straight/checkpoint").glob("step-*")) == ["step-3"]
+    with mock.patch.object(torch, "lerp", lambda x, *_: x * torch.nan):
+        with pytest.raises(sp_train.SequenceParallelError, match="loss of step 4 is nan"):
+            train(folder, "resumed", "--steps=4")
+        torch.testing.assert_close(load_file(folder / "resumed" / ADAPTER), straight, rtol=0, atol=0)
     with pytest.raises(sp_train.SequenceParallelError, match="other --shift"):
         train(folder, "resumed", "--steps=4", "--shift=5")
     for data, message in ("nameless.jsonl", 'row 1: it needs a "video"'), ("broken.jsonl", "row 2: .*videos.csv"):
@@ -147,7 +152,7 @@ def test_the_recipe_resumes_in_bf16_and_names_bad_rows(ranks, folder):
 def check_experts(tmp_path):
     from recipes import wan_lora
 
-    clips, steps = [SimpleNamespace(latents=tmp_path / "latents")], []
+    files, steps = [tmp_path / "latents"], []
 
     def model(noisy, timestep, text, return_dict):
         steps.append(timestep.item())
@@ -156,7 +161,7 @@ def check_experts(tmp_path):
     for part in ("transformer", "transformer_2"):
         args = wan_lora.parse_arguments(flags(tmp_path, "out", f"--part={part}"))
         for number in range(100):
-            wan_lora.flow_matching_loss(model, clips, number, args, wan_lora.noise_range(args), torch.float32)
+            wan_lora.flow_matching_loss(model, files, number, args, wan_lora.noise_range(args), torch.float32)
     assert 875 <= min(steps[:100]) < 885 and 850 < max(steps[100:]) < 875
 
 
