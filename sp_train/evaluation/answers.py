@@ -64,6 +64,7 @@ class Answer:
 
     prediction: str | None = None
     truncated: bool = False  # whether the prediction reached `max_new_tokens`
+    began_reasoning: bool = False  # whether it was truncated, and the prompt ended by opening a <think> block
     loss: float | None = None  # the mean over the labelled tokens
     loss_tokens: int = 0
     option_logprobs: dict[str, float] = field(default_factory=dict)
@@ -140,6 +141,8 @@ class Answerer:
             answer = Answer(fault=batch.faults.get(request.name))
             if request.prompt:
                 answer.prediction, answer.truncated = self._decoded(next(replies))
+                ending = self._tokenizer.decode(request.prompt.input_ids[-16:])
+                answer.began_reasoning = answer.truncated and ending.rstrip().endswith("<think>")
             if request.answered:
                 answer.loss_tokens = int((request.answered.labels != IGNORED).sum())
                 total = next(sums)

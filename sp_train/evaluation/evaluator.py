@@ -17,6 +17,7 @@ from sp_train.comm.failures import on_every_rank
 from sp_train.data import DataError, DataOptions
 from sp_train.data.encode import SampleEncoder
 from sp_train.data.errors import AmbiguousRow, BadRow
+from sp_train.data.fingerprint import media_version
 from sp_train.data.questions import Question
 from sp_train.data.sources import Names, all_rows, open_sources
 from sp_train.errors import SequenceParallelError
@@ -52,10 +53,15 @@ class Evaluator:
             self._faults |= faults
             self.skipped |= skipped
         self._refuse_or_skip_faults()
+        self._media = {row: digest for own in on_every_rank(self._hash_own_media) for row, digest in own.items()}
 
     def metrics(self, model: nn.Module) -> dict[str, float]:
         """Each measure's mean. One that applies to no row is left out."""
         return means([record for records in self.rounds(model, self.unanswered) for record in records], self.options)
+
+    def is_current(self, record: Record) -> bool:
+        """Whether an earlier run's record still holds. A skipped row is tried again: its file may have been mended."""
+        return "skipped" not in record and record.get("media_digest") == self._media.get(record["index"])
 
     def skipped_records(self) -> list[Record]:
         return [self._record(row) | {"skipped": why} for row, why in self.skipped.items()]
@@ -138,6 +144,15 @@ class Evaluator:
         own = list(self._subjects.values())[dist.get_rank() :: dist.get_world_size()]
         return [list(costs_of(requests(rows))) for rows in own], faults, skipped
 
+    def _hash_own_media(self) -> dict[int, str]:
+        digests = {}
+        for costs in self._costs[dist.get_rank() :: dist.get_world_size()]:
+            for cost in costs:
+                row = self.rows[cost.row]
+                if paths := Question(row, self._encoder).media_paths:
+                    digests[cost.row] = f"{media_version(paths, self._encoder.finder(row.source)).contents:016x}"
+        return digests
+
     def _refuse_or_skip_faults(self) -> None:
         faults = [f"{self.rows[row]}: {fault}" for row, fault in sorted(self._faults.items())]
         if faults and not self.data_options.skip_bad_rows:
@@ -166,6 +181,7 @@ class Evaluator:
                 records.append(record | {"skipped": answer.fault})
                 continue
             record |= {"prediction": answer.prediction, "reference": question.reference}
+            record |= {"media_digest": self._media[row]} if row in self._media else {}
             record["scores"] = self._measures(question, answer)
             details = ("truncated", "loss_tokens", "option_logprobs")
             records.append(record | {name: value for name in details if (value := getattr(answer, name))})

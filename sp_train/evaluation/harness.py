@@ -13,6 +13,8 @@ from sp_train.batch.unpadded import IGNORED
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import current_group
 from sp_train.compat.patching import require_names
+from sp_train.errors import SequenceParallelError
+from sp_train.models.generation.generate import gathers_weights
 from sp_train.models.loss.language_model import PER_TOKEN_FN
 
 Request = tuple[Any, list[int], list[int]]  # its texts, and the tokens of its context and of its continuation
@@ -25,6 +27,14 @@ class ShardedLM(HFLM):
 
     Log-likelihoods are computed by tiles, with no whole logits, and a context that a batch repeats is run once.
     """
+
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        if current_group().count > 1 and gathers_weights(model):
+            raise SequenceParallelError(
+                "Under ZeRO-3 or FSDP, groups with unequal requests would wait for each other. Load the model without "
+                "the engine, or let size be the number of ranks."
+            )
+        super().__init__(model, **options)
 
     def _loglikelihood_tokens(self, requests: list[Request], *_: Any, **__: Any) -> list[tuple[float, bool]]:
         size = int(self.batch_size)

@@ -10,14 +10,15 @@ from sp_train.data.questions import Question
 from sp_train.evaluation.answers import Answer
 from sp_train.evaluation.options import EvaluationError, EvaluationOptions
 
-# The ways in which a reply names a letter, the surest first. "A" and "I" are also words, so none takes a bare word.
+# "A" and "I" are also words, so a letter counts only where no ordinary word follows it.
+_THEN_A_LETTER = r"(?i: is| would be)?\W*?[\s*(\[]([A-Z])(?=[^\w\s']|[ \t]*$| (?:because|since|is correct))"
+# The ways in which a reply names a letter, the surest first.
 _LETTER_PATTERNS = [
     re.compile(r"\A\W*([A-Za-z])\W*\Z"),  # b
     re.compile(r"(?:\\boxed\{(?:\\text\{)?|<answer>)\W*([A-Z])\b"),
-    re.compile(
-        r"(?i:answer|option|choice)(?i: is| would be)?\W*?[\s*(\[]([A-Z])(?=[^\w\s']|[ \t]*$| (?:because|since))", re.M
-    ),
+    re.compile(rf"(?i:answer|(?:correct|best|right) (?:option|choice)){_THEN_A_LETTER}", re.MULTILINE),
     re.compile(r"\A\W*([A-Z])(?:[.):\]*]|[ \t]*\n)"),  # B. cod
+    re.compile(rf"(?i:option|choice){_THEN_A_LETTER}", re.MULTILINE),
     re.compile(r"\(([A-Z])\)"),
 ]
 
@@ -39,12 +40,13 @@ class Measures:
         reference = question.reference
         if answer.loss is not None:
             scores["loss"] = answer.loss
-        if answer.option_logprobs:
-            scores["choice_logprob"] = float(max(question.choices, key=answer.option_logprobs.__getitem__) == reference)
+        if logprobs := answer.option_logprobs:
+            best = max(logprobs, key=logprobs.__getitem__)
+            scores["choice_logprob"] = math.nan if any(map(math.isnan, logprobs.values())) else float(best == reference)
         if answer.prediction is None or reference is None:
             return scores
 
-        prediction = without_reasoning(answer.prediction)
+        prediction = without_reasoning(("<think>" if answer.began_reasoning else "") + answer.prediction)
         if "exact_match" in self._wanted:
             written = question.option_as_answer(reference) if reference in question.choices else reference
             scores["exact_match"] = float(_normalized(prediction) == _normalized(written))
@@ -66,12 +68,12 @@ class Measures:
 
 
 def without_reasoning(reply: str) -> str:
-    """A template may open the <think> block in the prompt, so only its end is looked for."""
-    return reply.rpartition("</think>")[2].strip()
+    """A template may open the <think> block in the prompt. A reply that never closes the block has no answer."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
 def chosen_letter(reply: str, choices: Mapping[str, str]) -> str | None:
-    """The option that a reply names, by its text or by its letter. Of several mentions, the last one counts."""
+    """The option that a reply names, by its text or by its letter. Of several mentions of one kind, the last counts."""
     for letter, text in choices.items():
         if reply not in choices and _normalized(reply) == _normalized(text):
             return letter

@@ -22,7 +22,7 @@ from sp_train.evaluation.report import read_keys, summarize, table
 logger = logging.getLogger(__name__)
 
 LOG_SECONDS = 10  # between two lines of progress in a log file
-# Settings that change no row's result, and so may differ when a run goes on.
+# Settings that may differ when a run goes on. They change no greedy answer, and a sampled one only to another sample.
 _FREE = ("by", "batch_size", "batch_tokens")
 
 
@@ -34,8 +34,7 @@ def evaluate(
     keys = on_first_rank(lambda: read_keys(evaluator.rows, options.by))
     settings = on_first_rank(lambda: {**model, **_settings(evaluator)})
     records = {} if overwrite else on_first_rank(lambda: folder.done(settings))
-    # A skipped row is tried again, since its file may have been mended.
-    records = {index: record for index, record in records.items() if "skipped" not in record}
+    records = {index: record for index, record in records.items() if evaluator.is_current(record)}
     total = len(evaluator.rows)
     if records:
         logger.info("%s of %s row(s) are already done in %s.", f"{len(records):,}", f"{total:,}", output)

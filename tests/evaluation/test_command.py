@@ -18,7 +18,7 @@ from sp_train.evaluation.folder import ResultsFolder
 from tests.evaluation.cases import NEW, assert_as_stock, evaluate, read_records, text_rows, video_rows, write_rows
 from tests.finetune.jobs import finetune as launch
 from tests.support.processors import save_tiny_model, tiny_model, tiny_processor
-from tests.support.videos import count_decoded
+from tests.support.videos import count_decoded, write_video
 
 MEDIA = {"fps": 2.0, "max_frames": 12, "max_pixels": 256}
 MEDIA_FLAGS = [word for name, value in MEDIA.items() for word in ("--" + name.replace("_", "-"), value)]
@@ -82,6 +82,11 @@ def test_video_questions_get_the_answers_and_scores_of_stock_transformers(ranks,
     least = ranks(2, counting_work, "--model", model, *MEDIA_FLAGS, "--data", two, "--output", tmp_path / "two")
     assert [own[:2] for own in work] == [own[:2] for own in least]
     assert sum(own[2] for own in work) < 0.6 * sum(record["tokens"] for record in records)
+
+    # A video that has been replaced is answered again, and the other is not.
+    write_video(tmp_path / "short.mp4", range(300, 340))
+    again = ranks(2, counting_work, "--model", model, *MEDIA_FLAGS, "--data", two, "--output", tmp_path / "two")
+    assert 0 < sum(own[1] for own in again) < sum(own[1] for own in least)
 
 
 @pytest.mark.slow

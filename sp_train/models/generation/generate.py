@@ -50,7 +50,7 @@ def generate(model: PreTrainedModel, own: Callable[..., Any], /, *args: Any, **k
     _check_agreement(sharding, arguments)
     _check_arguments(arguments)
     sharding.notice_changes()
-    if lockstep := sharding.group.count > 1 and _gathers_weights(model):
+    if lockstep := sharding.group.count > 1 and gathers_weights(model):
         kwargs["synced_gpus"] = True
     generation = Generation(sharding, arguments, lockstep, scoring)
 
@@ -170,6 +170,6 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
         raise SequenceParallelError(f"cache_implementation={kind!r} cannot be sharded. Set it to None.")
 
 
-def _gathers_weights(model: nn.Module) -> bool:
+def gathers_weights(model: nn.Module) -> bool:
     """Whether a forward is a collective of the whole world. transformers knows of ZeRO-3 only under a Trainer."""
     return any(map(is_partitioned, model.parameters())) or any(map(is_fsdp_managed_module, model.modules()))
