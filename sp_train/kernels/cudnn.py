@@ -5,9 +5,9 @@ causal square is padded to a round length, and a rectangle is cut into tiles who
 segments, windows and the rectangles' ragged edges go to PyTorch's flash kernel.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from sp_train.kernels.band import Band, length, window
 from sp_train.kernels.contract import Kernel, Scores, deterministic
 from sp_train.kernels.flash import Varlen
-from sp_train.kernels.pieces import Subcall, band_of
+from sp_train.kernels.pieces import Subcall, long_and_short
 from sp_train.kernels.shapes import round_up
 from sp_train.kernels.torch_cuda import TorchCuda
 from sp_train.layout.segments import Segments
@@ -50,14 +50,8 @@ class Cudnn(TorchCuda):
     def _by_length(self, segments: Segments, heads: int) -> Iterator[Subcall]:
         """The tiles of each long segment, and one call for each run of short ones."""
         has_mask = window(segments) in ((None, None), (None, 0))
-        long = [has_mask and min(map(length, sides)) >= self.shortest_segment for sides in segments.spans()]
-        for is_long, group in groupby(range(len(segments)), long.__getitem__):
-            run = list(group)
-            if is_long:
-                tiles = (tile for index in run for tile in self._tiles(band_of(segments, index), heads))
-                yield from map(Subcall.of_band, tiles)
-            else:
-                yield Subcall.of_run(segments, run[0], run[-1] + 1)
+        for part in long_and_short(segments, self.shortest_segment if has_mask else math.inf):
+            yield from map(Subcall.of_band, self._tiles(part, heads)) if isinstance(part, Band) else [part]
 
     def _tiles(self, band: Band, heads: int) -> Iterator[Band]:
         """cuDNN's causal mask is aligned top-left, so a causal segment is a square and the rectangle before it."""

@@ -2,6 +2,7 @@
 
 The scores pass through memory. But at a width of 512, as in Gemma 4, a score takes so much arithmetic that this
 costs less than the memory-efficient kernel's small blocks may. The timing at first use decides between the two.
+Runs of short segments go to that kernel either way, since it takes many in one launch.
 """
 
 import math
@@ -11,20 +12,22 @@ import torch
 from torch import Tensor
 
 from sp_train.kernels import flash
-from sp_train.kernels.band import bands
+from sp_train.kernels.band import Band, bands
 from sp_train.kernels.contract import Kernel, Scores
-from sp_train.kernels.pieces import PiecewiseKernel, Subcall
+from sp_train.kernels.efficient import Efficient
+from sp_train.kernels.pieces import Subcall, long_and_short
 from sp_train.layout.segments import Segments
 
 
-class Matmul(PiecewiseKernel):
+class Matmul(Efficient):
     name = "matmul"
 
-    def __init__(self, tile_scores: int = 2**26) -> None:
+    def __init__(self, tile_scores: int = 2**26, shortest_segment: int = 2048) -> None:
+        self.shortest_segment = shortest_segment
         self.tile_scores = tile_scores  # over all heads. Backward holds 10 bytes for each
 
     def for_tiny_inputs(self) -> Kernel:
-        return Matmul(tile_scores=2**16)
+        return Matmul(tile_scores=2**16, shortest_segment=100)
 
     def refuses(self, q: Tensor, v: Tensor, scores: Scores) -> str | None:
         if q.device.type != "cuda":
@@ -37,11 +40,19 @@ class Matmul(PiecewiseKernel):
 
     def pieces(self, q: Tensor, k: Tensor, segments: Segments) -> list[Subcall]:
         side = max(math.isqrt(self.tile_scores // q.shape[1]) // 64, 1) * 64
-        return [Subcall.of_band(tile) for band in bands(segments) for tile in band.tiles(side)]
+        pieces: list[Subcall] = []
+        for part in long_and_short(segments, self.shortest_segment):
+            if isinstance(part, Band):
+                pieces += map(Subcall.of_band, part.tiles(side))
+            else:
+                pieces += [piece.inside(part) for piece in super().pieces(q[part.queries], k[part.keys], part.segments)]
+        return pieces
 
     def forward_piece(
         self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores
     ) -> tuple[Tensor, Tensor]:
+        if len(segments) > 1:
+            return super().forward_piece(q, k, v, segments, scores)
         kv_heads = k.shape[1]
         logits = _unscaled_logits(_grouped(q, kv_heads), _grouped(k, kv_heads), segments)
         peak = logits.amax(-1, keepdim=True).mul_(scores.scale)
@@ -53,6 +64,8 @@ class Matmul(PiecewiseKernel):
     def backward_piece(
         self, tensors: Sequence[Tensor], segments: Segments, scores: Scores
     ) -> tuple[Tensor, Tensor, Tensor]:
+        if len(segments) > 1:
+            return super().backward_piece(tensors, segments, scores)
         queries, keys = tensors[1:3]
         dout, q, k, v, out, lse = (_grouped(x, keys.shape[1]) for x in (*tensors[:5], tensors[5].unsqueeze(-1)))
         weights = _weights(_unscaled_logits(q, k, segments), scores.scale, lse, q.dtype)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -118,6 +118,17 @@ def within_limits(segments: Segments, most_segments: int, most_tokens: int) -> I
         else:
             yield from map(Subcall.of_band, band_of(segments, first).tiles(most_tokens))
         first = max(end, first + 1)
+
+
+def long_and_short(segments: Segments, shortest: float) -> Iterator[Band | Subcall]:
+    """In order, a band for each segment with `shortest` queries and keys or more, and a call for each run of others."""
+    long = [min(map(length, sides)) >= shortest for sides in segments.spans()]
+    for is_long, group in groupby(range(len(segments)), long.__getitem__):
+        run = list(group)
+        if is_long:
+            yield from (band_of(segments, index) for index in run)
+        else:
+            yield Subcall.of_run(segments, run[0], run[-1] + 1)
 
 
 def band_of(segments: Segments, index: int) -> Band:

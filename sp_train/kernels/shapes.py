@@ -1,4 +1,4 @@
-"""Small changes of shape that fused kernels ask for."""
+"""Small changes of shape and dtype that fused kernels ask for."""
 
 import torch
 from torch import Tensor
@@ -23,6 +23,11 @@ def dense(x: Tensor) -> Tensor:
     """Contiguous, from a 16-byte border on. A slice of one head is contiguous wherever it starts."""
     fits = x.is_contiguous() and x.storage_offset() * x.itemsize % 16 == 0
     return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+def precise(dtype: torch.dtype) -> torch.dtype:
+    """In which values of this dtype are summed."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -59,7 +59,9 @@ def cost_with_indexer(job: Job, shape: AttentionShape, own: int, ranks: int) -> 
     assert shape.indexer is not None
     q = shaped(own, shape.heads, shape.dim, dtype=job.dtype)
     kv = shaped(own * ranks, shape.kv_heads, shape.dim + shape.value_dim, dtype=job.dtype)
-    return indexed_cost(shape.indexer, q, kv, shape.latent, job.hardware, job.bandwidth(ranks))
+    return indexed_cost(
+        shape.indexer, q, kv, shape.latent, job.hardware, job.bandwidth(ranks), triton=job.kernel != "ascend"
+    )
 
 
 def busiest_rank(heads: int, kv_heads: int, layout: Layout) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sp_train.kernels import Kernel, Scores
+from sp_train.kernels.shapes import precise
 from sp_train.layout.calls import KernelCall
 from sp_train.layout.heads import Heads
 from sp_train.layout.plan import Block
@@ -15,10 +16,6 @@ from sp_train.profiling import stage
 
 # (query positions, key positions, query heads) -> what to add to those scores. The positions are host tensors.
 PositionBias = Callable[[Tensor, Tensor, range], Tensor]
-
-
-def precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 class Sum:

@@ -11,11 +11,12 @@ from torch.autograd.function import once_differentiable
 
 from sp_train.comm.groups import Group
 from sp_train.kernels import Kernel, Scores, select_kernel
+from sp_train.kernels.shapes import precise
 from sp_train.kernels.varlen import follow_autocast, with_new_seed
 from sp_train.layout.heads import Heads, latent_is_smaller
 from sp_train.layout.plan import Plan
 from sp_train.memory.offload import HostStore, Offloaded
-from sp_train.strategies.blocks import BlockAttention, PositionBias, precise
+from sp_train.strategies.blocks import BlockAttention, PositionBias
 from sp_train.strategies.latent import Expansion, LatentBlockAttention
 from sp_train.strategies.ring import ring_backward, ring_forward
 from sp_train.strategies.ulysses import Ulysses

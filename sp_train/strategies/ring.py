@@ -14,11 +14,12 @@ from sp_train.comm.transfers import (
     start_reduce_scatter,
     start_send_receive,
 )
+from sp_train.kernels.shapes import precise
 from sp_train.layout.plan import Fetch, Plan
 from sp_train.layout.routes import Route
 from sp_train.layout.rows import Rows
 from sp_train.profiling import stage
-from sp_train.strategies.blocks import BlockAttention, Sum, precise
+from sp_train.strategies.blocks import BlockAttention, Sum
 
 
 def ring_forward(

@@ -8,9 +8,9 @@ from torch import Tensor
 from sp_train.comm.groups import Group
 from sp_train.comm.heads import Splits, start_to_heads, start_to_tokens
 from sp_train.comm.transfers import Pending
+from sp_train.kernels.shapes import precise
 from sp_train.layout.heads import Heads, split_heads
 from sp_train.layout.plan import Plan
-from sp_train.strategies.blocks import precise
 
 Kind = Literal["q", "kv", "out"]  # a tensor's gradient is of its own kind
 # (the chunk's number, this rank's heads in it, the inputs with those heads) -> the outputs with those heads

@@ -18,6 +18,7 @@ from sp_train.compat.patching import shadowed
 from sp_train.kernels import Kernel, Scores, cudnn, flash, select
 from sp_train.kernels.ascend import Ascend
 from sp_train.kernels.flash_attn import Flash3
+from sp_train.kernels.indexed import fused as indexed
 from sp_train.layout.segments import Segments
 from sp_train.planning.attention import backward_scratch
 from sp_train.planning.rehearsal.indexed import OPERATOR_WORK
@@ -65,6 +66,8 @@ def kernels_on_meta(meter: Meter, name: str) -> Iterator[None]:
         stack.enter_context(shadowed(flash, "capability", lambda _: (9, 0)))
         stack.enter_context(shadowed(cudnn, "cudnn_version", lambda: 91900))
         stack.enter_context(shadowed(torch.backends.cuda, "is_flash_attention_available", lambda: True))
+        if device_type != "cuda":
+            stack.enter_context(shadowed(indexed, "TRITON_DEVICES", ()))
         yield
 
 
@@ -97,10 +100,9 @@ class _Counted(Kernel):
         meter, before = self._meter, self._meter.work
         meter.calls[CallSize(backward, len(q), len(v), q.shape[1], len(segments))] += 1
         yield
-        if (done := meter.work - before).matmul_seconds:  # it has no fused operator, so all that it did was attention
-            meter.work = before.plus(
-                Work(done.launches, attention_seconds=done.matmul_seconds + done.bytes / MEMORY_RATE)
-            )
+        if (done := meter.work - before).matmul_seconds:  # it works by plain operators, which count as attention here
+            seconds = done.attention_seconds + done.matmul_seconds + done.bytes / MEMORY_RATE
+            meter.work = before.plus(Work(done.launches, done.uploads, done.waits, attention_seconds=seconds))
         flops = _scores(segments) * q.shape[1] * score_flops(q.shape[2] + v.shape[2], backward)
         meter.add(Work(ideal_attention_seconds=flops / self._rate))
 
