@@ -64,10 +64,6 @@ def value_dim(q: Tensor, kv: Tensor) -> int:
     return kv.shape[2] - q.shape[2] or q.shape[2]
 
 
-def precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def rectangles(spans: Ranges, area: int) -> Iterator[tuple[slice, slice]]:
     """Runs of queries, each with one range that holds all their spans. Only a single query may exceed the `area`."""
     start = 0

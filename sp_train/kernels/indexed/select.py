@@ -15,9 +15,10 @@ from torch import Tensor
 
 from sp_train.kernels.check import in_isolation
 from sp_train.kernels.contract import Scores, deterministic
-from sp_train.kernels.indexed.contract import IndexedKernel, Selection, precise, value_dim
+from sp_train.kernels.indexed.contract import IndexedKernel, Selection, value_dim
 from sp_train.kernels.indexed.fused import Triton
 from sp_train.kernels.indexed.tiled import Gathering, MaskedDense
+from sp_train.kernels.shapes import precise
 from sp_train.kernels.timing import Timings, best_time, remembered
 from sp_train.layout.ranges import Ranges
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from sp_train.kernels.contract import Scores, deterministic
-from sp_train.kernels.indexed.contract import IndexedKernel, Selection, precise, rectangles, value_dim
+from sp_train.kernels.indexed.contract import IndexedKernel, Selection, rectangles, value_dim
+from sp_train.kernels.shapes import precise
 
 
 class _Tile(ABC):
@@ -48,10 +49,10 @@ class _TiledKernel(IndexedKernel):
             largest = logits.amax(-1, keepdim=True).nan_to_num_(nan=math.nan, neginf=0.0)
             weights = logits.sub_(largest).exp_()
             total = weights.sum(-1, keepdim=True)
+            weights /= total.clamp(min=1)  # it is below 1 only with no keys. An undivided sum could overflow fp16
             if scores.dropout:
                 weights *= _dropout(weights, tile, scores)
-            summed = weights.to(q.dtype) @ tile.kv[..., -out.shape[2] :]
-            out[tile.rows] = tile.unfold(summed / total.clamp(min=1))  # a query with any key has at least 1
+            out[tile.rows] = tile.unfold(weights.to(q.dtype) @ tile.kv[..., -out.shape[2] :])
             lse[tile.rows] = tile.unfold(largest + total.log())
         return out, lse.squeeze(2)
 

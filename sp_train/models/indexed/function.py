@@ -15,8 +15,9 @@ from torch.autograd.function import once_differentiable
 from sp_train.comm.groups import Group
 from sp_train.comm.transfers import start_all_gather
 from sp_train.kernels import Scores
-from sp_train.kernels.indexed.contract import IndexedKernel, Selection, precise
+from sp_train.kernels.indexed.contract import IndexedKernel, Selection
 from sp_train.kernels.indexed.select import select_indexed
+from sp_train.kernels.shapes import precise
 from sp_train.kernels.varlen import follow_autocast, with_new_seed
 from sp_train.strategies.function import SavedAttention
 from sp_train.strategies.latent import Expansion
