@@ -33,8 +33,8 @@ class Prompts:
         batch, length = whole.shape
         row, column = whole.flat_index // length, whole.flat_index % length
         generating = batch - len(scored_from)
-        originals = repeated_rows(sharding, inputs, whole, copies)
-        originals[generating:] = torch.arange(generating, batch)
+        # Scored rows may be equal but for their labels, so a batch with any is left to the tree.
+        originals = torch.arange(batch) if len(scored_from) else repeated_rows(sharding, inputs, whole, copies)
         kept = (originals[row] == row).nonzero().flatten()
         distinct, source = whole.only(kept), torch.arange(len(whole))
 
