@@ -31,8 +31,13 @@ def test_left_padded_videos_and_images(ranks, family):
 def tower_work():
     model, plain = (m.eval() for m in vision_pair("qwen2_5_vl", prefill_chunk=4))
     batch, patches = media_prompt("qwen2_5_vl"), []
-    model.model.visual.register_forward_pre_hook(lambda _, args: patches.append(len(args[0])))
-    check_greedy(model, plain, batch, **NO_PLACEHOLDERS)
+
+    def count(module, args):  # on all modules, since a tower with a hook of its own is not divided
+        if module is model.model.visual:
+            patches.append(len(args[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        check_greedy(model, plain, batch, **NO_PLACEHOLDERS)
     assert patches == [(len(batch["pixel_values"]) + len(batch["pixel_values_videos"])) // 2]
 
     outputs = []
