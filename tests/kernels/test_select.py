@@ -71,6 +71,7 @@ def test_the_names():
         "cudnn",
         "torch_cuda",
         "efficient",
+        "matmul",
         "torch_cpu",
         "ascend",
         "reference",
