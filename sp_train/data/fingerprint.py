@@ -114,4 +114,6 @@ def _files_at(reference: str, finder: Finder) -> list[Path]:
 
 def _in_threads(work: Callable[[T], object], items: Sequence[T]) -> list[object]:
     with ThreadPool(_THREADS) as pool:
-        return pool.map(work, items)
+        results = pool.map(work, items)
+    pool.join()  # leaving the block does not wait for its threads
+    return results

@@ -10,7 +10,7 @@ from sp_train.data.errors import BadRow
 from sp_train.data.formats.text_file import BLANK, Stretch, TextFile
 from sp_train.data.rows.values import parse_json
 
-_CHUNK = 2**16
+_CHUNK = 2**14
 _DECODER = json.JSONDecoder(strict=False)
 _OUTSIDE, _INSIDE = (re.compile(rf"[{BLANK},]*(\{bracket})?") for bracket in "[]")  # of an array, between rows
 
