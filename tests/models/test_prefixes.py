@@ -162,7 +162,8 @@ def test_one_group_shares_and_the_other_does_not_under_zero(ranks, stage):
 
 
 def repeated_prompts(model_type):
-    model, plain = eval_pair(config_of(model_type), "sp_ring", prepare=with_long_memory)
+    # With the rows divided, each rank would hold a copy of the prompts that its rows read.
+    model, plain = eval_pair(config_of(model_type), "sp_ring", prepare=with_long_memory, decode_by_rows=False)
     distinct = prompt([26, 13])
     batch = {key: value[[0, 1, 0, 0, 1]] for key, value in distinct.items()}
     with tokens_run(model) as counts:
