@@ -30,7 +30,7 @@ from sp_train.comm.device import current_device
 from sp_train.comm.failures import on_every_rank
 from sp_train.data.cache import digest
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.fingerprint import media_digest
+from sp_train.data.fingerprint import media_version
 from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import decode
 from sp_train.data.media.videos import open_videos
@@ -111,7 +111,9 @@ def for_row(work, row):
 def latents_file(args, clip):
     """It is named by all that the latents depend on. A video counts by its content, so it may be moved or copied."""
     video, part = clip.medium.reference, clip.medium.options
-    content = hashlib.sha256(video).hexdigest() if isinstance(video, bytes) else media_digest([video], clip.finder)
+    content = (
+        hashlib.sha256(video).hexdigest() if isinstance(video, bytes) else media_version([video], clip.finder).contents
+    )
     sizes = args.frames, args.fps, args.height, args.width
     return (
         args.cache
