@@ -41,6 +41,7 @@ class Sharding:
     mixers: list[nn.Module] = field(default_factory=list)  # they mix tokens by other means than a range mask
     changes: Changes = field(default_factory=Changes)
     snapshot: Snapshot | None = None
+    was_training: bool = False  # in the latest call
     backbone_calls: list[Any] | None = None  # their contexts, while a user's forward runs around the backbone
     # Whether each document gets the rotary scaling and the router's loss that it would get alone. In the plain model
     # both depend on the rest of the batch.

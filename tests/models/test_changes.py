@@ -214,6 +214,11 @@ def refused_by_name():
         model(**batch)
     with refused("double backward"):
         torch.autograd.grad(model(**batch).loss, list(model.parameters()), create_graph=True)
+    statistics = torch.nn.BatchNorm1d(24).eval()
+    with model.eval().model.norm.register_forward_hook(lambda _, args, states: statistics(states.mT).mT):
+        model(**batch)
+        with refused(r"a hook on model\.norm .* depends on other tokens"):
+            statistics.train(), model.train()(**batch)
     own = model.model.layers[0]
     model.model.layers[0] = plain.model.layers[0]
     with refused(r'layers\.0\.self_attn \(LlamaAttention\) has the attention "eager"'):

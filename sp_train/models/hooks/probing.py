@@ -38,6 +38,9 @@ Run = Callable[[Tensor], Any]  # the numbers of some made-up tokens -> the modul
 def probing(context: ForwardContext) -> Iterator[None]:
     """Around the backbone's forward. A hook that only looks needs no trial, and may be on one rank alone."""
     changes, acting, calls = context.sharding.changes, set[Change](), dict[nn.Module, tuple]()
+    if context.sharding.parts.model.training and not context.sharding.was_training:
+        changes.harmless.clear()  # some code, such as a batch norm, mixes tokens only in training
+    context.sharding.was_training = context.sharding.parts.model.training
     units = {unit: found for unit, found in changes.in_decoder.items() if _sees_a_part(context, unit)}
 
     def note_call(unit: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
