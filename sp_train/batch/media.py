@@ -201,6 +201,11 @@ def share_among(pixels: Mapping[str, Any]) -> PixelShare | None:
     return first.share if unchanged else None
 
 
+def comes_from_our_reader(value: Any) -> bool:
+    """Under divided reading no rank has made the whole tensor, so its stand-in has no shape."""
+    return isinstance(value, DividedPixels) and not len(value)
+
+
 def gathered(value: Any) -> Any:
     """`value`, with whole tensors in place of divided ones."""
     if type(value) in (list, tuple):

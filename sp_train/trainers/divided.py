@@ -38,7 +38,7 @@ from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.sharding import Sharding, sharding_of
 from sp_train.validation import refuse_unknown
 
-MEDIA = "media"  # the key of a batch's `Media`
+MEDIA = "media"  # the key of a batch's `BatchMedia`
 DEFAULT_THREADS = 2
 
 
@@ -72,7 +72,7 @@ class _Unread:
 
 
 @dataclass
-class Media:
+class BatchMedia:
     """A batch's images, videos and audio clips, before `with_pixels`."""
 
     uses: list[tuple[Span, Recording]]  # in the order of their tokens
@@ -100,7 +100,7 @@ class DividedCollator:
 
     def collate(self, rows: Sequence[Sequence[tuple[object, Sample]]]) -> dict[str, Any]:
         """From each row's samples, each beside the name that messages give it. The result is for a reader."""
-        media = Media([], {})
+        media = BatchMedia([], {})
         for number, samples in enumerate(rows):
             start = 0
             for name, sample in samples:
@@ -119,7 +119,7 @@ class DividedCollator:
 def with_pixels(batch: Any) -> Any:
     """The batch with this rank's pixels, once it has read them. All ranks of the group call this together."""
     media = batch.get(MEDIA) if isinstance(batch, Mapping) else None
-    if not isinstance(media, Media):
+    if not isinstance(media, BatchMedia):
         return batch
     if media.reading is None:
         raise SequenceParallelError("This batch's pixels are not being read. Pass it to the reader's `start` first.")
@@ -185,7 +185,7 @@ Read = tuple[dict[int, Piece], dict[Span, str]]  # pieces by their index, and th
 class _Reading:
     """One batch's pixels on one rank."""
 
-    def __init__(self, reader: PixelReader, media: Media) -> None:
+    def __init__(self, reader: PixelReader, media: BatchMedia) -> None:
         self.reader, self._media = reader, media
         self.following: _Reading | None = None
         self.was_taken = False
@@ -310,7 +310,7 @@ def _read(reader: PixelReader, tasks: list[_Task], unwanted: threading.Event) ->
     return pieces, faults
 
 
-def _read_whole(reader: PixelReader, media: Media, faults: dict[Span, str]) -> dict[str, Any]:
+def _read_whole(reader: PixelReader, media: BatchMedia, faults: dict[Span, str]) -> dict[str, Any]:
     """For a tower that every rank runs on the whole batch, and for code that uses the pixels as a tensor."""
     files, read = reader.collator.encoder.media, {}
     for recording, item in media.items.items():

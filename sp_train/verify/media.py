@@ -10,8 +10,9 @@ from torch import Tensor
 
 from sp_train.compat.towers import has_attention_layers
 from sp_train.models.adapters import Adapter
-from sp_train.models.media.division import FEATURES, DividedMedia, read_marks
+from sp_train.models.media.division import DividedMedia
 from sp_train.models.media.lockstep import tower_owner, tower_parts
+from sp_train.models.media.placeholders import FEATURES, read_marks
 from sp_train.models.media.positions import multimodal_positions, positions_by_document
 from sp_train.models.media.towers import Tower, VisionTower
 from sp_train.models.parts import find_parts

@@ -13,7 +13,7 @@ import sp_train
 from sp_train.comm.groups import current_group
 from sp_train.models.adapters import _registered
 from sp_train.models.families.tested import FAMILIES
-from sp_train.models.media import attention, division
+from sp_train.models.media import attention, division, towers
 from sp_train.verify.cases import Sampler
 from tests.data.helpers import chat, picture, write
 from tests.media.families import image, packed, padded, sample, video, vision_config, vision_pair
@@ -69,7 +69,8 @@ def large_picture_beside_another_group():
     fresh_engines()
     model, plain = sharing_every_picture("qwen3_vl", size=2)
     large, frames = sample("qwen3_vl", 2, image(4, 5), 3), sample("qwen3_vl", 1, video(4), 3, seed=1)
-    train_two_groups(model, plain, [(large, frames), (sample("qwen3_vl", 9), large)])
+    with mock.patch.object(towers, "LARGE_PICTURE", 72):  # so that the group with text shrinks its dummy
+        train_two_groups(model, plain, [(large, frames), (sample("qwen3_vl", 9), large)])
 
 
 def found_by_trial_beside_text(model_type):
@@ -84,8 +85,12 @@ def found_by_trial_beside_text(model_type):
 
 
 @pytest.mark.slow
-def test_two_groups_under_zero3(ranks):
+def test_a_large_picture_beside_another_group_under_zero3(ranks):
     ranks(4, large_picture_beside_another_group)
+
+
+@pytest.mark.slow
+def test_a_tower_with_a_loop_over_its_pieces_under_zero3(ranks):
     ranks(4, found_by_trial_beside_text, "minicpmv4_6")
 
 

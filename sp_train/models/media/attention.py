@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
+from transformers import GradientCheckpointingLayer
 
 from sp_train.comm.collectives import all_gather
 from sp_train.comm.groups import Group
@@ -58,19 +59,27 @@ def _patch_dim(value: Any, patches: int) -> int | None:
     return 0 if len(value) == patches else 1 if value.shape[:2] == (1, patches) else None
 
 
-def hook_blocks(blocks: Sequence[nn.Module], tapped: Sequence[int] | None) -> None:
+def hook_blocks(parts: Sequence[nn.Module], tapped: Sequence[int] | None) -> None:
     """`tapped` are the blocks whose outputs the tower reads besides the last one's. With None, it may read any."""
-    for number, block in enumerate(blocks):
-        if has_forward_pre_hook(block, _take_own_patches):
-            continue
-        block.register_forward_pre_hook(_take_own_patches, with_kwargs=True)
-        if tapped is None or number in tapped or number == len(blocks) - 1:
-            block.register_forward_hook(_gather_patches, with_kwargs=True)
+    for blocks in _stacks_in(parts):
+        for number, block in enumerate(blocks):
+            if not has_forward_pre_hook(block, _take_own_patches):
+                block.register_forward_pre_hook(_take_own_patches, with_kwargs=True)
+                if tapped is None or number in tapped or number == len(blocks) - 1:
+                    block.register_forward_hook(_gather_patches, with_kwargs=True)
 
 
-def can_split_patches(parts: Sequence[nn.Module], blocks: Sequence[nn.Module]) -> bool:
+def can_split_patches(parts: Sequence[nn.Module]) -> bool:
     """Not if the user has chosen another attention for the tower."""
-    return can_use_varlen_attention(parts) and all(has_forward_pre_hook(block, _take_own_patches) for block in blocks)
+    hooked = [has_forward_pre_hook(block, _take_own_patches) for blocks in _stacks_in(parts) for block in blocks]
+    return bool(hooked) and all(hooked) and can_use_varlen_attention(parts)
+
+
+def _stacks_in(parts: Sequence[nn.Module]) -> list[list[nn.Module]]:
+    """There may be several, as where peft keeps a trained copy of the tower. A block may be inside a wrapper."""
+    lists = [module for part in parts for module in part.modules() if isinstance(module, nn.ModuleList)]
+    stacks = [[x for x in modules.modules() if isinstance(x, GradientCheckpointingLayer)] for modules in lists]
+    return [blocks for blocks in stacks if blocks]
 
 
 def _take_own_patches(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:

@@ -2,14 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sp_train.batch.media import (
     Division,
@@ -23,21 +23,28 @@ from sp_train.batch.media import (
 )
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
-from sp_train.comm.routing import route
 from sp_train.compat.towers import as_input_features
-from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.errors import UnsupportedModelError
 from sp_train.models.context import Prefill, active_context
 from sp_train.models.media.attention import can_split_patches, hook_blocks
 from sp_train.models.media.audio import FRAMES, AudioSpans, AudioWindows
-from sp_train.models.media.encoding import Encoded, depending_on, encode, joined_ranges, layers_in
+from sp_train.models.media.encoding import Encoded, encode, joined_ranges
 from sp_train.models.media.layout import Inputs
 from sp_train.models.media.lockstep import tower_owner, tower_parts
-from sp_train.models.media.towers import Tower, VisionTower, WholeBatch, levels_of
+from sp_train.models.media.placeholders import (
+    FEATURES,
+    features_of_caller,
+    own_features,
+    placeholder_indices,
+    read_marks,
+    tied_to_embeddings,
+    tokens_of,
+)
+from sp_train.models.media.towers import LARGE_PICTURE, Tower, VisionTower, WholeBatch
 from sp_train.models.sharding import Sharding, sharding_of
 from sp_train.profiling import stage
 
 VIDEO_TYPE = 2  # in mm_token_type_ids
-FEATURES = "mm_encoder_outputs"  # the argument by which a model takes ready features
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,8 @@ class DividedMedia:
     whole_tower: bool = False
     # The setting that lists the blocks whose outputs the tower reads besides the last's. With None, it may read any.
     tapped: str | None = None
-    # The ranks share a picture that is more than a rank's part and has this many patches: half a megapixel in Qwen.
-    large_picture: int = 2048
+    # The ranks share a picture that is more than a rank's part and has this many patches.
+    large_picture: int = LARGE_PICTURE
 
     @cached_property
     def towers(self) -> tuple[Tower, ...]:
@@ -76,7 +83,7 @@ class DividedMedia:
     def prepare(self, backbone: Any) -> None:
         if any(isinstance(tower, VisionTower) and tower.splits_pictures for tower in self.vision):
             tapped = None if self.tapped is None else getattr(backbone.config.vision_config, self.tapped, ())
-            hook_blocks(layers_in(tower_parts(backbone, audio=False)), tapped)
+            hook_blocks(tower_parts(backbone, audio=False), tapped)
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         """Of a batch that has all its pixels: images, then video, then audio."""
@@ -98,7 +105,7 @@ class DividedMedia:
             if not isinstance(tower, VisionTower):
                 return isinstance(tower, WholeBatch)
             large = tower.splits_pictures and outline.cost > fair_share and outline.shape[0] >= self.large_picture
-            return large and can_split_patches(parts, layers_in(parts))
+            return large and can_split_patches(parts)
 
         if not sharding.settings.share_prefixes:
             identities = None
@@ -113,18 +120,18 @@ class DividedMedia:
     def localize(self, backbone: Any, inputs: Inputs, partition: Partition) -> dict[str, Any]:
         own = self._with_pixels(inputs)
         pictured = [modality for modality in self.pixel_keys if modality != "audio"]
-        supplied = _supplied(inputs, pictured, [self.pixel_keys[m][0] for m in own if m in pictured])
+        supplied = features_of_caller(inputs, pictured, [self.pixel_keys[m][0] for m in own if m in pictured])
         context = active_context()  # the tower runs for a prompt's first chunk only
         carried = context.mode.carried if context and isinstance(context.mode, Prefill) else {}
         if backbone not in carried:
             with stage("tower"):
-                share, device = self._share(backbone, inputs), _tokens(inputs).device
+                share, device = self._share(backbone, inputs), tokens_of(inputs).device
                 carried[backbone] = encode(self.towers, backbone, inputs, share, partition.group, device)
         encoded = cast(list[Encoded], carried[backbone])
         arguments: dict[str, Any] = {key: None for key in self.host_keys if key in inputs}
         if not encoded and not supplied:
             if own:  # its pixels are all padding
-                _placeholder_indices(self._placeholders(backbone, inputs, own, own), {})
+                placeholder_indices(self._placeholders(backbone, inputs, own, own), {})
             return arguments
 
         # All ranks hand the model the same modalities, empty or not, so that they call the same modules.
@@ -134,17 +141,19 @@ class DividedMedia:
         # With no pixels, a placeholder is just text.
         marks = {modality: mark for modality, mark in marks.items() if modality in present or not mark.any()}
         audio_marks = {"audio": marks.pop("audio")} if "audio" in marks else {}
-        seen, heard = (next((x for x in encoded if ("audio" in x.numbers) == audio), None) for audio in (False, True))
+        pictures, sounds = (
+            next((x for x in encoded if ("audio" in x.numbers) == audio), None) for audio in (False, True)
+        )
         for modality, (key, kept) in self._kept(inputs).items():
             arguments[key] = None
             if modality in supplied:
                 supplied[modality] = [torch.cat(list(supplied[modality]))[kept]]
-            elif seen:
-                seen = replace(seen, numbers={**seen.numbers, modality: seen.numbers[modality][kept]})
+            elif pictures:
+                pictures = replace(pictures, numbers={**pictures.numbers, modality: pictures.numbers[modality][kept]})
 
         if marks:
             _require_argument(type(backbone), FEATURES)
-            features, mine = _own_features(seen, supplied, marks, partition)
+            features, mine = own_features(pictures, supplied, marks, partition)
             own_marks = {modality: mark[mine] for modality, mark in marks.items()}
             if self.one_placeholder:
                 own_marks = self._as_the_model_reads(backbone, inputs, partition, mine)
@@ -153,10 +162,10 @@ class DividedMedia:
                 for modality, mark in own_marks.items()
             }
         if self.audio and audio_marks:
-            outputs, companions = self.audio.hand_over(_own_features(heard, {}, audio_marks, partition)[0][:, 0])
+            outputs, companions = self.audio.hand_over(own_features(sounds, {}, audio_marks, partition)[0][:, 0])
             arguments |= {FRAMES: as_input_features(backbone, outputs), **companions}
-        unused = [each.features for each, used in ((seen, marks), (heard, audio_marks)) if each and not used]
-        return arguments | _tied_to_embeddings(unused, backbone, inputs, partition)
+        unused = [each.features for each, used in ((pictures, marks), (sounds, audio_marks)) if each and not used]
+        return arguments | tied_to_embeddings(unused, backbone, inputs, partition)
 
     def identities(self, backbone: Any, inputs: Inputs, unpadded: UnpaddedBatch) -> Tensor:
         sharding = sharding_of(backbone)
@@ -206,7 +215,7 @@ class DividedMedia:
         """For each modality, which of the flattened `[batch, tokens]` are its placeholder."""
 
         def find(modality: str) -> Tensor:
-            token, tokens = getattr(backbone.config, f"{modality}_token_id", None), _tokens(inputs)
+            token, tokens = getattr(backbone.config, f"{modality}_token_id", None), tokens_of(inputs)
             if token is None:
                 return torch.zeros(tokens.shape[:2].numel(), dtype=torch.bool)
             if tokens.ndim == 2:
@@ -245,12 +254,6 @@ class DividedMedia:
         return SimpleNamespace(pooler_output=pooled, deepstack_features=[[level] for level in deeper])
 
 
-def read_marks(backbone: Any, ids: Tensor) -> dict[str, Tensor]:
-    """Which of the flattened `ids` the model takes for each modality's placeholders."""
-    image, video = backbone.get_placeholder_mask(ids.cpu(), inputs_embeds=ids.cpu())
-    return {"image": image.flatten(), "video": video.flatten()}
-
-
 def _on_whole_batch(tower: Any) -> list[WholeBatch]:
     if isinstance(tower, WholeBatch):
         return [tower]
@@ -272,81 +275,3 @@ def _require_argument(kind: type, name: str) -> None:
             f"{kind.__name__}.forward takes no {name}, by which each rank hands it its own images' features. "
             "Install the release of transformers that `sp-train doctor` names."
         )
-
-
-def _tokens(inputs: Inputs) -> Tensor:
-    return inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
-
-
-def _own_features(
-    encoded: Encoded | None, supplied: Mapping[str, Any], marks: Mapping[str, Tensor], partition: Partition
-) -> tuple[Tensor, Tensor]:
-    """The features for this rank's placeholders, and their flat indices."""
-    marked = torch.stack(list(marks.values())).any(0)
-    wanted = [
-        flat_index[marked[flat_index]]
-        for flat_index in (partition.flat_index[owned] for owned in partition.placement.owned)
-    ]
-    mine = wanted[partition.group.rank]
-    if encoded is None or supplied:
-        features = _select(supplied, marks, mine)
-        return depending_on(features, encoded.features) if encoded else features, mine
-    numbers = _numbers_by_token(marks, encoded.numbers)
-    return route(encoded.features, encoded.held, [numbers[tokens] for tokens in wanted], partition.group), mine
-
-
-def _tied_to_embeddings(unused: list[Tensor], backbone: Any, inputs: Inputs, partition: Partition) -> dict[str, Any]:
-    """Features that the model is not handed still need their backward, which the other groups wait for."""
-    if not unused:
-        return {}
-    if (given := inputs.get("inputs_embeds")) is not None:
-        return {"inputs_embeds": reduce(depending_on, unused, partition.take(given))}
-
-    def tie(module: nn.Module, arguments: tuple[object, ...], embedded: Tensor) -> Tensor:
-        hook.remove()
-        return reduce(depending_on, unused, embedded)
-
-    # The model keeps its ids: some embed a placeholder as padding, or look up more for each layer.
-    hook = backbone.get_input_embeddings().register_forward_hook(tie)
-    return {}
-
-
-def _supplied(inputs: Inputs, known: Sequence[str], pixel_keys: Sequence[str]) -> dict[str, Sequence[Tensor]]:
-    """The features that the caller has computed, by modality."""
-    outputs = inputs.get(FEATURES)
-    if outputs is None:
-        return {}
-    if pixel_keys:
-        raise SequenceParallelError(f"Pass {pixel_keys[0]} or {FEATURES}, but not both.")
-    outputs = outputs if isinstance(outputs, Mapping) else {"image": outputs}
-    return {modality: levels_of(outputs[modality]) for modality in known if outputs.get(modality) is not None}
-
-
-def _select(parts: Mapping[str, Sequence[Tensor]], marks: Mapping[str, Tensor], flat_index: Tensor) -> Tensor:
-    """The features for these tokens, out of the whole batch's."""
-    counts = {modality: sum(map(len, features)) for modality, features in parts.items()}
-    filled = _placeholder_indices(marks, counts)
-    whole = torch.cat([features for modality in marks for features in parts.get(modality, ())])
-    ordered, rows = filled.sort()
-    return whole[rows[torch.searchsorted(ordered, flat_index)].to(whole.device)]
-
-
-def _numbers_by_token(marks: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> Tensor:
-    """For each flat index that holds a placeholder, the number of its feature."""
-    flat_index = _placeholder_indices(marks, {modality: len(values) for modality, values in numbers.items()})
-    by_token = torch.zeros_like(next(iter(marks.values())), dtype=torch.int64)
-    return by_token.index_copy_(
-        0, flat_index, torch.cat([numbers[modality] for modality in marks if modality in numbers])
-    )
-
-
-def _placeholder_indices(marks: Mapping[str, Tensor], features: Mapping[str, int]) -> Tensor:
-    """The flat index of each feature's token, given how many features each modality has."""
-    for modality, mark in marks.items():
-        if (tokens := int(mark.sum())) != features.get(modality, 0):
-            raise SequenceParallelError(
-                f"The batch has {tokens} {modality} tokens, which do not match its {features.get(modality, 0)} "
-                f"{modality} features. Pass the ids and pixels that the processor made together, and do not truncate "
-                "inside an image, a video or an audio clip."
-            )
-    return torch.cat([mark.nonzero().flatten() for mark in marks.values()])

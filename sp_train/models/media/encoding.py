@@ -43,10 +43,10 @@ def encode(
 ) -> list[Encoded]:
     """Pictures and then audio, where any rank has to run their tower."""
     division = share.division
-    recomputed = {audio: _recomputed_layers(backbone, audio) for audio in set(map(_hears, towers))}
+    recomputed = {audio: _recomputed_layers(backbone, audio) for audio in set(map(_is_for_audio, towers))}
     chunks, needed = {}, []
     for tower in towers:
-        limit = _chunk_limit(recomputed[_hears(tower)], _hears(tower), device)
+        limit = _chunk_limit(recomputed[_is_for_audio(tower)], _is_for_audio(tower), device)
         by_rank = _chunks_by_rank(tower, division, limit, group.size)
         chunks[tower] = by_rank[group.rank]
         for modality in tower.pixel_keys:
@@ -70,10 +70,11 @@ def encode(
                 count, most_pieces = max(one.count for one in own), max(one.pieces for one in own)
                 dummy = best_dummy(one.dummy for one in own if one.dummy)
                 assert dummy is not None
+                blank = (tower.shrunken(backbone, dummy) if isinstance(tower, VisionTower) else dummy).blank()
                 for chunk in (*chunks[tower], *[[]] * (count - len(chunks[tower]))):
                     # A rank with nothing to encode still runs the tower and its backward, for the engine's sake.
                     fillers = most_pieces + 1 - len(chunk) if _is_irregular(tower) else int(not chunk)
-                    pieces = [share.pieces[index] for index in chunk] + [dummy.blank() for _ in range(fillers)]
+                    pieces = [share.pieces[index] for index in chunk] + [blank] * fillers
                     shared = len(chunk) == 1 and division.holders[chunk[0]] == EVERY_RANK
                     splits = shared and isinstance(tower, VisionTower) and not _is_reentrant(recomputed[audio])
                     run = partial(_run, tower, backbone, inputs, pieces, group if splits else None)
@@ -114,7 +115,7 @@ def _run(
         return list(tower.encode(backbone, pieces, inputs, among) if among else tower.encode(backbone, pieces, inputs))
 
 
-def _hears(tower: Tower) -> bool:
+def _is_for_audio(tower: Tower) -> bool:
     return "audio" in tower.pixel_keys
 
 
@@ -125,15 +126,15 @@ def _is_irregular(tower: Tower) -> bool:
 def _recomputed_layers(backbone: Any, audio: bool) -> list[nn.Module]:
     """The checkpointed layers for whose sake a chunk of this tower keeps only its features."""
     parts = tower_parts(backbone, audio)
-    if layers := layers_in(parts):
+    if layers := _layers_in(parts):
         return [layer for layer in layers if is_checkpointed(layer) and _is_trained(layer)]
     # Gemma 4's audio layers have no checkpoints of their own, so they go by the language model's.
     if audio and any(map(_is_trained, parts)):
-        return [layer for layer in layers_in([backbone.get_decoder()]) if is_checkpointed(layer)]
+        return [layer for layer in _layers_in([backbone.get_decoder()]) if is_checkpointed(layer)]
     return []
 
 
-def layers_in(parts: list[nn.Module]) -> list[nn.Module]:
+def _layers_in(parts: list[nn.Module]) -> list[nn.Module]:
     return [module for part in parts for module in part.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 

@@ -17,6 +17,8 @@ from sp_train.models.media.attention import PATCH_SPLIT, PatchSplit, attention_o
 from sp_train.models.media.layout import ADVICE, Detail, Frozen, Inputs, Layout
 from sp_train.models.media.lockstep import tower_parts
 
+LARGE_PICTURE = 2048  # patches: half a megapixel in Qwen3-VL
+
 
 class Tower(Protocol):
     """One way of calling the model's tower and projector."""
@@ -97,6 +99,16 @@ class VisionTower:
         else:
             features = list(torch.cat(list(entries)).chunk(len(pieces)))
         return [rows[: len(rows) - piece.detail.dropped] for rows, piece in zip(features, pieces, strict=True)]
+
+    def shrunken(self, backbone: Any, dummy: Outline) -> Outline:
+        """A dummy is not shared among the ranks, so one like a large picture might not fit."""
+        if not self.splits_pictures or dummy.shape[0] < LARGE_PICTURE or not (merge := _merge_size(backbone)):
+            return dummy
+        table, *others = dummy.detail.tables
+        grid = table.thawed()
+        grid[:, -2:] = 4 * merge
+        tables = Frozen.of(table.key, grid, table.is_list), *others
+        return dummy._replace(shape=(int(grid.prod()), *dummy.shape[1:]), detail=Detail(tables))
 
     def _layout(self, modality: str) -> Layout:
         return next((layout for layout in self.layouts if layout.modality == modality), self.layouts[0])
@@ -233,9 +245,13 @@ def _longest_segments(pieces: Sequence[Piece], layout: Layout) -> dict[str, int]
     return dict.fromkeys(("max_seqlen", "max_window_seqlen"), longest) if layout.axes[0].table else {}
 
 
-def _check_grids(backbone: Any, inputs: Inputs, key: str) -> None:
-    """On all ranks. Otherwise the one that is handed a bad grid would fail, and the others wait for it."""
+def _merge_size(backbone: Any) -> int | None:
     config = getattr(backbone.config, "vision_config", None)
     merge = getattr(config, "merge_size", None) or getattr(config, "spatial_merge_size", None)
-    if isinstance(merge, int) and inputs.get(key) is not None and (inputs[key].cpu()[:, 1:] % merge).any():
+    return merge if isinstance(merge, int) else None
+
+
+def _check_grids(backbone: Any, inputs: Inputs, key: str) -> None:
+    """On all ranks. Otherwise the one that is handed a bad grid would fail, and the others wait for it."""
+    if (merge := _merge_size(backbone)) and inputs.get(key) is not None and (inputs[key].cpu()[:, 1:] % merge).any():
         raise SequenceParallelError(f"The heights and widths in {key} must be multiples of {merge}. {ADVICE}")

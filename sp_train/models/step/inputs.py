@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from sp_train.batch.media import comes_from_our_reader
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.collectives import all_reduce
@@ -98,8 +99,8 @@ def whole_positions(
         positions = adapter.positions(parts.backbone, inputs, unpadded)
     if positions is None:
         positions = inputs.get("position_ids")
-    elif inputs.get("position_ids") is not None:
-        sharding.log_once(
+    elif inputs.get("position_ids") is not None and not any(map(comes_from_our_reader, inputs.values())):
+        sharding.warn_once(
             "borders",
             "position_ids of shape [batch, tokens] beside images or video only mark where samples begin. Each sample "
             "gets the model's own multi-axis positions, where the plain model would put yours on every axis.",
