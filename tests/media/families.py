@@ -154,6 +154,12 @@ def vision_pair(family, attention="sp_auto", prepare=lambda model: model, config
     )
 
 
+def watching(hook):
+    """Passes a hook that only looks for one of sp_train's own. Any other makes every rank run the whole tower."""
+    members = {"__module__": "sp_train.tests", "__call__": lambda _, *args: hook(*args)}
+    return type("Watching", (), members)()
+
+
 def image(height=1, width=1):
     """In tokens for the families that take any size. The others make that many tiles."""
     return "image", 1, height, width

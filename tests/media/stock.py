@@ -33,11 +33,16 @@ SETTINGS = {
 TOKENS = {"molmo2": {"image_patch_id": "<im_patch>"}, "molmo3": {"image_patch_id": "<image_patch_token>"}}
 
 
-def stock_pair(model_type):
-    """The model's class and configuration, and its processor."""
+def stock_config(model_type):
+    """The model's class and its shrunken configuration."""
     whole = default_config(model_type)
     kind = hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)]
-    config = next(small_configs(kind, whole, 64, for_real_data=False))
+    return kind, next(small_configs(kind, whole, 64, for_real_data=False))
+
+
+def stock_pair(model_type):
+    """The same with its processor, whose tokens the configuration then has."""
+    kind, config = stock_config(model_type)
     processor = _processor(model_type, config)
     tokenizer, text = processor.tokenizer, config.get_text_config()
     for name in [name for name in config.to_dict() if re.search(r"_token_(id|index)$|_(start|end)_id$", name)]:

@@ -22,6 +22,7 @@ from tests.media.families import (
     video,
     vision_config,
     vision_pair,
+    watching,
 )
 from tests.media.test_division import most_rows
 from tests.media.test_loading import train_plain, trainer_for, values_of
@@ -38,7 +39,7 @@ def shares(family, frames):
     """How many frames this rank's tower is handed."""
     model, plain = vision_pair(family)
     batch, seen = sample(family, 2, audio(frames), image(), 3), []
-    model.model.audio_tower.register_forward_pre_hook(lambda _, args: seen.append(args[0].numel() // 8))
+    model.model.audio_tower.register_forward_pre_hook(watching(lambda _, args: seen.append(args[0].numel() // 8)))
     assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
     return sum(seen)
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import sp_train
 from sp_train.batch.media import Outline, divide
 from sp_train.models.media import attention, encoding
-from tests.media.families import image, padded, sample, video, vision_config, vision_pair
+from tests.media.families import image, padded, sample, video, vision_config, vision_pair, watching
 from tests.media.tiers import daily
 from tests.support.parity import TINY, assert_same_step
 
@@ -28,7 +28,7 @@ def encoded_values(family, *parts):
     def count(tower, args, kwargs):
         seen.append((args[0] if args else kwargs["pixel_values"]).numel())
 
-    tower_of(model).register_forward_pre_hook(count, with_kwargs=True)
+    tower_of(model).register_forward_pre_hook(watching(count), with_kwargs=True)
     assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
     return sum(seen), sum(value.numel() for key, value in batch.items() if key.startswith("pixel_values"))
 
@@ -126,7 +126,7 @@ def dropout_in_the_tower():
     batch, features = sample("smolvlm", 2, image(1, 2), 3), []
     batch["pixel_values"][0, 1] = batch["pixel_values"][0, 0]
     del batch["pixel_attention_mask"]
-    model.model.connector.register_forward_hook(lambda module, args, output: features.append(output.detach()))
+    model.model.connector.register_forward_hook(watching(lambda module, args, output: features.append(output.detach())))
     batch["pixel_values"][0, 1, 0, 0, 0] += 1e-6  # or the two would be encoded by one rank
     model(**batch)
     model.eval()(**batch)
@@ -158,7 +158,7 @@ def repeated(family, shares):
     def count(tower, args, kwargs):
         seen.append((args[0] if args else kwargs["pixel_values"]).numel())
 
-    tower_of(model).register_forward_pre_hook(count, with_kwargs=True)
+    tower_of(model).register_forward_pre_hook(watching(count), with_kwargs=True)
     model.get_decoder().layers[0].register_forward_pre_hook(lambda layer, args: tokens.append(args[0].shape[1]))
     assert_same_step(model(**batch).loss, model, plain(**batch).loss, plain)
     return sum(seen) / first[key].numel(), sum(tokens) / first["input_ids"].numel()
@@ -179,7 +179,7 @@ def test_share_prefixes_turns_that_off(ranks):
 def repeats_under_dropout():
     model, _ = vision_pair("smolvlm", config=vision_config("smolvlm", attention_dropout=0.5))
     batch, features = padded([sample("smolvlm", 2, image(), 3)] * 2), []
-    model.model.connector.register_forward_hook(lambda module, args, output: features.append(output.detach()))
+    model.model.connector.register_forward_hook(watching(lambda module, args, output: features.append(output.detach())))
     model(**batch)
     return features[0]
 
@@ -194,8 +194,8 @@ def kept_for_backward(family, frames):
     model, plain = vision_pair(family)
     model.activation_checkpointing_enable({"use_reentrant": False})
     batch, saved, inside = sample(family, 2, video(frames), 3), [], []
-    tower_of(model).register_forward_pre_hook(lambda *_: inside.append(True))
-    tower_of(model).register_forward_hook(lambda *_: inside.clear())
+    tower_of(model).register_forward_pre_hook(watching(lambda *_: inside.append(True)))
+    tower_of(model).register_forward_hook(watching(lambda *_: inside.clear()))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(encoding, "CPU_CHUNK", 400)
         with torch.autograd.graph.saved_tensors_hooks(
@@ -217,7 +217,7 @@ def frozen_tower_wants_gradients():
     tower_of(model).requires_grad_(False)
     model.activation_checkpointing_enable({"use_reentrant": False})
     wanted = []
-    tower_of(model).register_forward_hook(lambda tower, args, output: wanted.append(output[0].requires_grad))
+    tower_of(model).register_forward_hook(watching(lambda tower, args, output: wanted.append(output[0].requires_grad)))
     model(**sample("gemma3", 2, image(1, 2), 3)).loss.backward()
     assert model.model.multi_modal_projector.mm_input_projection_weight.grad.any()
     return wanted

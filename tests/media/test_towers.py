@@ -14,10 +14,11 @@ from sp_train.comm.groups import current_group
 from sp_train.models.adapters import _registered
 from sp_train.models.families.tested import FAMILIES
 from sp_train.models.media import attention, division, towers
+from sp_train.models.sharding import sharding_of
 from sp_train.verify.cases import Sampler
 from tests.data.helpers import chat, picture, write
 from tests.media.families import image, packed, padded, sample, video, vision_config, vision_pair
-from tests.media.stock import stock_model, stock_pair
+from tests.media.stock import stock_config, stock_model
 from tests.media.test_engines import train_plain, wrap
 from tests.media.test_loading import divided
 from tests.media.tiers import daily
@@ -74,11 +75,12 @@ def large_picture_beside_another_group():
 
 
 def found_by_trial_beside_text(model_type):
-    """MiniCPM calls its merger once for each piece, and ZeRO-3 needs equally many calls on every rank."""
+    """HunYuan calls its merger once for each piece, and ZeRO-3 needs equally many calls on every rank."""
     fresh_engines()
     sp_train.enable(size=2)
-    kind, config, _ = stock_pair(model_type)
+    kind, config = stock_config(model_type)
     model, plain = sp_train.parallelize(stock_model(kind, config, "sp_auto")), stock_model(kind, config, "eager")
+    assert sharding_of(model).adapter.media.vision[0].irregular
     sampler = Sampler(plain)
     cases = {case.name: case.batch for case in (*sampler.text_cases(), *sampler.media_cases())}
     train_two_groups(model, plain, [(cases["several images"], cases["one row"])])
@@ -91,7 +93,7 @@ def test_a_large_picture_beside_another_group_under_zero3(ranks):
 
 @pytest.mark.slow
 def test_a_tower_with_a_loop_over_its_pieces_under_zero3(ranks):
-    ranks(4, found_by_trial_beside_text, "minicpmv4_6")
+    ranks(4, found_by_trial_beside_text, "hunyuan_vl")
 
 
 def centred_across_images(family):

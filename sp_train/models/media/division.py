@@ -202,6 +202,12 @@ class DividedMedia:
         sharding = sharding_of(backbone)
         assert sharding is not None
         given = {key: inputs[key] for key in self.host_keys if inputs.get(key) is not None}
+        if given and self.whole_tower and sharding.group.size > 1:
+            sharding.warn_once(
+                "whole tower",
+                "The tower has a hook, a patch or a module of yours, which may work across images. So every rank runs "
+                "all of it, and its time and memory are not divided.",
+            )
         if (share := share_among(given)) is None or self.whole_tower:
             pieces = self.pieces(backbone, {**inputs, **{key: gathered(value) for key, value in given.items()}})
             division = self.divide(pieces, sharding)
