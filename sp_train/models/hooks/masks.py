@@ -18,10 +18,8 @@ from sp_train.models.context import (
     WholeEmbedding,
     active_context,
 )
-from sp_train.models.media.masks import plan_for_joined_media
+from sp_train.models.media.masks import pairs_to_check, plan_for_joined_media
 from sp_train.profiling import stage
-
-SPOT_CHECKS = 2**14  # pairs of a query and a key, and one more for every 16 tokens
 
 NOT_PARALLELIZED = (
     'This model has an "sp_" attention name, but was not parallelized. Call sp_train.parallelize(model) after loading '
@@ -95,12 +93,7 @@ def read_ranges(mask_function: MaskFunction, unpadded: UnpaddedBatch, device: to
     lo, hi = search(sees, own, start, end)
 
     if len(unpadded):
-        # Keys at every scale of distance, the query's own included. Seeded, so that all ranks reach the same verdict.
-        count = min(SPOT_CHECKS + len(unpadded) // 16, 8 * len(unpadded) * int(lengths.max()))
-        where, scale, side = torch.rand(3, count, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
-        queries = (where * len(unpadded)).long().clamp_(max=len(unpadded) - 1)
-        room = torch.where(side < 0.5, start[queries] - queries, end[queries] - 1 - queries)
-        keys = queries + room.sign() * ((room.abs() + 2) ** scale - 1).long().minimum(room.abs())
+        queries, keys = pairs_to_check(start, end)
         wrong = sees(keys, queries) != ((lo[queries] <= keys) & (keys < hi[queries]))
         if wrong.any():
             raise UnsupportedModelError(
