@@ -15,9 +15,9 @@ def daily(cases, *kept):
     ]
 
 
-def in_turn(cases, count):
-    """A few of the `cases` for the slow tier, which change with the day. SP_TRAIN_TEST_ALL=1 takes them all."""
+def in_turn(cases, count, also=()):
+    """A few of the `cases` for the slow tier, by the day. SP_TRAIN_TEST_ALL=1 takes them all, and those `also`."""
+    if os.environ.get("SP_TRAIN_TEST_ALL"):
+        return daily(sorted({*cases, *also}))
     seed = int(os.environ.get("SP_TRAIN_TEST_SEED", date.today().toordinal()))
-    count = len(cases) if os.environ.get("SP_TRAIN_TEST_ALL") else min(count, len(cases))
-    taken = random.Random(seed).sample(sorted(cases), count)
-    return daily(taken)
+    return daily(random.Random(seed).sample(sorted(cases), count))

@@ -38,14 +38,16 @@ class MediaItem:
         return self.recording.kind
 
 
-def process(processor: Any, recording: Recording, name: str, **inputs: Any) -> MediaItem:
-    """Runs the processor on one item. `name` is for messages."""
+def process(processor: Any, recording: Recording, name: str, copies: int = 1, **inputs: Any) -> MediaItem:
+    """Runs the processor on one item, or on several `copies` of which the first is kept. `name` is for messages."""
     try:
-        (text,), output = run_processor(processor, recording.kind, 1, **inputs)
+        (text, *_), output = run_processor(processor, recording.kind, copies, **inputs)
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         if isinstance(error, DataError):
             raise
         raise BadRow(f"the model's processor refuses {name}: {error}") from None
+    if copies > 1:
+        output = {key: value[:1] for key, value in output.items() if len(value) == copies}
     return MediaItem(text, {key: torch.as_tensor(value) for key, value in output.items()}, recording)
 
 

@@ -27,6 +27,8 @@ from sp_train.data.media.waveforms import has_sound
 from sp_train.data.options import DataOptions
 from sp_train.data.rows.references import Medium, PartOptions
 
+IMAGE_COUNTS = "batch_num_images"
+
 
 @dataclass(frozen=True)
 class _Company:
@@ -34,6 +36,7 @@ class _Company:
 
     dims: dict[str, int] = field(default_factory=dict)  # along which it joins each tensor
     counter: tuple[int, int] | None = None  # if it numbers their texts: the place of the digit, and the first number
+    differs: bool = False  # whether it makes something else of each, as LLaVA-OneVision tiles only a sole image
 
 
 class MediaReader:
@@ -86,6 +89,12 @@ class MediaReader:
         if len({bool(item.track) for item in items if item.kind == "video"}) > 1:
             raise BadRow("some of the row's videos have sound and some have none, which the model cannot tell apart")
 
+    def together(self, items: Sequence[MediaItem]) -> list[MediaItem]:
+        """A sample's items, which were each measured alone, as the processor makes them in each other's company."""
+        if sum(item.kind == "image" for item in items) < 2 or not self._company("image").differs:
+            return list(items)
+        return [self.vision.accompanied(item) if item.kind == "image" else item for item in items]
+
     def texts(self, items: Sequence[MediaItem]) -> list[str]:
         """What the processor writes for a sample's items of one kind. MiniCPM numbers them."""
         if len(items) < 2 or (counter := self._company(items[0].kind).counter) is None:
@@ -119,6 +128,11 @@ class MediaReader:
             joined[key] = (
                 tensor.tolist() if key in self._processor.skip_tensor_conversion or not tensor.ndim else tensor
             )
+        if "image" in kinds.values() and self._company("image").differs:
+            # The model tells a sole image from the others by their count. Those that were not alone have no entry.
+            alone = [IMAGE_COUNTS in tensors for row in rows for kind, tensors in row if kind == "image"]
+            runs = [[1] * len(list(run)) if sole else [len(list(run))] for sole, run in groupby(alone)]
+            joined[IMAGE_COUNTS] = torch.tensor([count for run in runs for count in run])
         return joined
 
     def read(self, recordings: Sequence[Recording]) -> Generator[dict[str, Tensor], None, None]:
@@ -140,14 +154,15 @@ class MediaReader:
         run = self.vision.frames_per_patch if kind == "video" else 1
         spec = FrameSpec(kind, (), (64, 64), "{}", Timing.of_run(run) if kind == "video" else None)
         black = torch.zeros(run, 3, 64, 64, dtype=torch.uint8)
-        (_, one), (texts, two) = (
+        ((sole,), one), (texts, two) = (
             run_processor(self._processor, kind, count, **self.vision.inputs_for(spec, [black] * count))
             for count in (1, 2)
         )
         shapes = {key: zip(np.shape(one[key]), np.shape(two[key]), strict=True) for key in one}
         dims = {key: next((dim for dim, (a, b) in enumerate(both) if a != b), 0) for key, both in shapes.items()}
         place = next((place for place, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), len(texts[0]))
-        return _Company(dims, (place, int(texts[0][place])) if texts[0][place : place + 1].isdigit() else None)
+        counter = (place, int(texts[0][place])) if texts[0][place : place + 1].isdigit() else None
+        return _Company(dims, counter, IMAGE_COUNTS in one and sole != texts[0])
 
     def _hear(self, medium: Medium, finder: Finder) -> MediaItem:
         assert self.audio and not isinstance(medium.reference, tuple)

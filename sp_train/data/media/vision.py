@@ -43,6 +43,7 @@ class FrameSpec:
     settings: str  # for the processor, as JSON
     timing: Timing | None = None  # of a video
     run: int = 0  # so many frames give the same pixels alone as in the whole video. With 0, no part does.
+    accompanied: bool = False  # whether it is processed as one of its sample's several images
 
     @property
     def rate(self) -> float:
@@ -105,6 +106,12 @@ class Vision:
         videos = open_videos(medium, finder, self.options.fps, with_sound=self.options.use_audio_in_video)
         return [item for video in videos for item in self._measure_video(video, medium.options, effort)]
 
+    def accompanied(self, image: MediaItem) -> MediaItem:
+        """The same image, as the processor makes it when its sample has others."""
+        spec = image.recording
+        assert isinstance(spec, FrameSpec)
+        return self._remembered(replace(spec, frames=(), accompanied=True), spec.frames)
+
     def read(self, specs: Sequence[FrameSpec]) -> Generator[dict[str, Tensor], None, None]:
         """The processor's tensors for each. Frames that follow on in one file are decoded in one run."""
         with closing(decode(frame for spec in specs for frame in spec.frames)) as pictures:
@@ -139,8 +146,11 @@ class Vision:
         size, settings = self._sizing(kind, size, len(frames), part)
         by_content = timing is not None and self.traits.counts_by_content
         spec = FrameSpec(kind, frames if by_content else (), size, json.dumps(settings), timing)
+        return self._remembered(spec, frames)
+
+    def _remembered(self, spec: FrameSpec, frames: tuple[Frame, ...]) -> MediaItem:
         if (item := self._measured.get(spec)) is None:
-            item = self._blank_video(spec) if timing else self._blank(spec, 1)
+            item = self._blank_video(spec) if spec.timing else self._blank(spec, 1)
             if len(self._measured) == _REMEMBERED_SHAPES:
                 del self._measured[next(iter(self._measured))]
             if len(item.text) <= _LONGEST_REMEMBERED_TEXT:
@@ -236,7 +246,8 @@ class Vision:
     def _process(self, spec: FrameSpec, pixels: Tensor, **settings: Any) -> MediaItem:
         """`pixels` is `[frames, 3, height, width]`."""
         name = f"the {spec.kind} of {spec.size[0]} x {spec.size[1]} pixels"
-        return process(self._processor, spec, name, **self.inputs_for(spec, [pixels], **settings))
+        copies = 2 if spec.accompanied else 1
+        return process(self._processor, spec, name, copies, **self.inputs_for(spec, [pixels] * copies, **settings))
 
 
 def _pixels(item: MediaItem) -> Tensor:

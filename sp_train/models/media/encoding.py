@@ -20,7 +20,7 @@ from sp_train.compat.towers import checkpoints_reentrantly, input_embeddings_in
 from sp_train.errors import UnsupportedModelError
 from sp_train.models.media.layout import Inputs
 from sp_train.models.media.lockstep import Calls, agree_on_calls, best_dummy, tower_modules, tower_parts
-from sp_train.models.media.towers import Tower, VisionTower
+from sp_train.models.media.towers import Tower, VisionTower, WholeBatch
 from sp_train.models.parts import is_checkpointed
 
 # Pixel values in a chunk. On an accelerator that is 22,000 patches of Qwen3-VL, or 14 images of Gemma 3.
@@ -44,7 +44,7 @@ def encode(
     """Pictures and then audio, where any rank has to run their tower."""
     division = share.division
     recomputed = {audio: _recomputed_layers(backbone, audio) for audio in set(map(_is_for_audio, towers))}
-    chunks, needed = {}, []
+    chunks, needed = {}, {}
     for tower in towers:
         limit = _chunk_limit(recomputed[_is_for_audio(tower)], _is_for_audio(tower), device)
         by_rank = _chunks_by_rank(tower, division, limit, group.size)
@@ -52,10 +52,10 @@ def encode(
         for modality in tower.pixel_keys:
             dummy = best_dummy(outline for outline in division.outlines if outline.modality == modality)
             most_pieces = max((len(chunk) for own in by_rank for chunk in own), default=0)
-            needed.append(Calls(len(chunks[tower]), most_pieces, dummy) if dummy else Calls())
-    modalities = [(tower, modality) for tower in towers for modality in tower.pixel_keys]
-    agreed = agree_on_calls(needed, [_is_irregular(tower) for tower, _ in modalities], backbone, group)
-    calls = {modality: one for (_, modality), one in zip(modalities, agreed, strict=True) if one.count}
+            count = len(chunks[tower]) if dummy else 0
+            needed[modality] = Calls(count, most_pieces, dummy, _is_irregular(tower), isinstance(tower, WholeBatch))
+    agreed = agree_on_calls(list(needed.values()), backbone, group)
+    calls = {modality: one for modality, one in zip(needed, agreed, strict=True) if one.count}
     if calls:
         _refuse_batch_statistics(backbone)
 
@@ -66,25 +66,16 @@ def encode(
         features: dict[int, Tensor] = {}
         unused: list[Tensor] = []
         for tower in towers:
-            if own := [calls[modality] for modality in tower.pixel_keys if modality in wanted]:
-                count, most_pieces = max(one.count for one in own), max(one.pieces for one in own)
-                dummy = best_dummy(one.dummy for one in own if one.dummy)
-                assert dummy is not None
-                blank = (tower.shrunken(backbone, dummy) if isinstance(tower, VisionTower) else dummy).blank()
-                for chunk in (*chunks[tower], *[[]] * (count - len(chunks[tower]))):
-                    # A rank with nothing to encode still runs the tower and its backward, for the engine's sake.
-                    fillers = most_pieces + 1 - len(chunk) if _is_irregular(tower) else int(not chunk)
-                    pieces = [share.pieces[index] for index in chunk] + [blank] * fillers
-                    shared = len(chunk) == 1 and division.holders[chunk[0]] == EVERY_RANK
-                    splits = shared and isinstance(tower, VisionTower) and not _is_reentrant(recomputed[audio])
-                    run = partial(_run, tower, backbone, inputs, pieces, group if splits else None)
-                    if recomputed[audio] and count > 1:
-                        run = partial(checkpoint, run, use_reentrant=False)
-                    results = run(
-                        torch.empty(0, device=device)
-                    )  # which tells a checkpoint whose random state to replay
-                    features |= zip(chunk, results, strict=False)
-                    unused += [] if chunk else [results[0][:0]]
+            own = [calls[modality] for modality in tower.pixel_keys if modality in wanted]
+            for chunk, pieces in _filled(tower, backbone, chunks[tower], own, share):
+                shared = len(chunk) == 1 and division.holders[chunk[0]] == EVERY_RANK
+                splits = shared and isinstance(tower, VisionTower) and not _is_reentrant(recomputed[audio])
+                run = partial(_run, tower, backbone, inputs, pieces, group if splits else None)
+                if recomputed[audio] and any(one.count > 1 for one in own):
+                    run = partial(checkpoint, run, use_reentrant=False)
+                results = run(torch.empty(0, device=device))  # which tells a checkpoint whose random state to replay
+                features |= zip(chunk, results, strict=False)
+                unused += [] if chunk else [results[0][:0]]
 
         # If pixels want gradients, every rank must send its features' back.
         pixels = [inputs.get(key) for tower in towers for m in wanted for key in tower.pixel_keys.get(m, ())]
@@ -92,6 +83,19 @@ def encode(
         held = reduce(depending_on, [tensor for tensor in pixels if isinstance(tensor, Tensor)], numbered.features)
         encoded.append(replace(numbered, features=held))
     return encoded
+
+
+def _filled(
+    tower: Tower, backbone: Any, chunks: list[list[int]], agreed: list[Calls], share: PixelShare
+) -> Iterator[tuple[list[int], list[Piece]]]:
+    """Each call's own pieces, and all that it is handed. The engine needs a rank with none to run the tower too."""
+    if (dummy := best_dummy(one.dummy for one in agreed if one.dummy)) is None:
+        return
+    blank = (tower.shrunken(backbone, dummy) if isinstance(tower, VisionTower) else dummy).blank()
+    count, most_pieces = max(one.count for one in agreed), max(one.pieces for one in agreed)
+    for chunk in (*chunks, *[[]] * (count - len(chunks))):
+        fillers = most_pieces + 1 - len(chunk) if _is_irregular(tower) else int(not chunk)
+        yield chunk, [share.pieces[index] for index in chunk] + [blank] * fillers
 
 
 def depending_on(tensor: Tensor, other: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from sp_train.comm.device import wire_device
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import Group
 from sp_train.compat.zero import is_partitioned
+from sp_train.errors import SequenceParallelError
 from sp_train.models.parts import ModelParts
 
 
@@ -24,9 +25,11 @@ class Calls:
     count: int = 0
     pieces: int = 0  # the most in one call
     dummy: Outline | None = None
+    irregular: bool = False  # as in `VisionTower`: all ranks then need the same dummy
+    whole: bool = False  # whether the tower takes the whole batch
 
 
-def agree_on_calls(own: Sequence[Calls], irregular: Sequence[bool], backbone: Any, group: Group) -> list[Calls]:
+def agree_on_calls(own: Sequence[Calls], backbone: Any, group: Group) -> list[Calls]:
     """The calls that this group must make, given those that its own batch needs.
 
     An engine gathers weights and reduces gradients over all ranks, in the order in which it meets them, so a call
@@ -35,15 +38,17 @@ def agree_on_calls(own: Sequence[Calls], irregular: Sequence[bool], backbone: An
     """
     if group.count == 1 or not any(map(_involves_all_ranks, tower_modules(backbone))):
         return list(own)
-    rows = [[calls.count, calls.pieces, calls.dummy is None or odd] for calls, odd in zip(own, irregular, strict=True)]
+    rows = [[x.count, x.pieces, x.dummy is None or x.irregular, x.whole, not x.whole] for x in own]
     most = torch.tensor(rows, dtype=torch.int32, device=wire_device(dist.group.WORLD))
     dist.all_reduce(most, dist.ReduceOp.MAX)
     agreed = most.tolist()
+    if any(whole and divided for *_, whole, divided in agreed):
+        raise SequenceParallelError("The tower has a hook or a patch on some ranks only. Put it on all, or on none.")
     dummies = [calls.dummy for calls in own]
-    if any(count and asks for count, _, asks in agreed):  # only a real piece shows what the tower takes
+    if any(count and asks for count, _, asks, *_ in agreed):  # only a real piece shows what the tower takes
         everyone = on_every_rank(lambda: [calls.dummy for calls in own])
         dummies = [best_dummy(filter(None, outlines)) for outlines in zip(*everyone, strict=True)]
-    return [Calls(count, pieces, dummy) for (count, pieces, _), dummy in zip(agreed, dummies, strict=True)]
+    return [Calls(count, pieces, dummy) for (count, pieces, *_), dummy in zip(agreed, dummies, strict=True)]
 
 
 def best_dummy(outlines: Iterable[Outline]) -> Outline | None:

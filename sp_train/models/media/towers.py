@@ -180,7 +180,8 @@ class AnyResolutionImages:
         per_sample = [1] * len(sizes) if per_sample is None else torch.as_tensor(per_sample).tolist()
         if not sizes or len(sizes) != sum(per_sample):
             raise SequenceParallelError("image_sizes must hold a height and a width for each image of pixel_values.")
-        alone = [count == 1 for count in per_sample for _ in range(count)]
+        untiled = pixels.ndim == 5 and pixels.shape[1] == 1  # as our reader hands over one of a sample's several images
+        alone = [count == 1 and not untiled for count in per_sample for _ in range(count)]
         counts = [
             image_size_to_num_patches(size, config.image_grid_pinpoints, config.vision_config.image_size) if cut else 1
             for size, cut in zip(sizes, alone, strict=True)
