@@ -18,7 +18,7 @@ from sp_train.data.media.files import MediaFile
 from sp_train.data.media.frames import decode
 from sp_train.data.media.served import served_processor
 from sp_train.data.media.waveforms import decode_sound, index_sound
-from sp_train.trainers.pixels import with_pixels
+from sp_train.trainers.divided import with_pixels
 from tests.data.helpers import assert_same, chat, encode, picture, prepare, processor, text, tokenizer, write
 from tests.finetune.jobs import succeed
 from tests.finetune.lesson import SGD, assert_same_updates, batches_of, parameters, plain_sgd
