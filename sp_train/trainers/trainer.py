@@ -37,8 +37,9 @@ from sp_train.trainers.deepspeed import (
     check_engine_config,
     refuse_other_parallelism,
 )
+from sp_train.trainers.divided import with_pixels
 from sp_train.trainers.loader import SharedLoader
-from sp_train.trainers.pixels import splitter_for, with_pixels
+from sp_train.trainers.pixels import splitter_for
 from sp_train.trainers.training_args import group_size, set_group_size, with_group_size
 
 
