@@ -21,8 +21,7 @@ from sp_train.comm.failures import on_first_rank
 from sp_train.data import DataOptions, load_processor, prepare_data
 from sp_train.data.media import frames
 from sp_train.data.media.served import with_options
-from sp_train.trainers.divided import DividedCollator
-from sp_train.trainers.pixels import with_pixels
+from sp_train.trainers.divided import DividedCollator, with_pixels
 
 from . import footage, meters, startup
 from .comparing import Figure, alone, compared

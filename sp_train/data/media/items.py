@@ -65,10 +65,6 @@ def run_processor(processor: Any, kind: str, count: int, **inputs: Any) -> tuple
         output = private(text=text, text_kwargs={"padding": False}, **inputs)  # padding changes the tokenizer's state
     if len(replaced) != count:
         raise DataError(f"{type(processor).__name__} is not supported: it does not report its {kind} tokens.")
-    others = ("input_ids", "attention_mask", "token_type_ids", "video_metadata")
-    media = {RENAMED.get(key, key): x for key, x in output.items() if x is not None and not _is_one_of(key, others)}
+    tokens = ("input_ids", "attention_mask", "video_metadata", *(key for key in output if "token_type_ids" in key))
+    media = {RENAMED.get(key, key): value for key, value in output.items() if value is not None and key not in tokens}
     return [change["replacement"] for change in replaced], media
-
-
-def _is_one_of(key: str, names: tuple[str, ...]) -> bool:
-    return key in names or key.endswith("_token_type_ids")

@@ -74,7 +74,7 @@ class MediaReader:
             if not isinstance(part, Medium):
                 yield part
             elif part.kind == "audio":
-                yield self._hear(part, finder)
+                yield self._audio_item(part, finder)
             elif part.kind == "video" and self._reads_tracks:
                 (video, *others) = self.vision.measure(part, finder, effort)
                 # LLaMA-Factory lists a video's sound as a file of its own, right after it.
@@ -164,7 +164,7 @@ class MediaReader:
         counter = (place, int(texts[0][place])) if texts[0][place : place + 1].isdigit() else None
         return _Company(dims, counter, IMAGE_COUNTS in one and sole != texts[0])
 
-    def _hear(self, medium: Medium, finder: Finder) -> MediaItem:
+    def _audio_item(self, medium: Medium, finder: Finder) -> MediaItem:
         assert self.audio and not isinstance(medium.reference, tuple)
         file = finder.find(medium.reference, "audio")
         return self.audio.measure(file, medium.options.audio_start, medium.options.audio_end)
@@ -172,7 +172,7 @@ class MediaReader:
     def _listed_track(self, sound: Medium, video: Medium, finder: Finder) -> MediaItem:
         """It takes its video's clip times where it has none."""
         times = PartOptions(audio_start=video.options.video_start, audio_end=video.options.video_end)
-        return self._hear(replace(sound, options=times | sound.options), finder)
+        return self._audio_item(replace(sound, options=times | sound.options), finder)
 
     def _track(self, video: MediaItem, medium: Medium) -> MediaItem | None:
         assert self.audio and isinstance(video.recording, FrameSpec)
