@@ -16,9 +16,7 @@ from sp_train.errors import SequenceParallelError
 from sp_train.models.media.division import DividedMedia
 from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.sharding import Sharding
-from sp_train.trainers.divided import DividedCollator, with_pixels
-
-__all__ = ["Splitter", "splitter_for", "with_pixels"]
+from sp_train.trainers.divided import DividedCollator
 
 _STEPS = ("compute_loss", "training_step", "prediction_step")  # the Trainer's methods that see a batch
 
