@@ -124,6 +124,8 @@ def short_documents():
         mock.patch.object(source, "torch_chunk_gated_delta_rule", wraps=own) as rule,
         mock.patch.object(lookback, "plan_route", wraps=lookback.plan_route) as plan_route,
     ):
+        model(**text_batch([2]))  # the first call after a patch also tries the layers
+        rule.reset_mock(), plan_route.reset_mock()
         loss = model(**batch).loss
     with mock.patch.object(source, "torch_chunk_gated_delta_rule", partial(own, chunk_size=9)):
         assert_same_step(loss, model, plain(**rows).loss, plain)
