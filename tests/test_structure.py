@@ -14,7 +14,7 @@ ADAPT_LIBRARIES = (
     "finetune/fsdp.py",
     "finetune/trainer.py",
     "planning/meters.py",
-    "planning/rehearsal/device.py",
+    "planning/rehearsal/",
 )
 PUBLIC_IN_PYTHON = {
     "_replace",

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import re
 from pathlib import Path
-from unittest import TestCase
+from unittest import TestCase, mock
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sp_train
 from sp_train.models.sharding import sharding_of
+from sp_train.models.step.outputs import backbone_outputs
 from sp_train.trainers.trl import TESTED_TRAINERS
 from tests.support.training import zero
 from tests.trainers.test_trl_rollouts import ROLLOUTS, id_sum
@@ -51,8 +52,13 @@ def run(size, folder, path, adapters=False, **options):
     data = on_disk([row(name, i) for i in range(8)], folder)
 
     lengths = []  # of the hidden states that reach TRL's head
-    for module in filter(None, (model, more.get("ref_model"))):
-        module.model.register_forward_hook(lambda _, args, outputs: lengths.append(outputs[0].shape[:2].numel()))
+
+    def note(outputs):
+        lengths.append(outputs[0].shape[:2].numel())
+        return outputs
+
+    if not size:  # on a parallelized backbone, a hook would be handed whole states
+        model.model.register_forward_hook(lambda _, args, outputs: note(outputs))
     tokenizer = AutoTokenizer.from_pretrained(folder / "policy")
     torch.manual_seed(3)
     trainer = trl_class(path)(
@@ -60,7 +66,8 @@ def run(size, folder, path, adapters=False, **options):
     )
     companions = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
     companions += getattr(trainer, "teacher_models", {}).values()
-    result = train(trainer, *filter(None, companions))
+    with mock.patch("sp_train.models.forward.backbone_outputs", lambda *args: note(backbone_outputs(*args))):
+        result = train(trainer, *filter(None, companions))
     if name in ("CPO", "ORPO"):  # they log the mean logit with padding, where the plain model is ill-defined
         result["history"] = [{k: v for k, v in entry.items() if "logits/" not in k} for entry in result["history"]]
     return result | {"length": max(lengths)}
