@@ -40,7 +40,8 @@ class Snapshot:
         self._modules = list(model.modules())
         self._classes = list(set(map(type, self._modules)))
         self._functions = [entry for kind in self._classes for entry in _functions_called(kind)]
-        self._methods = [(module, name) for module in self._modules for name in _methods_called(type(module))]
+        methods = {kind: _methods_called(kind) for kind in self._classes}
+        self._methods = [(module, name) for module in self._modules for name in methods[type(module)]]
         self._code = self._read_code()
         self._children = [dict(children_table(module)) for module in self._modules]
         self._hooks = [tuple(map(dict, hook_tables(module))) for module in self._modules]
@@ -103,11 +104,10 @@ def find_changes(parts: ModelParts, vouched: frozenset[object]) -> Changes:
             trusted = vouched if module is not model or module is parts.backbone else frozenset()
             verdicts[key] = _foreign_class(type(module), in_decoder, trusted, files)
         found = list(_changes_of(module, f"{name} ({type(module).__name__})".lstrip(), verdicts[key]))
-        methods = list(_patched_methods(module, name))
         if module in (model, parts.backbone, parts.decoder):  # we call their other methods on the whole batch
-            changes.in_tower |= any(change.description.endswith("_features") for change in methods)
+            changes.in_tower |= any(_patched_methods(module, name, through="_features"))
         else:
-            found += methods
+            found += _patched_methods(module, name)
         if module is model:  # its hooks and wrappers run outside all that we do
             found = [change for change in found if change.kind == "code"]
 
@@ -172,8 +172,8 @@ def _changes_of(module: nn.Module, name: str, of_class: tuple[str, object] | Non
             yield Change(module, "hook" if number in after else "pre-hook", number, f"a hook on {name}")
 
 
-def _patched_methods(module: nn.Module, name: str) -> Iterator[Change]:
-    for method in _methods_called(type(module)):
+def _patched_methods(module: nn.Module, name: str, through: str = "") -> Iterator[Change]:
+    for method in _methods_called(type(module), through):
         for patch in filter(is_foreign, [*layers_of(getattr(module, method)), *instance_patches(module, method)]):
             yield Change(module, "code", id(patch), f"the patch on {name}.{method}")
 
@@ -225,9 +225,19 @@ def _functions_called(kind: type[nn.Module]) -> list[tuple[Callable[[], dict[str
     return [(lambda: namespace, name) for name in names]
 
 
-def _methods_called(kind: type[nn.Module]) -> list[str]:
-    names = forward.__code__.co_names if (forward := _family_forward(kind)) else ()
-    return [name for name in names if not hasattr(nn.Module, name) and inspect.isfunction(getattr(kind, name, None))]
+def _methods_called(kind: type[nn.Module], through: str = "") -> list[str]:
+    """Those that a family's forward reaches, by way of a method whose name ends with `through`."""
+
+    def called_by(function: Any) -> list[str]:
+        names = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
+        return [
+            name for name in names if not hasattr(nn.Module, name) and inspect.isfunction(getattr(kind, name, None))
+        ]
+
+    methods = [name for name in called_by(_family_forward(kind)) if name.endswith(through)]
+    for method in methods:
+        methods += [name for name in called_by(getattr(kind, method)) if name not in methods]
+    return methods
 
 
 def _family_forward(kind: type[nn.Module]) -> Any:

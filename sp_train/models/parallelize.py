@@ -62,13 +62,9 @@ def _readmit(sharding: Sharding) -> None:
 
 
 def _adapter_for(changes: Changes, parts: ModelParts, adapter: Adapter) -> Adapter:
-    if changes.of_backbone and adapter.media and adapter is not registered_adapter(parts.model.config.model_type):
-        raise UnsupportedModelError(
-            f"With {changes.of_backbone.description}, code that expects the whole batch would be handed one rank's "
-            "tokens and images. Put it in a forward hook on the backbone, or in the forward of the whole model."
-        )
-    if changes.of_backbone and not adapter.media:
-        return replace(adapter, lean=False, shares_prefixes=False)
+    # A registered adapter speaks for how its media are merged.
+    if changes.of_backbone and not (adapter.media and adapter is registered_adapter(parts.model.config.model_type)):
+        return replace(adapter, lean=False, shares_prefixes=False, media=None)
     if changes.in_tower and adapter.media:
         return replace(adapter, media=replace(adapter.media, whole_tower=True))  # type: ignore[type-var]
     return adapter

@@ -23,7 +23,7 @@ from sp_train.models.changes import Changes
 from sp_train.models.loss.lazy import LazyLogits
 from sp_train.models.sharding import sharding_of
 from tests.families.configs import family_config, slow
-from tests.media.families import vision_config
+from tests.media.families import image, sample, vision_config, vision_pair
 from tests.models.changes import ORDINARY, OTHERS, on_states, steering
 from tests.support.parity import (
     assert_exact,
@@ -292,3 +292,31 @@ def hooked_everywhere(family):
 )
 def test_in_bf16_a_per_token_hook_passes_whatever_a_layer_is_handed(ranks, family):
     ranks(2, hooked_everywhere, family)
+
+
+def patched_with_images(name):
+    def patch(model):
+        own = getattr(model.model, name)
+
+        def across(*args, **kwargs):
+            outputs = own(*args, **kwargs)
+            if name == "forward":
+                outputs["last_hidden_state"] = outputs.last_hidden_state.cumsum(1)
+            else:
+                mean = torch.cat(list(outputs.pooler_output)).mean(0)
+                outputs["pooler_output"] = [features - mean for features in outputs.pooler_output]
+            return outputs
+
+        setattr(model.model, name, across)
+        return model
+
+    model, plain = vision_pair(
+        "qwen3_vl", prepare=patch, config=vision_config("qwen3_vl", deepstack_visual_indexes=[0])
+    )
+    same_step(model, plain, sample("qwen3_vl", 2, image(3, 2), 3, image(1, 2), 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["forward", "get_image_features"])
+def test_a_patch_on_a_multimodal_backbone_sees_the_whole_batch(ranks, name):
+    ranks(2, patched_with_images, name)
