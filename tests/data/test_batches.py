@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
-from sp_train.data import DataError, check
+from sp_train.data import DataError, DataOptions, check
 from sp_train.data.media import frames
 from sp_train.data.packing import pack
 from tests.data.helpers import assert_same, batches, chat, encode, prepare, processor, write, write_video
@@ -82,8 +82,10 @@ def test_a_cut_at_any_length_leaves_whole_images(folder, name):
     whole = encode(folder, row, name)
     labelled = (whole["labels"][0] != -100).nonzero()[:, 0].tolist()
     media = whole.keys() - {"input_ids", "labels", "attention_mask", "token_type_ids", "mm_token_type_ids"}
+    data = prepare(folder / "one.jsonl", name, max_length=labelled[0] + 1, too_long="cut")
     for limit in range(labelled[0] + 1, whole["input_ids"].numel()):
-        batch = batches(folder / "one.jsonl", name, max_length=limit, too_long="cut")[0]
+        data.collator.encoder.options = DataOptions(max_length=limit, too_long="cut")  # a new check each time is slow
+        batch = data.collator([data.dataset[0]])
         end = max(at for at in labelled if at < limit) + 1
         source = first if end <= first["input_ids"].numel() else whole
         assert_same(batch, {key: source[key] if key in media else whole[key][:, :end] for key in whole})

@@ -8,7 +8,8 @@ import datasets
 import pytest
 from PIL import Image
 
-from sp_train.data import DataError
+from sp_train.data import DataError, DataOptions
+from sp_train.data.sources import all_rows, open_sources
 from tests.data.helpers import assert_same, batches, chat, data_url, encode, processor, text, tokenizer, write
 
 NAME = "qwen2_5_vl"
@@ -110,12 +111,11 @@ ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_json_as_editors_save_it(folder, expected, encoding):
+def test_json_as_editors_save_it(folder, encoding):
     for number, content in enumerate(LAYOUTS, ENCODINGS.index(encoding)):  # each layout meets each line end twice
         (folder / "chat.json").write_text(content, encoding=encoding, newline=("\n", "\r\n", "\r")[number % 3])
-        first, second = batches(folder / "chat.json", NAME)
-        assert_same(first, expected)
-        assert_same(second, expected)
+        (sources,) = open_sources(folder / "chat.json", DataOptions())
+        assert [row.load() for row in all_rows(sources)] == [SHAREGPT] * 2
 
 
 @pytest.mark.parametrize("streaming", [False, True])
