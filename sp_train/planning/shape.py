@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -133,6 +134,9 @@ def read_model_config(model: str, trust_remote_code: bool = False) -> PreTrained
 def model_from(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """The model with its language-model head. `options` are those of `from_config`."""
     takes_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    # transformers would say the same, but first import every model that it has, to list them.
+    if not (takes_images or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "auto_map", None)):
+        raise SequenceParallelError(f"Cannot build a language model from a {type(config).__name__}.")
     try:
         return (AutoModelForImageTextToText if takes_images else AutoModelForCausalLM).from_config(config, **options)
     except ValueError as error:

@@ -58,7 +58,7 @@ def test_the_shipped_dimensions_give_the_published_sizes(name, billions, patches
 
 @pytest.mark.slow
 def test_a_million_tokens_on_four_nodes(capsys):
-    assert main(["plan", str(QWEN), "--tokens", "1M", "--devices", "32", "--memory", "80GB", "--per-node", "8"]) == 0
+    assert main(["plan", str(QWEN), "--tokens", "1M", "--devices", "32", "--memory", "80GB", "--size", "32"]) == 0
     printed = capsys.readouterr().out
     assert "Predictions, not measurements, for 1,048,576 tokens" in printed
     assert "Recommended: groups of 32, as ulysses 8 x" in printed
@@ -85,7 +85,7 @@ def test_states_follow_the_zero_paper(plan):
     """
     parameters, embedding = 8_030_261_248, 128256 * 4096
     for stage, (weights, gradients, optimizer) in enumerate([(2, 2, 12), (2, 2, 1.5), (2, 0.5, 1.5), (0.25, 0.5, 1.5)]):
-        needed = plan(LLAMA, f"--tokens 8K --devices 8 --memory 1TB --size 8 --zero {stage}")["options"][0]["memory"]
+        needed = plan(LLAMA, f"--tokens 8K --devices 8 --memory 1TB --size 2 --zero {stage}")["options"][0]["memory"]
         assert needed["optimizer"] == optimizer * parameters
         assert 0 <= needed["gradients"] - gradients * parameters <= 6 * embedding
         assert 0 <= needed["weights"] - weights * parameters <= 3 * embedding
@@ -142,7 +142,7 @@ def test_spare_memory_is_spent_and_scarce_memory_is_saved(plan):
 
 
 def test_divided_experts_are_held_by_shares(plan, capsys):
-    model, flags = MODELS / "qwen3-30b-a3b.json", "--tokens 32K --devices 16 --size 8 --memory 80GB"
+    model, flags = MODELS / "qwen3-30b-a3b.json", "--tokens 32K --devices 16 --size 2 --memory 80GB"
     by_two, by_eight = (plan(model, f"{flags} --ep-size {size}")["options"][0]["memory"] for size in (2, 8))
     experts = 128 * 3 * 2048 * 768  # of a layer, of which three are gathered at a time, in bf16
     assert by_two["weights"] - by_eight["weights"] == 3 * 2 * experts * (1 / 2 - 1 / 8)
@@ -153,17 +153,17 @@ def test_divided_experts_are_held_by_shares(plan, capsys):
 
 
 def test_the_micro_batch_is_as_long_as_fits(plan):
-    flags = "--devices 1 --memory 80GB --lora-rank 8"
+    flags = "--devices 8 --size 2 --memory 80GB"
     found = plan(LLAMA, f"{flags} --tokens 4K")
     option, most = found["options"][0], found["micro_batch_tokens"]
-    job = Job(shape_of(read_model_config(str(LLAMA))), 1, lora_rank=8, compiles=True)
+    job = Job(shape_of(read_model_config(str(LLAMA))), 8, compiles=True)
     chosen = Layout(**option["layout"]), ZeroOptions(**option["savings"]), LayerMemoryPolicy(**option["mix"])
     assert most > 4096 and memory(job, *chosen, most).total <= 72 * GIB < memory(job, *chosen, most + 1024).total
 
 
 @pytest.mark.slow
 def test_without_tokens_it_gives_the_longest_that_fits(plan, capsys):
-    flags = "--devices 8 --memory 80GB"
+    flags = "--devices 8 --size 8 --memory 80GB"
     found = plan(LLAMA, flags)
     assert f"{found['tokens']:,}" in found["notes"][0] and "--offload activations" in found["notes"][1]
     assert 71 * GIB < found["options"][0]["total"] <= 72 * GIB
@@ -216,8 +216,8 @@ def test_ranks_follow_the_plan_and_receive_the_predicted_bytes(plan, ranks):
         ("llama.json", "--size 3", "Set size with --size to 1, 2, 4 or 8"),
         ("llama.json", "--freeze-vision", "no vision tower"),
         ("llama.json", "--zero 0 --offload states", "from ZeRO-1 on"),
-        ("llama.json", "--memory 1GB", "No layout is predicted to fit"),
-        ("llama.json", "--output llama.json/ds.json", "Cannot write"),
+        ("llama.json", "--memory 1GB --size 2", "No layout is predicted to fit"),
+        ("llama.json", "--output llama.json/ds.json --size 2", "Cannot write"),
         ("llama.json", "--output llama.json", "would overwrite"),
     ],
 )

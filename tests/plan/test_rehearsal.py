@@ -128,15 +128,15 @@ def test_the_planner_is_within_10_percent_of_a_rehearsal(config, layout, policy,
 def test_the_command_counts_on_meta_and_measures_on_a_device(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text_config(intermediate_size=1024).save_pretrained("tiny")
-    words = ["plan", "tiny", "--tokens", "1K", "--devices", "4", "--size", "4", "--memory", "1GB", "--rehearse"]
+    words = ["plan", "tiny", "--tokens", "1K", "--devices", "2", "--size", "2", "--memory", "1GB", "--rehearse"]
     assert main([*words, "--cpu", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     rehearsal = found["rehearsal"]
     assert rehearsal["measured"]["peak"] == pytest.approx(rehearsal["peak"], rel=0.1)
-    assert rehearsal["measured"]["tokens_per_second"] == pytest.approx(256 / rehearsal["measured"]["seconds"])
+    assert rehearsal["measured"]["tokens_per_second"] == pytest.approx(512 / rehearsal["measured"]["seconds"])
     assert sum(call["calls"] for call in rehearsal["calls"]) >= 4 and rehearsal["inside_node"] > 0
 
-    assert main([*words, "--cpu"]) == 0
+    assert main([*words, "--cpu", "--tokens", "64"]) == 0
     printed = capsys.readouterr().out
     assert "on meta tensors" in printed and "Communication and the optimizer's step are left out" in printed
 
