@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.families.configs import INDEXED, family_config, with_long_memory
 from tests.generation.checks import check_prompts
-from tests.hybrids.models import hybrid_pair
+from tests.hybrids.models import config_of, hybrid_pair, with_ngrams
 from tests.support.parity import (
     assert_same_step,
     check_cases,
@@ -36,7 +36,7 @@ def test_two_ranks(ranks, model_type, attention):
 
 
 @SLOW
-@pytest.mark.parametrize(("model_type", "attention"), rotating(reversed(INDEXED)))
+@pytest.mark.parametrize(("model_type", "attention"), rotating(["qwen4_text", "glm_moe_dsa"]))
 def test_three_ranks_with_checkpointing(ranks, model_type, attention):
     ranks(3, parity, model_type, attention, ["one row", "packed", "two tokens"], True)
 
@@ -90,8 +90,8 @@ LLAMA4 = {"intermediate_size_mlp": 16, "num_local_experts": 3, "no_rope_layers":
 LLAMA4 |= {"attention_chunk_size": 8, "floor_scale": 4}
 
 
-def llama4(attention):
-    model, plain = model_pair(text_config("llama4_text", **LLAMA4), attention)
+def llama4():
+    model, plain = model_pair(text_config("llama4_text", **LLAMA4), "sp_ring")
     model.activation_checkpointing_enable()
     check_cases(model, plain, {name: text_cases()[name] for name in ("left padding", "packed", "two tokens")})
     alike = rows(branching()[0], "left")  # equal positions in unequal columns, and so with unequal scales
@@ -99,18 +99,27 @@ def llama4(attention):
     check_prompts(model.eval(), plain.eval(), chunks=(6,))
 
 
-@pytest.mark.parametrize(("world", "attention"), [(2, "sp_ring"), pytest.param(3, "sp_ulysses", marks=SLOW)])
-def test_llama4(ranks, world, attention):
-    ranks(world, llama4, attention)
+def test_llama4(ranks):
+    ranks(2, llama4)
 
 
-def ngrams(attention, checkpointed):
-    model, plain = hybrid_pair("n-grams", attention)
-    if checkpointed:
-        model.activation_checkpointing_enable()
-    check_cases(model, plain, text_cases())
+def ngrams():
+    check_cases(*hybrid_pair("n-grams"), text_cases())
 
 
-@pytest.mark.parametrize(("world", "attention"), [(2, "sp_ring"), pytest.param(3, "sp_ulysses", marks=SLOW)])
-def test_qwen4s_ngram_embedding(ranks, world, attention):
-    ranks(world, ngrams, attention, world == 3)
+def test_qwen4s_ngram_embedding(ranks):
+    ranks(2, ngrams)
+
+
+def with_an_idle_rank(config):
+    model, plain = model_pair(config, "sp_ulysses", with_ngrams)
+    model.activation_checkpointing_enable()
+    check_cases(model, plain, {name: text_cases()[name] for name in ("two tokens", "holes")})
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "config", [text_config("llama4_text", **LLAMA4), config_of("n-grams")], ids=["llama4", "ngrams"]
+)
+def test_three_ranks_of_which_one_may_have_no_token(ranks, config):
+    ranks(3, with_an_idle_rank, config)

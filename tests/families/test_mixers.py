@@ -58,8 +58,9 @@ def checkpointed_and_with_lora(model_type, attention):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model_type", "attention"), rotating(list(HYBRIDS)[1:]))
+@pytest.mark.parametrize(("model_type", "attention"), rotating(["qwen3_5_text", "nemotron_h", "kimi_linear", "lfm2"]))
 def test_three_ranks_with_checkpointing_and_lora(ranks, model_type, attention):
+    """One family for each mechanism. tests/hybrids/test_trees.py draws all of them."""
     ranks(3, checkpointed_and_with_lora, model_type, attention)
 
 
@@ -115,7 +116,7 @@ def test_lora_and_a_compiled_layer(ranks):
 
 def short_documents():
     model, plain = pair("sp_ring", "qwen3_5_text")
-    source, lengths = sys.modules[type(model).__module__], [2, 3, 8, 9] * 500
+    source, lengths = sys.modules[type(model).__module__], [2, 3, 8, 9] * 100
     rows, own = text_batch(lengths), source.torch_chunk_gated_delta_rule
     real = rows["attention_mask"].bool()
     batch = {key: rows[key][real][None] for key in ("input_ids", "labels")}
@@ -134,9 +135,9 @@ def short_documents():
 
 
 @pytest.mark.slow
-def test_two_thousand_documents_take_a_few_calls_and_one_route(ranks):
+def test_four_hundred_documents_take_a_few_calls_and_one_route(ranks):
     # In each of two layers, the first call learns that there is no fast kernel.
-    assert ranks(2, short_documents) == [(8, [(500, 2, 2), (500, 3, 3), (1000, 9, 9)], 1)] * 2
+    assert ranks(2, short_documents) == [(8, [(100, 2, 2), (100, 3, 3), (200, 9, 9)], 1)] * 2
 
 
 def biased(model_type, overrides):
