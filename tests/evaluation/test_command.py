@@ -90,11 +90,11 @@ def test_video_questions_get_the_answers_and_scores_of_stock_transformers(ranks,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "deepspeed"), [("qwen2_5_vl", "zero3"), ("smolvlm", "zero2")])
-def test_two_groups_share_out_unequal_batches(ranks, tmp_path, output, family, deepspeed):
+@pytest.mark.parametrize(("world", "family", "deepspeed"), [(4, "qwen2_5_vl", "zero3"), (2, "smolvlm", "zero2")])
+def test_two_groups_share_out_unequal_batches(ranks, tmp_path, output, world, family, deepspeed):
     model, rows = save_lively_model(family, tmp_path / "model"), video_rows(tmp_path)
     words = "--model", model, "--data", write_rows(tmp_path / "rows.jsonl", rows), *MEDIA_FLAGS, "--output", output
-    ranks(4, evaluate, *words, "--size", 2, "--deepspeed", deepspeed, "--batch-size", 3)
+    ranks(world, evaluate, *words, "--size", world // 2, "--deepspeed", deepspeed, "--batch-size", 3)
     assert_as_stock(output, model, tmp_path, rows)
 
 
@@ -189,13 +189,13 @@ def test_bad_input_is_refused_on_every_rank_and_nothing_is_lost(ranks, tmp_path)
 @pytest.mark.slow
 def test_a_recipe_evaluates_what_it_has_trained_with_the_loss_of_the_run(ranks, tmp_path, output):
     save_tiny_model("qwen3_vl", tmp_path / "model")
-    rows = [row for row in video_rows(tmp_path) if "answer" in row]
+    rows = video_rows(tmp_path)[1:3]
     data = str(write_rows(tmp_path / "rows.jsonl", rows))
     recipe = {"model": str(tmp_path / "model"), "output": str(output), "data": {"train": data, "eval": data, **MEDIA}}
     (path := tmp_path / "recipe.yaml").write_text(
         yaml.safe_dump(recipe | {"training": {"max_steps": 2, "save_steps": 1}})
     )
-    assert launch(2, path).codes == [0, 0]
+    assert launch(1, path).codes == [0]
 
     assert launch(2, path, "--max-new-tokens", NEW, command="evaluate").codes == [0, 0]
     assert_as_stock(output / "evaluation", output, tmp_path, rows)

@@ -13,7 +13,7 @@ from tests.evaluation.test_command import save_lively_model
 pytestmark = pytest.mark.slow
 TASKS = {
     "multiple_choice": {"doc_to_choice": "choices", "doc_to_target": "label"},
-    "loglikelihood": {},
+    "loglikelihood": {"metric_list": [{"metric": "acc"}]},  # perplexity's error is bootstrapped, which is slow
     "loglikelihood_rolling": {"doc_to_text": "", "doc_to_target": "text"},
     "generate_until": {"generation_kwargs": {"until": ["\n"], "max_gen_toks": 4}},
 }
@@ -23,22 +23,22 @@ def responses(results):
     return {task: [sample["resps"] for sample in samples] for task, samples in results["samples"].items()}
 
 
-def run(folder, size):
-    """The recipe's responses, and the stock ones."""
+def run(folder):
+    """The recipe's responses on one group and on two, and the stock ones."""
     import lm_eval
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
     from transformers import AutoModelForCausalLM
 
     main = runpy.run_path(str(Path(__file__).parents[2] / "recipes" / "lm_harness.py"))["main"]
-    words = f"--size {size} --batch-size 3 --max-length 70 --tasks {' '.join(TASKS)}".split()
+    words = f"--batch-size 3 --max-length 70 --tasks {' '.join(TASKS)}".split()
     paths = "--model", folder / "model", "--include-path", folder / "tasks", "--output", folder / "results.json"
-    results = main([*words, *map(str, paths)])
+    results = [main([*words, *map(str, paths), "--size", size]) for size in "21"]
     if dist.get_rank() > 0:
         return None
     stock = HFLM(AutoModelForCausalLM.from_pretrained(folder / "model"), tokenizer=str(folder / "model"), max_length=70)
     tasks = TaskManager(include_path=str(folder / "tasks"), include_defaults=False)
-    return responses(results), responses(lm_eval.simple_evaluate(stock, tasks=[*TASKS], task_manager=tasks))
+    return [*map(responses, results)], responses(lm_eval.simple_evaluate(stock, tasks=[*TASKS], task_manager=tasks))
 
 
 def flat(value):
@@ -55,8 +55,8 @@ def test_every_kind_of_request_gets_the_stock_response(ranks, tmp_path):
         task = {"task": kind, "output_type": kind, "test_split": "train", "doc_to_text": "text", "doc_to_target": "owl"}
         (tmp_path / "tasks" / f"{kind}.yaml").write_text(yaml.safe_dump(task | data | own))
 
-    for size in (2, 1):
-        (got, wanted), _ = ranks(2, run, tmp_path, size)
+    (runs, wanted), _ = ranks(2, run, tmp_path)
+    for got in runs:
         for task in TASKS:
             close = [pytest.approx(x, rel=1e-5) if isinstance(x, float) else x for x in flat(wanted[task])]
             assert close and flat(got[task]) == close, task
