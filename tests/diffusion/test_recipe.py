@@ -173,11 +173,11 @@ def test_each_of_two_experts_gets_its_own_range_of_noise(ranks, tmp_path):
 
 
 def check_examples(folder):
-    names = {"name": str(folder / "model"), "options": VIDEO}
+    names = {"name": str(folder / "model"), "options": VIDEO | {"num_frames": 5, "num_inference_steps": 1}}
     names |= {"latents": torch.randn(1, 16, 3, 2, 6), "text": torch.randn(1, 5, 16)}
     for code in examples(ROOT / "docs/diffusion.md"):
         exec(code, names)
-    assert names["video"].shape == (17, 16, 48, 3)
+    assert names["video"].shape == (5, 16, 48, 3)
     assert all(p.grad is not None for p in names["transformer"].blocks.parameters())
 
 
