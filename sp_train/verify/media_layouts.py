@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sp_train.batch.media import Piece, holds_pixels
-from sp_train.models.media.layout import Axis, Layout, by_area, by_placed_patches, by_values
+from sp_train.models.media.layout import Axis, MediaLayout, by_area, by_placed_patches, by_values
 from sp_train.models.media.lockstep import best_dummy, tower_modules
 from sp_train.models.media.towers import VisionTower, WholeBatch, feature_parameters
 from sp_train.verify.images import Pixels, setting
@@ -83,7 +83,7 @@ def _proven(tower: VisionTower, backbone: Any, given: Pixels, wanted: Tensor) ->
     return replace(tower, layouts=(_with_weight(layout, pieces, counts),), irregular=irregular)
 
 
-def _keys(layout: Layout) -> list[str]:
+def _keys(layout: MediaLayout) -> list[str]:
     return [axis.key for axis in layout.axes]
 
 
@@ -92,7 +92,7 @@ def _agree(features: Sequence[Tensor], wanted: Tensor) -> bool:
     return got.shape == wanted.shape and bool((got - wanted).abs().max() <= 1e-4 * wanted.abs().max())
 
 
-def _with_weight(layout: Layout, pieces: list[Piece], counts: list[int]) -> Layout:
+def _with_weight(layout: MediaLayout, pieces: list[Piece], counts: list[int]) -> MediaLayout:
     """Only unequal counts can show what they are in proportion to."""
     for weight in (by_values, by_area, by_placed_patches) if len(set(counts)) > 1 else ():
         with suppress(IndexError):  # it has no table
@@ -101,14 +101,14 @@ def _with_weight(layout: Layout, pieces: list[Piece], counts: list[int]) -> Layo
     return layout
 
 
-def _layouts(modality: str, tensors: dict[str, Tensor], patch: int) -> Iterator[Layout]:
+def _layouts(modality: str, tensors: dict[str, Tensor], patch: int) -> Iterator[MediaLayout]:
     """Those that fit the shapes, from the finest cut on."""
     pixels = next(iter(tensors.values()))
     tables = {key: x for key, x in tensors.items() if not holds_pixels(key) and x.ndim in (1, 2) and x[0].numel() <= 4}
     for units in sorted({len(table) for table in tables.values()} | {len(pixels)}, reverse=True):
         own = {key: table for key, table in tables.items() if len(table) == units}
         for axes in product(*(_axes(key, tensors, own, units, patch) for key in tensors)):
-            layout = Layout(modality, axes, pixels.ndim)
+            layout = MediaLayout(modality, axes, pixels.ndim)
             yield from _cut_in_time(layout, tensors)
             yield layout
 
@@ -128,7 +128,7 @@ def _axes(key: str, tensors: dict[str, Tensor], tables: dict[str, Tensor], units
     return axes[:3]
 
 
-def _cut_in_time(layout: Layout, tensors: dict[str, Tensor]) -> Iterator[Layout]:
+def _cut_in_time(layout: MediaLayout, tensors: dict[str, Tensor]) -> Iterator[MediaLayout]:
     """A unit's frames are counted by the first column of its table, or lie along the second dimension, as tiles do."""
     main, shape = layout.axes[0], tensors[layout.pixel_key].shape
     if main.table and tensors[main.table].ndim == 2 and layout.modality == "video":

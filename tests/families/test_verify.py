@@ -15,6 +15,7 @@ from transformers import AutoConfig
 
 from sp_train.cli import main, verify
 from sp_train.errors import SequenceParallelError
+from tests.media.tiers import daily
 from tests.support.parity import text_config
 from tests.support.processors import save_tiny_model
 
@@ -61,13 +62,20 @@ def test_on_a_file_with_an_image(ranks, tmp_path, weights):
     assert re.search(r"Accepted, but not tried here: .*pixel_values_videos", printed)
 
 
+def test_a_recipe_gives_its_model_and_says_that_its_data_is_elsewhere(ranks, tmp_path):
+    save_tiny_model("llama", tmp_path / "model")
+    (recipe := tmp_path / "job.yaml").write_text(f"model: {tmp_path / 'model'}\ndata: {{train: elsewhere.jsonl}}\n")
+    status, printed = ranks(2, on_a_rank, recipe, "--strategy", "ring")[0]
+    assert status == 0 and "since the recipe's data cannot be used" in printed and "All 4 agree" in printed
+
+
 def cannot_read(folder):
     with pytest.raises(SequenceParallelError, match="Cannot read the model") as caught:
         on_a_rank(folder)
     return str(caught.value)
 
 
-@pytest.mark.parametrize("model_type", ["no_such_type", "qwen2_5_omni_token2wav"])
+@pytest.mark.parametrize("model_type", daily(["no_such_type", "qwen2_5_omni_token2wav"], "no_such_type"))
 def test_a_model_that_cannot_be_loaded_gets_one_line(ranks, tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     (message,) = ranks(1, cannot_read, tmp_path)

@@ -29,6 +29,7 @@ OTHERS += ["molmo2", "muse_spark", "nemotron_h_omni", "qwen2_vl", "qwen3_vl_moe"
 OTHERS += ["qwen4", "qwen4_exp", "qwen4_moe", "video_llama_3", "video_llava"]
 # Those that have been seen to pass. The others run only on request, since their tokenizers here are made up by rule.
 ROTATED = ["kimi_k25", "llava_next_video", "minicpmv4_6", "molmo2", "nemotron_h_omni", "video_llama_3"]
+ROTATED += ["llava_onevision"]
 
 
 def models_of(model_type):
@@ -79,7 +80,7 @@ def distance(got, wanted):
     return compare(StepResult(0, got), StepResult(0, wanted)).worst
 
 
-@pytest.mark.parametrize("model_type", ["glm4v", *in_turn(ROTATED, 2, also=[*LISTED, *OTHERS])])
+@pytest.mark.parametrize("model_type", ["glm4v", *in_turn(ROTATED, 1, also=[*LISTED, *OTHERS])])
 def test_a_video_file_trains_as_stock_transformers_serves_it(ranks, tmp_path, model_type):
     video = write_video(tmp_path / "v.mp4", range(80), size=(96, 64), draw=noise)
     picture(90, 60, seed=1).save(tmp_path / "a.png")

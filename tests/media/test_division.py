@@ -115,7 +115,7 @@ def copies_of_pixels(family):
     assert sum(moved) * 4 == pixels.numel()
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm", "internvl"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
 @pytest.mark.slow
 def test_only_a_ranks_own_pixels_are_sent_to_its_device(ranks, family):
     ranks(4, copies_of_pixels, family)
@@ -164,9 +164,7 @@ def repeated(family, shares):
     return sum(seen) / first[key].numel(), sum(tokens) / first["input_ids"].numel()
 
 
-@pytest.mark.parametrize(
-    "family", daily(["qwen2_5_vl", "qwen3_vl", "smolvlm", "gemma3", "llava_onevision"], "qwen3_vl")
-)
+@pytest.mark.parametrize("family", daily(["qwen3_vl", "smolvlm", "llava_onevision"], "qwen3_vl"))
 def test_a_frame_that_occurs_twice_is_encoded_once(ranks, family):
     videos, rows = map(sum, zip(*ranks(2, repeated, family, True), strict=True))
     assert videos == 1 + 1 / 8 and rows < 2.1

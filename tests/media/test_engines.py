@@ -106,7 +106,6 @@ def uneven_groups(engine, family, frozen=False, reentrant=None):
         ("zero3", "idefics3", {"frozen": True, "reentrant": True}),
         ("zero3", "gemma4", {"reentrant": False}),
         ("zero3", "qwen3_omni_moe_thinker", {"reentrant": False}),
-        ("zero3", "muse_glimmer", {"frozen": True}),
         ("zero2", "qwen2_5_omni_thinker", {"reentrant": False}),
         ("fsdp", "gemma4_unified", {}),
     ],

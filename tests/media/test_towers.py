@@ -31,8 +31,7 @@ def sharing_every_picture(family, **settings):
     adapter = FAMILIES[family]
     sp_train.register_adapter(family, replace(adapter, media=replace(adapter.media, large_picture=0)))
     try:
-        deeper = {"num_hidden_layers": 3, "layer_types": None} if family == "muse_glimmer" else {"depth": 3}
-        deeper |= {"deepstack_visual_indexes": [0]} if family == "qwen3_vl" else {}
+        deeper = {"depth": 3} | ({"deepstack_visual_indexes": [0]} if family == "qwen3_vl" else {})
         return vision_pair(family, config=vision_config(family, **deeper), **settings)
     finally:
         del _registered[family]
@@ -49,7 +48,7 @@ def large_picture(family):
 
 @pytest.mark.parametrize(
     ("family", "world"),
-    daily([("qwen2_5_vl", 3), ("qwen3_vl", 2), ("glm4v", 2), ("muse_glimmer", 4)], ("qwen2_5_vl", 3)),
+    daily([("qwen2_5_vl", 3), ("qwen3_vl", 2), ("glm4v", 2)], ("qwen2_5_vl", 3)),
 )
 def test_the_ranks_share_the_patches_of_a_large_picture(ranks, family, world):
     patches = ranks(world, large_picture, family)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sp_train.models.adapters import Adapter
 from sp_train.models.media.audio import AudioSpans, AudioWindows
 from sp_train.models.media.division import DividedMedia
-from sp_train.models.media.layout import Axis, Layout, by_placed_patches, patch_grids
+from sp_train.models.media.layout import Axis, MediaLayout, by_placed_patches, patch_grids
 from sp_train.models.media.positions import multimodal_positions, omni_positions
 from sp_train.models.media.towers import AnyResolutionImages, VisionTower
 
@@ -16,18 +16,20 @@ PIXEL_MASK = Axis("pixel_attention_mask", time_dim=1, optional=True)
 GRIDS = VisionTower(tuple(map(patch_grids, PIXELS, PIXELS.values())), varlen=True, splits_pictures=True)
 PLACED_PATCHES = VisionTower(
     tuple(
-        Layout(modality, (Axis(key), Axis(f"{modality}_position_ids")), ndim=3, weight=by_placed_patches)
+        MediaLayout(modality, (Axis(key), Axis(f"{modality}_position_ids")), ndim=3, weight=by_placed_patches)
         for modality, key in PIXELS.items()
     )
 )
 # These models' processors give a video's frames as tiles.
-TILES = VisionTower((Layout("image", (Axis("pixel_values"),), ndim=4),))
+TILES = VisionTower((MediaLayout("image", (Axis("pixel_values"),), ndim=4),))
 SIZED_TILES = VisionTower(
-    (Layout("image", (Axis("pixel_values"), Axis("image_sizes", optional=True)), ndim=4),),
+    (MediaLayout("image", (Axis("pixel_values"), Axis("image_sizes", optional=True)), ndim=4),),
     options=("interpolate_pos_encoding",),
 )
-ROWS_OF_TILES = VisionTower((Layout("image", (Axis("pixel_values", time_dim=1), PIXEL_MASK), 5, padded=True),))
-FRAMES = VisionTower((Layout("video", (Axis("pixel_values_videos", time_dim=1),), ndim=5, closing=1),), call="video")
+ROWS_OF_TILES = VisionTower((MediaLayout("image", (Axis("pixel_values", time_dim=1), PIXEL_MASK), 5, padded=True),))
+FRAMES = VisionTower(
+    (MediaLayout("video", (Axis("pixel_values_videos", time_dim=1),), ndim=5, closing=1),), call="video"
+)
 
 GRID_MEDIA = DividedMedia((GRIDS,), tapped="deepstack_visual_indexes")
 QWEN = Adapter(lean=True, positions=multimodal_positions, media=GRID_MEDIA)
@@ -43,7 +45,7 @@ VISION_FAMILIES: dict[str, Adapter] = {
     "internvl": Adapter(lean=True, media=DividedMedia((TILES,), stacked=("image",))),
     "llava": Adapter(lean=True, media=DividedMedia((SIZED_TILES,))),
     "llava_onevision": Adapter(lean=True, media=DividedMedia((AnyResolutionImages(), FRAMES), stacked=("video",))),
-    "muse_glimmer": Adapter(lean=True, media=GRID_MEDIA),
+    "muse_glimmer": Adapter(lean=True, media=DividedMedia((replace(GRIDS, splits_pictures=False),))),
     "qwen2_5_omni_thinker": OMNI,
     "qwen2_5_vl": QWEN,
     "qwen2_vl": QWEN,

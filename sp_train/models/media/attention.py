@@ -28,10 +28,11 @@ PATCH_SPLIT = "sp_patch_split"
 _segments: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
-@dataclass(frozen=True)
+@dataclass
 class PatchSplit:
     group: Group
     patches: int
+    reached_attention: bool = False  # some towers do not pass their keywords on
 
     @property
     def counts(self) -> list[int]:
@@ -118,6 +119,7 @@ def tower_attention(
         _segments[cu_seq_lens_q] = _segments_of(split.rows_of(split.group.rank) if split else range(len(q)), borders)
     segments, keys = _segments[cu_seq_lens_q]
     if split:
+        split.reached_attention = True
         k, v = (states[keys] for states in split.gather(torch.stack([k, v], 1)).unbind(1))
     scores = Scores(scaling, dropout=dropout, deterministic=deterministic)
     return varlen_attention(q, k, v, segments, scores)[None], None

@@ -81,7 +81,7 @@ def by_placed_patches(outline: Outline) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MediaLayout:
     modality: str
     axes: tuple[Axis, ...]  # the first is that of the pixels
     ndim: int  # of the pixels
@@ -205,8 +205,8 @@ def _from_zero(indices: Tensor) -> Tensor:
     return torch.where(indices < 0, indices, indices - indices[indices >= 0].min())
 
 
-def patch_grids(modality: str, key: str) -> Layout:
+def patch_grids(modality: str, key: str) -> MediaLayout:
     """Flat patches with a (time, height, width) grid for each unit. The tower attends within one step of time."""
     grids = f"{modality}_grid_thw"
     axes = Axis(key, table=grids, terms=((0, 1, 2),), time_dim=0), Axis(grids)
-    return Layout(modality, axes, ndim=2, clock=grids, weight=by_values)
+    return MediaLayout(modality, axes, ndim=2, clock=grids, weight=by_values)

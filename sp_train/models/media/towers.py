@@ -12,9 +12,9 @@ from torch import Tensor
 from sp_train.batch.media import RENAMED, Outline, Piece, holds_pixels
 from sp_train.comm.groups import Group
 from sp_train.compat.towers import use_varlen_attention
-from sp_train.errors import SequenceParallelError
+from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.models.media.attention import PATCH_SPLIT, PatchSplit, attention_options, tower_attention
-from sp_train.models.media.layout import ADVICE, Detail, Frozen, Inputs, Layout
+from sp_train.models.media.layout import ADVICE, Detail, Frozen, Inputs, MediaLayout
 from sp_train.models.media.lockstep import tower_parts
 
 LARGE_PICTURE = 2048  # patches: half a megapixel in Qwen3-VL
@@ -53,9 +53,9 @@ def levels_of(outputs: Any) -> Sequence[Tensor]:
 
 @dataclass(frozen=True)
 class VisionTower:
-    """Any tower whose inputs a `Layout` describes."""
+    """Any tower whose inputs a `MediaLayout` describes."""
 
-    layouts: tuple[Layout, ...]  # if there are two, their axes correspond, and one call takes the pieces of both
+    layouts: tuple[MediaLayout, ...]  # if there are two, their axes correspond, and one call takes the pieces of both
     call: str = "image"  # which of the model's `get_..._features` it calls
     options: tuple[str, ...] = ()  # the arguments that the model passes on to its tower without naming them
     casts: bool = False  # whether the pixels need the tower's dtype
@@ -94,6 +94,8 @@ class VisionTower:
             pixels, arguments = _cast(backbone, pixels), {key: _cast(backbone, x) for key, x in arguments.items()}
 
         entries = levels_of(getattr(backbone, f"get_{self.call}_features")(pixels, **arguments, **options))
+        if among is not None and not options[PATCH_SPLIT].reached_attention:
+            raise UnsupportedModelError("The tower does not pass its keywords on, so the ranks cannot share a picture.")
         if len(entries) == len(counts):
             features = [part for entry, count in zip(entries, counts, strict=True) for part in entry.chunk(count)]
         else:
@@ -110,10 +112,10 @@ class VisionTower:
         tables = Frozen.of(table.key, grid, table.is_list), *others
         return dummy._replace(shape=(int(grid.prod()), *dummy.shape[1:]), detail=Detail(tables))
 
-    def _layout(self, modality: str) -> Layout:
+    def _layout(self, modality: str) -> MediaLayout:
         return next((layout for layout in self.layouts if layout.modality == modality), self.layouts[0])
 
-    def _renamed(self, piece: Piece, layout: Layout) -> Piece:
+    def _renamed(self, piece: Piece, layout: MediaLayout) -> Piece:
         if (own := self._layout(piece.modality)) is layout:
             return piece
         keys = {axis.key: other.key for axis, other in zip(own.axes, layout.axes, strict=True)}
@@ -161,7 +163,7 @@ class WholeBatch:
 
 
 class AnyResolutionImages:
-    """LLaVA-OneVision's images. It tiles only an image that is alone in its sample, which no `Layout` can say."""
+    """LLaVA-OneVision's images. It tiles only an image that is alone in its sample, which no `MediaLayout` can say."""
 
     pixel_keys: ClassVar[dict[str, tuple[str, ...]]] = {"image": ("pixel_values",)}
 
@@ -240,7 +242,7 @@ def _cast(backbone: Any, value: Any) -> Any:
     return value.to(next(weights, value).dtype)
 
 
-def _longest_segments(pieces: Sequence[Piece], layout: Layout) -> dict[str, int]:
+def _longest_segments(pieces: Sequence[Piece], layout: MediaLayout) -> dict[str, int]:
     """Unless they are told a longest segment, the layers each wait for the device to find it."""
     longest = max(piece.pixels.shape[layout.axes[0].dim] for piece in pieces)
     return dict.fromkeys(("max_seqlen", "max_window_seqlen"), longest) if layout.axes[0].table else {}
