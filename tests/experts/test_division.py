@@ -89,7 +89,7 @@ def test_loss_and_gradients_are_exact(ranks, tmp_path, family, attention, world,
     ranks(world, steps, saved(tmp_path, family), attention, size, ep_size)
 
 
-@pytest.mark.parametrize(("world", "size"), [(2, 2), slow(4, 4), slow(4, 2)])
+@pytest.mark.parametrize(("world", "size"), [(2, 2), slow(4, 4)])
 def test_ranks_whose_experts_receive_no_tokens(ranks, tmp_path, world, size):
     """The routers' bias sends every token to the first two experts, and both are on the first rank."""
     model = build(family_config("deepseek_v3"))

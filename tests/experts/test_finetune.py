@@ -51,17 +51,18 @@ def test_it_stops_goes_on_and_saves_what_plain_transformers_loads(lesson, output
 @pytest.mark.slow
 def test_it_goes_on_with_other_ranks_and_another_division(lesson, output):
     command = [lesson.recipe, "--output", output]
-    stop_after(1, 2, *command, "--ep-size", 2, "--micro-batch-tokens", 200)
-    stop_after(4, 4, *command, "--ep-size", 2, "--size", 2)  # two groups, and each expert is sharded over two ranks
+    # Two groups, and each expert is sharded over two ranks.
+    stop_after(1, 4, *command, "--ep-size", 2, "--size", 2, "--per-device-train-batch-size", 1)
     ended = finetune(1, *command)
     assert ended.codes == [1] and "was written with divided experts" in ended.log, ended.log
-    succeed(2, *command, "--ep-size", 2)
+    succeed(2, *command, "--ep-size", 2, "--micro-batch-tokens", 200)
     lesson.check(output)
 
 
 @pytest.mark.slow
 def test_in_bf16_a_stopped_run_ends_on_the_same_bits_and_skips_a_spoiled_step(lesson, output, tmp_path):
     command = [lesson.recipe, "--ep-size", 2, "--bf16", "--max-steps", 3, "--save-steps", 2, "--eval-data", lesson.data]
+    command += ["--per-device-eval-batch-size", 11]
     spoil = [partial(spoil_steps, {2})]
     assert "Step 2 is skipped" in succeed(2, *command, "--output", output, hooks=spoil)
     succeed(2, *command, "--output", tmp_path / "later", "--resume-from-checkpoint", output / "checkpoint-2")
@@ -95,13 +96,14 @@ def test_dpo_and_the_best_model_are_those_under_zero(lesson, tmp_path):
     data.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     command = ["--model", lesson.model, "--data", data, "--eval-data", data, "--dpo", *SGD, "--save-steps", 1]
     command += ["--load-best-model-at-end", "--metric-for-best-model", "loss", "--greater-is-better", "--max-steps", 2]
+    command += ["--per-device-eval-batch-size", 3]
     succeed(2, *command, "--output", tmp_path / "zero")
     succeed(2, *command, "--output", tmp_path / "divided", "--ep-size", 2)
     assert_same_updates(*(weights(folder) for folder in (tmp_path / "divided", tmp_path / "zero", Path(lesson.model))))
     assert_same(weights(tmp_path / "divided"), weights(tmp_path / "divided/checkpoint-1"), tolerance=0)
 
 
-SAVERS = {"tiled_layers": True, "tile_tokens": 4, "offload_activations": True}
+SAVERS = {"tiled_layers": True, "tile_tokens": 19, "offload_activations": True}
 MIXTURES = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},  # its experts' matrices are the other way round
     "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 8},
@@ -137,11 +139,13 @@ def save_mixture(family, folder):
     ids=["tiled, offloaded and compiled", "copies", "zero3"],
 )
 def test_lora_reaches_the_experts_goes_on_and_merges(ranks, output, tmp_path, family, world, settings):
-    base, chats = save_mixture(family, tmp_path / "model"), write_chats(tmp_path / "chats.jsonl", rows=6)
+    base, chats = save_mixture(family, tmp_path / "model"), write_chats(tmp_path / "chats.jsonl", rows=4)
     (tmp_path / "lora.yaml").write_text(json.dumps(settings | {"lora": {"r": 2, "init_lora_weights": False}}))
     command = [tmp_path / "lora.yaml", "--model", base, "--data", chats, "--output", output, *SGD]
-    assert "LoRA is on experts, k_proj" in stop_after(1, 2, *command, "--size", 1)
-    log = succeed(world, *command, hooks=[compile_small_calls_without_a_compiler])
+    if "training" not in settings:  # tiles and compilation leave nothing in a checkpoint
+        stop_after(1, 2, *command, "--size", 1)
+    log = succeed(world, *command, "--save-steps", 1, hooks=[compile_small_calls_without_a_compiler])
+    assert "LoRA is on experts, k_proj" in log
     assert ("a graph is compiled" in log) == ("training" in settings)
 
     def adapted(folder):

@@ -139,6 +139,7 @@ def test_a_model_is_extended_by_its_config(lesson, output, tmp_path, words):
     config = json.loads((base / "config.json").read_text())
     (base / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 32}))
     command = ["--model", base, "--data", lesson.data, "--eval-data", lesson.data, "--max-steps", 1, *SGD, *words]
+    command += ["--per-device-eval-batch-size", 11]
     if not words:
         log = succeed(1, *command, "--output", tmp_path / "short")
         assert "and the model has 32 positions. To extend it" in log and "--config-overrides" in log

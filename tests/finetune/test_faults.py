@@ -57,7 +57,8 @@ def test_a_full_disk_leaves_the_previous_checkpoint_intact(lesson, output, rank)
 def test_signals_save_and_stop_and_dropout_goes_on_unchanged(lesson, output, tmp_path):
     lora = tmp_path / "lora.yaml"
     lora.write_text(f"extends: {lesson.recipe}\nlora: {{r: 4, lora_dropout: 0.3}}")
-    command = [lora, "--save-strategy", "no", "--dataloader-num-workers", 1, "--eval-data", lesson.data, "--output"]
+    command = [lora, "--save-strategy", "no", "--dataloader-num-workers", 1, "--eval-data", lesson.data]
+    command += ["--per-device-eval-batch-size", 6, "--output"]
     midway = partial(signal_during, event="on_substep_end")
     succeed(2, *command, tmp_path / "unbroken")
 

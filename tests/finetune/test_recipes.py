@@ -1,4 +1,4 @@
-"""Each shipped recipe takes one step on real files with a tiny model of its family, and is predicted to fit."""
+"""Each shipped recipe takes one step on real files with a tiny model of its family."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,13 @@ from tests.support.processors import save_tiny_model
 from tests.support.videos import count_decoded, write_video
 
 ROOT = Path(__file__).parents[2]
-RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
+# An Ascend recipe differs from its twin in the engine's config, so one for each ZeRO stage stands for all.
+TWINS = ("ascend-qwen3-vl-8b-video-128k", "ascend-qwen3-vl-8b-video-1m-one-node")
+RECIPES = [
+    path
+    for path in sorted((ROOT / "recipes").glob("*.yaml"))
+    if not path.stem.startswith("ascend") or path.stem in TWINS
+]
 FAMILIES = {  # model: (family, media)
     "Qwen/Qwen3-VL-8B-Instruct": ("qwen3_vl", "video"),
     "Qwen/Qwen2.5-VL-7B-Instruct": ("qwen2_5_vl", "video"),
