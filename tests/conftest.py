@@ -29,10 +29,22 @@ from tests.support.ranks import Ranks
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def workers():
     pool = Ranks()
     yield pool
     pool.stop()
+
+
+@pytest.fixture(scope="session")
+def ranks(workers):
+    """Some folders override this one."""
+    return workers
+
+
+@pytest.fixture(autouse=True)
+def light_workers(workers):
+    """Between tests, since one test's calls may build on each other."""
+    workers.retire_worn_pools()
 
 
 @pytest.fixture

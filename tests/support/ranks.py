@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import sys
 import time
@@ -12,7 +13,10 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from unittest import mock
 
+import psutil
+
 DEADLINE = 600  # seconds; only a hang gets near it
+MOST_THREADS = 80  # of a worker. Engines leave process groups behind, and each has a thread that polls all the time.
 
 
 def free_port():
@@ -71,6 +75,7 @@ class Ranks:
         pipes = [pipe for _, pipe in self._pools[world]]
         results = {}
         try:
+            self._signal(world, signal.SIGCONT)
             for pipe in pipes:
                 pipe.send_bytes(pickle.dumps((function, args, kwargs)))
             deadline = time.monotonic() + DEADLINE
@@ -83,7 +88,17 @@ class Ranks:
         except BaseException:
             self.stop(world)  # the others may be stuck in a collective
             raise
+        self._signal(world, signal.SIGSTOP)  # an idle pool's threads would take time from the others
         return [results[pipe] for pipe in pipes]
+
+    def _signal(self, world, number):
+        for process, _ in self._pools[world]:
+            os.kill(process.pid, number)
+
+    def retire_worn_pools(self):
+        for world, ((first, _), *_) in list(self._pools.items()):
+            if psutil.Process(first.pid).num_threads() > MOST_THREADS:
+                self.stop(world)
 
     def _start(self, world):
         port, pool = free_port(), []
