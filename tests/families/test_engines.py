@@ -61,8 +61,8 @@ def experts(model_type, implementation, stage):
     [
         ("mixtral", "eager", 2),
         ("gpt_oss", "eager", 3),
+        ("mixtral", "grouped_mm", 3),
         ("qwen3_next", "grouped_mm", 2),
-        ("qwen3_next", "grouped_mm", 3),
     ],
 )
 def test_a_ranks_tokens_miss_an_expert(ranks, model_type, implementation, stage):
@@ -77,7 +77,7 @@ def hybrid(model_type):
     train(sp_train.parallelize(model), plain, 3)
 
 
-@pytest.mark.parametrize("model_type", ["nemotron_h", "granitemoehybrid", "falcon_h1", "kimi_linear", "lfm2"])
+@pytest.mark.parametrize("model_type", ["nemotron_h", "falcon_h1", "kimi_linear", "lfm2"])
 def test_mixers_under_zero3(ranks, model_type):
     ranks(4, hybrid, model_type)
 

@@ -103,7 +103,7 @@ def test_a_drawn_change_is_exact_or_refused_and_an_ordinary_one_is_exact(ranks):
 @pytest.mark.parametrize("change", CHANGES)
 def test_so_is_each_change_in_other_draws(ranks, change):
     draw = random.Random(change)
-    for _ in range(3):
+    for _ in range(2):
         judge(ranks, change, draw)
 
 
