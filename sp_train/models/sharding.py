@@ -110,7 +110,9 @@ class Sharding:
 @partial(torch.compiler.disable, recursive=False)
 def _reclaim_forward(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Liger and others assign a new forward. A pre-hook would be too late, since the call has looked it up by then."""
-    reclaim(module)
+    # TRL assigns one for a single call with other arguments, to run a method of its own inside an engine's wrapper.
+    if not args or isinstance(args[0], torch.Tensor | None):
+        reclaim(module)
     return call(*args, **kwargs)
 
 
@@ -123,7 +125,7 @@ class _ByName:
     @torch.compiler.disable
     def __call__(self, module: PreTrainedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         names = argument_names(type(module))[: len(args)] if args else []
-        if len(names) < len(args):  # no call of the model's, such as TRL's detour through an engine's wrapper
+        if len(names) < len(args):  # a patch takes more than the class does, and we cannot name them
             return forward(*args, **kwargs)
 
         def by_name(**inputs: Any) -> Any:  # a patch may have other names for what it is handed by position
