@@ -38,7 +38,7 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = list(model.modules())
-        self._classes = list(set(map(type, self._modules)))
+        self._classes: list[type[nn.Module]] = list({type(module) for module in self._modules})
         self._functions = [entry for kind in self._classes for entry in _functions_called(kind)]
         methods = {kind: _methods_called(kind) for kind in self._classes}
         self._methods = [(module, name) for module in self._modules for name in methods[type(module)]]
