@@ -109,7 +109,7 @@ def _data_options(args: argparse.Namespace, recipe: Recipe, processor: Any) -> D
         return options
     if videos.do_sample_frames and not (args.recipe or saved_data_options(Path(recipe.model).expanduser())):
         rate, cap = (key and getattr(videos, key) for key in sampling_keys(videos))
-        own = {"fps": rate and float(rate), "max_frames": cap}
+        own: dict[str, Any] = {"fps": rate and float(rate), "max_frames": cap}
         options = replace(options, **{name: value for name, value in own.items() if value and name not in args})
     logger.info("Videos are read at %g frame(s) a second, and at most %d frames.", options.fps, options.max_frames)
     return options

@@ -22,6 +22,7 @@ class KeyMap:
 
     spans: Tensor  # [spans of a prompt, 3, batch]: the first column, the end, and what turns a column into a key number
     prompt_length: int
+    is_shared: bool  # whether any row reads another's keys
 
     @classmethod
     def of(cls, prompts: UnpaddedBatch, source: Tensor) -> "KeyMap":
@@ -36,7 +37,7 @@ class KeyMap:
         place_in_row = torch.arange(len(first)) - torch.searchsorted(span_row, span_row)
         spans = torch.zeros(int(place_in_row.max()) + 1, 3, batch, dtype=torch.int64)
         spans[place_in_row, :, span_row] = torch.stack([column[first], column[last] + 1, shift[first]], 1)
-        return cls(spans, length)
+        return cls(spans, length, not torch.equal(source, torch.arange(len(source))))
 
     def prompt_keys(self, rows: Tensor, lo: Tensor, hi: Tensor) -> Mask:
         """The keys that each of `rows` has in its prompt, in its own columns from `lo` to `hi`."""
@@ -48,6 +49,8 @@ class KeyMap:
 
     def keys(self, rows: Tensor, lo: Tensor, hi: Tensor) -> Mask:
         """The same, and the keys of the tokens that those rows have generated."""
+        if not self.is_shared:  # one range is one kernel call, with no merge
+            return Mask((Ranges(key_number(rows, lo.clamp(min=0)), key_number(rows, hi)),))
         generated = Ranges(*(key_number(rows, edge.clamp(min=self.prompt_length)) for edge in (lo, hi)))
         return Mask((*self.prompt_keys(rows, lo, hi).terms, generated))
 
