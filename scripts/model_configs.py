@@ -33,6 +33,7 @@ SHARED_KEYS = {
 }
 GEMMA4 = SHARED_KEYS | EXPERTS | {"enable_moe_block": True}
 IMAGES_SEE_BOTH_WAYS = {"use_bidirectional_attention": "vision"}
+PARAKEET = {"num_mel_bins": 128, "projection_hidden_size": 4096, "projection_bias": False}
 NGRAMS = {"ple_layer_ids": [1], "eos_token_id": 2}
 # Settings that these types' models need, or that switch on a layer, and that their default configurations lack.
 GAPS = {
@@ -68,6 +69,7 @@ GAPS = {
     "molmo2": {"adapter_config": {"text_hidden_size": 4096}},
     "nemotron": {"num_key_value_heads": 8},
     "nemotron_h": {"moe_latent_size": 1024},
+    "nemotron_h_omni": {"audio_config": PARAKEET, "audio_token_id": 103},
     "ovis2": {"hidden_size": 4096},
     "qwen2_5_omni_thinker": OMNI,
     "qwen3_omni_moe_thinker": OMNI,

@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 
 def holds_pixels(key: str) -> bool:
     """Whether this entry of a batch is as large as its media. The others, such as grids, only describe them."""
-    return "pixel_" in key or key in ("image_patches", "input_features")
+    return "pixel_" in key or key in ("image_patches", "input_features", "input_values")
 
 
 class Outline(NamedTuple):

@@ -68,7 +68,7 @@ def as_input_features(backbone: nn.Module, outputs: object) -> object:
 
 
 def _audio_features(backbone: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = args[0] if args else kwargs.get("input_features")
+    given = args[0] if args else kwargs.get("input_features", kwargs.get("input_values"))
     return given.outputs if isinstance(given, _EncodedAudio) else own(*args, **kwargs)
 
 

@@ -26,7 +26,7 @@ OLDEST = {
     "pillow": "11.3",
     "xxhash": "3",
 }
-TESTED = {"transformers": "5.27", "accelerate": "1.16", "deepspeed": "0.20", "trl": "1.20", "peft": "0.22"}
+TESTED = {"transformers": "5.27", "accelerate": "1.16", "deepspeed": "0.20", "trl": "1.21", "peft": "0.22"}
 
 
 def too_old(libraries: Iterable[str] = OLDEST) -> str | None:

@@ -3,13 +3,15 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from sp_train.compat.patching import intercept
 from sp_train.compat.zero import whole_shape
 from sp_train.finetune.recipe import PARTS, Part, Recipe, RecipeError
+from sp_train.models.media.encoding import batch_norms
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +51,22 @@ def freeze(recipe: Recipe, model: PreTrainedModel) -> None:
     if recipe.freeze_vision:
         for tower in _towers(model):
             tower.requires_grad_(False)
+    freeze_batch_statistics(model)
     trained = {part for parameter, part in parts.items() if parameter.requires_grad}
     if not trained:
         raise RecipeError("Every weight is frozen, so there is nothing to train. Leave a part out of --freeze.")
     for part in recipe.learning_rates.keys() - trained:
         raise RecipeError(f"The {part} has a learning rate, but none of its weights is trained. Leave out one of them.")
+
+
+def freeze_batch_statistics(model: PreTrainedModel) -> None:
+    """A tower's batch norms keep their running statistics, or a sample's features would depend on its neighbours."""
+    for norm in batch_norms(list(_towers(model))):
+        intercept(norm.eval(), _stay_in_eval_mode, "train")
+
+
+def _stay_in_eval_mode(module: nn.Module, train: Callable[[bool], nn.Module], mode: bool = True) -> nn.Module:
+    return train(False)
 
 
 def modules_of(model: PreTrainedModel, wanted: Collection[Part]) -> list[str]:

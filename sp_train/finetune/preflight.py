@@ -53,7 +53,7 @@ def check_data(data: PreparedData, sharding: Sharding) -> None:
         logger.info(
             "This model's tower is not divided: each of a group's %d ranks decodes and encodes all media.", size
         )
-    if summary.audios and not (towers and "input_features" in towers.host_keys and model.config.audio_config):
+    if summary.audios and not (isinstance(towers, DividedMedia) and towers.audio and model.config.audio_config):
         raise UnsupportedModelError(
             f"The data has {summary.audios:,} audio clip(s), and this {type(model).__name__} has no tower for audio. "
             "Leave out the audio and --use-audio-in-video, or train a model that hears."

@@ -303,7 +303,7 @@ def _read(reader: PixelReader, tasks: list[_Task], unwanted: threading.Event) ->
             results = None
             continue
         if media.audio and task.recording.kind == "audio":  # taken for a clip, the stretch might be cut again
-            found = [Piece("audio", media.audio.spectrogram(tensors))]
+            found = [Piece("audio", media.audio.frames(tensors))]
         else:
             found = replace(towers, whole_tower=False).pieces(tower_owner(sharding.parts), tensors)
         pieces |= {index: found[pick] for index, pick in task.picks.items()}

@@ -16,9 +16,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from sp_train.batch.media import holds_pixels
 from sp_train.batch.prefixes import SHORTEST_BRANCH
 from sp_train.batch.unpadded import IGNORED
+from sp_train.models.families.vision import PIXELS
 from sp_train.models.media.towers import levels_of
 from sp_train.models.sharding import accepts
-from sp_train.verify.images import Form, Noise, Pixels, media_forms
+from sp_train.verify.images import Form, Noise, Pixels, audio_forms, media_forms
 from sp_train.verify.media_layouts import whole_batch
 
 Batch = dict[str, Any]
@@ -34,6 +35,7 @@ MEDIA = {
         [[Noise(4, 8, 4)], [Noise(8, 8, 4)]],
         [[Noise(4, 8, 4)], [Noise(8, 16, 4)]],
     ],
+    "audio": [[[Noise(9, 3), Noise(4, 0)], [Noise(14, 1)]]],
 }
 
 
@@ -101,7 +103,7 @@ class Sampler:
 
     def media_cases(self) -> list[Case]:
         """Images and video, where the plain model takes them in a form that can be found."""
-        styles = [style for modality in MEDIA if (style := self._style(modality))]
+        styles = [style for modality in ("image", "video") if (style := self._style(modality))]
         cases = [case for style in styles for case in self._cases_in(style)]
         if len(styles) == 2:
             with suppress(Exception):  # some take only one modality in a batch
@@ -109,6 +111,10 @@ class Sampler:
                 batch = self.rows([self._among_text(video + image)], style=styles[1]) | pictures | frames
                 cases.append(self._run(Case("image and video", batch, batch, media=("image", "video"))))
         return cases
+
+    def audio_cases(self) -> list[Case]:
+        style = self._style("audio")
+        return list(self._cases_in(style)) if style else []
 
     def video_case(self, video: Noise) -> Case:
         """One row with this video."""
@@ -119,10 +125,10 @@ class Sampler:
         return Case("video", batch, batch, media=("video",))
 
     def _style(self, modality: str) -> _Style | None:
-        if not accepts(self.model, "pixel_values" if modality == "image" else "pixel_values_videos"):
+        if modality in PIXELS and not accepts(self.model, PIXELS[modality]):
             return None
         tokens = dict.fromkeys(token_of(self.model.config, one) for one in (modality, "image"))
-        for form in media_forms(self.model, modality):
+        for form in media_forms(self.model, modality) if modality in PIXELS else audio_forms(self.model):
             for token, by_frame in product(
                 [token for token in tokens if token >= 0], (False, True) if modality == "video" else (False,)
             ):
@@ -171,10 +177,14 @@ class Sampler:
     def _written(self, style: _Style, media: Sequence[Sequence[Noise]]) -> tuple[list[list[int]], Pixels]:
         """The tokens of each medium or tile, and the model's other arguments for them."""
         model, modality, pixels = self.model, style.modality, style.form(media)
-        owner = model.base_model if hasattr(model.base_model, "get_image_features") else model
+        owner = model.base_model if hasattr(model.base_model, _getter(modality)) else model
         whole = whole_batch(owner, modality, pixels)
+        calls = [pixels]
+        if modality == "audio":  # its output does not say where a clip ends
+            calls = [{key: x[clip : clip + 1] for key, x in pixels.items()} for clip in range(sum(map(len, media)))]
         with torch.no_grad():
-            counts = list(map(len, levels_of(whole.outputs(owner, whole.pieces(owner, pixels)[0], pixels))))
+            outputs = [whole.outputs(owner, whole.pieces(owner, call)[0], call) for call in calls]
+        counts = [len(entry) for output in outputs for entry in levels_of(output)]
         for key in [key for key in pixels if key.startswith(modality) and key.endswith("_mask")]:
             pixels[key] = torch.cat([torch.arange(count) % 3 != 1 for count in counts])  # the features to keep
             counts = [int(part.sum()) for part in pixels[key].split(counts)]
@@ -188,7 +198,8 @@ class Sampler:
 
     def _marked(self, modality: str, placeholders: list[int]) -> list[int]:
         config = self.model.config
-        kind = next((x for x in ("vision", modality) if hasattr(config, f"{x}_start_token_id")), "image")
+        kinds = ("vision", modality, "image") if modality in PIXELS else (modality,)
+        kind = next((x for x in kinds if hasattr(config, f"{x}_start_token_id")), modality)
         start, end = (getattr(config, f"{kind}_{edge}_token_id", None) for edge in ("start", "end"))
         return [token for token in (start, *placeholders, end, int(self.text(1))) if token is not None]
 
@@ -228,6 +239,10 @@ class Sampler:
         if style and style.modality == "video":
             types[ids == style.token] = 2 if hasattr(self.model.base_model, "compute_3d_position_ids") else 1
         return types
+
+
+def _getter(modality: str) -> str:
+    return "get_image_features" if modality in PIXELS else "get_audio_features"
 
 
 def _first(modality: str) -> list[list[Noise]]:

@@ -1,4 +1,4 @@
-"""The part of the check that decides how a model takes images and video."""
+"""The part of the check that decides how a model takes images, video and audio."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from sp_train.batch.media import holds_pixels
 from sp_train.compat.towers import has_attention_layers
 from sp_train.models.adapters import Adapter
+from sp_train.models.media.audio import AudioClips
 from sp_train.models.media.division import DividedMedia
 from sp_train.models.media.lockstep import tower_owner, tower_parts
 from sp_train.models.media.placeholders import FEATURES, read_marks
@@ -32,7 +34,7 @@ def with_media(
 
     `after_the_embedding` gives the verdict on text where every rank embeds the whole batch.
     """
-    steps = [(case, step) for case, step in small.steps if case.media]
+    steps = [(case, step) for case, step in small.steps if case.media and "audio" not in case.media]
     if not steps:
         return text
     parts = find_parts(small.model)
@@ -63,6 +65,22 @@ def with_media(
     tried = {FEATURES, *(name for case, _ in steps for name in case.batch)}
     refused = tuple(name for name in text.refused_inputs if name not in tried and _modality_of(name) not in taken)
     return replace(adapter, shares_prefixes=shares, tiled_layers=tiles, refused_inputs=refused)
+
+
+def with_audio(small: Small, adapter: Adapter, passes: Passes) -> Adapter:
+    """From a verdict that refuses audio to one that takes it, if that is exact. It costs the pictures nothing."""
+    steps = [(case, step) for case, step in small.steps if "audio" in case.media]
+    if not steps:
+        return adapter
+    key = next(filter(holds_pixels, steps[0][0].batch))
+    refused = tuple(name for name in adapter.refused_inputs if name not in (key, f"{key}_mask"))
+    media = adapter.media
+    if isinstance(media, DividedMedia):
+        media = replace(media, audio=AudioClips(key))
+    elif adapter.lean and not accepts(small.model, "pixel_values"):
+        media = DividedMedia((), audio=AudioClips(key))
+    hearing = replace(adapter, media=media, refused_inputs=refused)
+    return hearing if passes(hearing, [pair for pair in steps if adapter.packing or not pair[0].packed]) else adapter
 
 
 def _divided(

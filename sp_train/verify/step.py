@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from sp_train.compat.copies import from_config
+from sp_train.models.media.encoding import batch_norms
 from sp_train.models.sharding import predicts_tokens
 from sp_train.verify.cases import Batch, Case, Sampler
 from sp_train.verify.shrink import small_configs
@@ -65,6 +67,9 @@ def shrink(
         except Exception as error:
             errors.append(error)
             continue
+        with suppress(Exception):  # audio is then refused, and the rest still checked
+            heard = [(case, take_step(copy.deepcopy(model), case.plain)) for case in sampler.audio_cases()]
+            steps += heard if all(math.isfinite(step.loss + _norm(step)) for _, step in heard) else []
         text_only.append(Small(model, small, seed, steps))
         if images or getattr(small, "vision_config", None) is None or len(text_only) == 2:
             return text_only[-1 if images else 0]
@@ -89,7 +94,10 @@ def build(kind: type[PreTrainedModel], config: PreTrainedConfig, attention: str,
         if isinstance(module, nn.Dropout):
             module.p = 0.0
         _soften(module)
-    return model.train()
+    model.train()
+    for norm in set(batch_norms([model])) - set(batch_norms([model.get_decoder()])):
+        norm.eval()  # a tower's is refused when it is called in training mode
+    return model
 
 
 def _soften(attention: nn.Module) -> None:

@@ -21,7 +21,7 @@ from sp_train.models.sharding import predicts_tokens
 from sp_train.settings import Settings
 from sp_train.verify.blame import first_to_differ, tracing, where_raised
 from sp_train.verify.cases import BRANCHING, TOKEN_TYPES, Case
-from sp_train.verify.media import Steps, with_media
+from sp_train.verify.media import Steps, with_audio, with_media
 from sp_train.verify.step import Small, StepResult, compare, shrink, take_step
 from sp_train.verify.threads import simulate
 
@@ -87,7 +87,7 @@ def _examine(model: PreTrainedModel, listed: Adapter | None) -> Adapter | str:
         adapter = _adapter_for_text(trial, (False,)) if text.lean else text
         return None if isinstance(adapter, str) else adapter
 
-    return with_media(small, text, trial.passes, after_the_embedding)
+    return with_audio(small, with_media(small, text, trial.passes, after_the_embedding), trial.passes)
 
 
 def _adapter_for_text(trial: "_Trial", leans: tuple[bool, ...]) -> Adapter | str:

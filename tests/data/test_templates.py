@@ -25,6 +25,7 @@ SPECIAL = r"<[|\uff5c][\w\u2581\"]+[|\uff5c]?>|<\w+\|>|</?assistant>|<\w+_of_\w+
 # default, and the </think> that opens an earlier answer, as in GLM's markers.
 BEYOND_THE_MARKERS = {
     "qwen3_5_nothink": r"<think>\w+</think>",
+    "minicpmv4_7": r"<think>\w+</think>",
     "laguna": r"<think>Thought\d</think>",
     "deepseekv4": "</think>",
 }

@@ -61,6 +61,12 @@ def stock_model(kind, config, attention):
     return build(kind, config, attention, seed=0)
 
 
+def _feature_extractor(audio):
+    if hasattr(audio, "samples_per_token"):
+        return hf.MuseSparkFeatureExtractor(sampling_rate=1000, samples_per_token=audio.samples_per_token)
+    return hf.ParakeetFeatureExtractor(feature_size=audio.num_mel_bins)
+
+
 def _processor(model_type, config):
     like = default_config(LIKE[model_type]) if model_type in LIKE else config
     kind = hf.PROCESSOR_MAPPING[type(like)]
@@ -78,12 +84,13 @@ def _processor(model_type, config):
     }
     takes = inspect.signature(kind.__init__).parameters
     if "feature_extractor" in takes:
-        parts["feature_extractor"] = hf.FEATURE_EXTRACTOR_MAPPING.get(type(like), hf.WhisperFeatureExtractor)()
+        parts["feature_extractor"] = _feature_extractor(config.audio_config)
     settings = SETTINGS.get(model_type, {}) | (
         {"patch_size": setting(config, "patch_size")} if "patch_size" in takes else {}
     )
     processor = kind(tokenizer=tokenizer, **parts, **settings)
     start, end = ("<|vision_start|>", "<|vision_end|>") if "<|vision_start|>" in marks else ("", "")
     plain = [start + token + end for token in (processor.image_token, processor.video_token)]
+    plain += [processor.audio_token] if "feature_extractor" in takes else []
     processor.chat_template = template or _chatml(_content(*MARKS.get(model_type, plain)))
     return processor

@@ -1,12 +1,14 @@
-"""Each type that takes video, from a real file through its real processor, against stock transformers."""
+"""Each type that takes video or audio, from a real file through its real processor, against stock transformers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 import sp_train
 from sp_train.batch.media import RENAMED
+from sp_train.finetune.parts import freeze_batch_statistics
 from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.parts import find_parts
 from sp_train.models.sharding import sharding_of
@@ -18,7 +20,7 @@ from tests.media.test_loading import noise, train_plain, trainer_for
 from tests.media.tiers import in_turn
 from tests.support.processors import decoding_with_pyav, tiny_model, tiny_processor, with_published_template
 from tests.support.training import whole_weights
-from tests.support.videos import write_video
+from tests.support.videos import decoded_whole, write_audio, write_video
 
 LISTED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm", "internvl", "gemma4", "gemma4_unified", "muse_glimmer"]
 LISTED += ["qwen2_5_omni", "qwen3_omni_moe"]
@@ -46,6 +48,7 @@ def models_of(model_type):
 def trains_as_it_is_served(model_type, path, rows, folder):
     sp_train.enable()
     model, plain, processor = models_of(model_type)
+    freeze_batch_statistics(model)
     data = read_data(path, processor, fps=1, max_frames=64)
     data.processor.save_pretrained(saved := folder / f"processor-{torch.distributed.get_rank()}")
     stock = type(processor).from_pretrained(saved)
@@ -55,16 +58,17 @@ def trains_as_it_is_served(model_type, path, rows, folder):
         share = next(value.share for value in batch.values() if hasattr(value, "share"))
         assert 0 < len(share.pieces) < len(share.division.outlines)
 
-        with decoding_with_pyav():
+        with decoding_with_pyav(), mock.patch("transformers.processing_utils.load_audio", load_audio):
             served = stock.apply_chat_template(row["messages"], tokenize=True, return_dict=True, return_tensors="pt")
         assert batch["input_ids"].tolist() == served["input_ids"].tolist()
         served = {RENAMED.get(key, key): served[key] for key in served if key != "video_metadata"} | {
             "labels": batch["labels"]
         }
         pieces = sharding_of(model).adapter.media.pieces(tower_owner(find_parts(plain)), served)
-        assert [piece.outline for piece in pieces] == list(share.division.outlines)
-        for index, piece in share.pieces.items():
-            torch.testing.assert_close(piece.pixels, pieces[index].pixels, rtol=0, atol=1e-6)
+        if pieces[0].modality != "audio":  # stock transformers pads clips to the longest
+            assert [piece.outline for piece in pieces] == list(share.division.outlines)
+            for index, piece in share.pieces.items():
+                torch.testing.assert_close(piece.pixels, pieces[index].pixels, rtol=0, atol=1e-6)
 
         start = whole_weights(plain)
         trainer.train()
@@ -73,6 +77,11 @@ def trains_as_it_is_served(model_type, path, rows, folder):
         # As in `sp-train verify`: exact, or no further off than the weights' last bit takes the plain model.
         assert distance(whole_weights(model), wanted) <= max(1, 2 * distance(nudged, wanted))
         model.load_state_dict(start, strict=False)
+
+
+def load_audio(path, sampling_rate, **_):
+    """transformers' own needs librosa or torchcodec."""
+    return decoded_whole(path, sampling_rate)
 
 
 def distance(got, wanted):
@@ -90,4 +99,11 @@ def test_a_video_file_trains_as_stock_transformers_serves_it(ranks, tmp_path, mo
         chat([{"type": "video", "path": str(video)}, text("What?")], [text("Noise.")]),
         chat([*images, text("Which?")], [text("Both.")]),
     ]
+    ranks(2, trains_as_it_is_served, model_type, write(tmp_path / "rows.jsonl", rows), rows, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", in_turn(["muse_spark", "nemotron_h_omni"], 1))
+def test_audio_files_train_on_a_tower_that_is_found_by_trial(ranks, tmp_path, model_type):
+    clips = [write_audio(tmp_path / f"{seconds}.wav", seconds) for seconds in (1.28, 0.733, 2.1)]
+    rows = [chat([*({"type": "audio", "path": str(clip)} for clip in clips), text("Which?")], [text("All.")])]
     ranks(2, trains_as_it_is_served, model_type, write(tmp_path / "rows.jsonl", rows), rows, tmp_path)

@@ -172,7 +172,7 @@ def test_bad_audio_is_named(media, tmp_path):
         (chat("?", "!", audio=silent), "gemma4", {}, "has no sound"),
         (chat([{"audio": short, "audio_start": 3}], "!"), "gemma4", {}, "2.51 s long, and has less than 0.1 s"),
         (chat("?", "!", videos=[talk, silent]), "qwen2_5_omni", tracks, "some have none"),
-        (chat("?", "!", audio=short), "qwen3_vl", {}, "read only for Gemma 4 and Qwen's Omni"),
+        (chat("?", "!", audio=short), "qwen3_vl", {}, "the model's processor takes none"),
         (chat("?", "!", audio=short), "llama", {}, "has audio, but the model takes only text"),
         (chat("?", "!"), "qwen3_vl", tracks, "needs a model that hears"),
     ]

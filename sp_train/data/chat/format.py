@@ -71,7 +71,10 @@ class TemplateFormat:
         text, marks = self._try(renderer, question, call, result, answer)
         before_answer = text[marks[2] : marks[3] - 1] if {2, 3} <= marks.keys() else ""
         before_call = _after(2, *self._try(renderer, question, call, result, call))
-        return any_of([before_answer.rstrip(" "), self._whole_tags(common_start(before_answer, before_call))])
+        shared = self._whole_tags(common_start(before_answer, before_call))
+        # Mistral writes the call's id between a result and its last token, so no row has the whole of `shared`.
+        last_token = max((token.start() for token in self._tokens.finditer(shared)), default=0)
+        return any_of([before_answer.rstrip(" "), shared, shared[last_token:]])
 
     @cached_property
     def answer_end(self) -> re.Pattern[str]:

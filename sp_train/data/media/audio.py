@@ -1,8 +1,4 @@
-"""Runs the model's processor on audio, a block of 30 seconds at a time.
-
-Each block is decoded and processed alone, so a rank can make any part of a long clip's spectrogram, and gets the same
-values as any other would. Nothing is cut: the blocks add up to what the processor gives with its truncation off.
-"""
+"""Runs the model's processor on audio: a block of 30 seconds at a time where that is known to work, or else a clip."""
 
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -16,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sp_train.batch.media import holds_pixels
 from sp_train.data import cache
 from sp_train.data.errors import BadRow
 from sp_train.data.media.files import MediaFile
@@ -30,7 +27,11 @@ WHISPER_RANGE = 2.0  # Whisper clamps features to at most this far below the cli
 
 
 def supports_audio(processor: Any) -> bool:
-    return is_of(processor, "Gemma4", "Qwen2_5Omni", "Qwen3Omni") and bool(processor.audio_token)
+    return bool(getattr(processor, "feature_extractor", None) and getattr(processor, "audio_token", None))
+
+
+def audio_reader(processor: Any) -> "ClipReader":
+    return (BlockReader if is_of(processor, "Gemma4", "Qwen2_5Omni", "Qwen3Omni") else ClipReader)(processor)
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,29 @@ class AudioClip:
         return replace(self, frames=self.frames[start : start + count])
 
 
-class AudioReader:
+class ClipReader:
+    """Hands the processor each clip whole, so the rank that encodes a clip decodes all of it."""
+
     def __init__(self, processor: Any) -> None:
         self._processor, self._extractor = processor, processor.feature_extractor
         self.rate: int = self._extractor.sampling_rate
-        self._is_whisper = is_of(self._extractor, "Whisper")
-        self._mask_key = "feature_attention_mask" if self._is_whisper else "input_features_mask"
-        self._time_axis = 2 if self._is_whisper else 1
 
     def measure(self, file: MediaFile, start: float | None, end: float | None) -> MediaItem:
-        """The clip between these times, in seconds. Its spectrogram is on the meta device."""
+        """The clip between these times, in seconds. Its spectrogram or waveform is on the meta device."""
+        sound = self._between(file, start, end)
+        item = self._of_samples(sound, np.zeros(len(sound.clip), np.float32))
+        return replace(item, tensors={key: x.to("meta") if holds_pixels(key) else x for key, x in item.tensors.items()})
+
+    def read(self, sounds: Sequence[AudioClip]) -> Generator[dict[str, Tensor], None, None]:
+        for sound in sounds:
+            samples = decode_sound(sound.waveform, self.rate, sound.clip.start, sound.clip.stop)
+            yield self._of_samples(sound, samples).tensors
+
+    def frames(self, tensors: dict[str, Tensor]) -> Tensor:
+        """`[frames, ...]`, of what `read` gives."""
+        return next(tensor[0] for key, tensor in tensors.items() if holds_pixels(key))
+
+    def _between(self, file: MediaFile, start: float | None, end: float | None) -> AudioClip:
         waveform = _indexed(file)
         whole = range(waveform.length_at(self.rate))
         first, stop = (None if time is None else round(time * self.rate) for time in (start, end))
@@ -62,7 +76,27 @@ class AudioReader:
         if len(sound.clip) < self.rate // 10:
             asked = f" from {start or 0:g} s" + ("" if end is None else f" to {end:g} s") if start or end else ""
             raise BadRow(f"{file.name} is {len(whole) / self.rate:.2f} s long, and has less than 0.1 s of sound{asked}")
+        return sound
 
+    def _of_samples(self, sound: AudioClip, samples: np.ndarray) -> MediaItem:
+        settings = {"sampling_rate": self.rate, "return_tensors": "pt"}
+        return process(self._processor, sound, sound.waveform.file.name, audio=[samples], audio_kwargs=settings)
+
+
+class BlockReader(ClipReader):
+    """Decodes and processes each block alone, so a rank can make any part of a long clip's spectrogram.
+
+    Nothing is cut: the blocks add up to what the processor gives with its truncation off.
+    """
+
+    def __init__(self, processor: Any) -> None:
+        super().__init__(processor)
+        self._is_whisper = is_of(self._extractor, "Whisper")
+        self._mask_key = "feature_attention_mask" if self._is_whisper else "input_features_mask"
+        self._time_axis = 2 if self._is_whisper else 1
+
+    def measure(self, file: MediaFile, start: float | None, end: float | None) -> MediaItem:
+        sound = self._between(file, start, end)
         # Every block adds as many frames and tokens, so silence as long as the rest gives the clip's shape.
         blocks = max(0, len(sound.clip) - self.rate) // (BLOCK_SECONDS * self.rate)
         rest = self._of_silence(len(sound.clip) - blocks * BLOCK_SECONDS * self.rate, self._padding(sound))
@@ -88,8 +122,7 @@ class AudioReader:
             blocks = [block(whole, number) for number in range(first, math.ceil(sound.frames.stop / size))]
             yield self._as_tensors(torch.cat(blocks).narrow(0, sound.frames.start % size, len(sound.frames)).clone())
 
-    def spectrogram(self, tensors: dict[str, Tensor]) -> Tensor:
-        """`[frames, values]`, of what `read` gives."""
+    def frames(self, tensors: dict[str, Tensor]) -> Tensor:
         return tensors[FEATURES].movedim(self._time_axis, 1)[0]
 
     def _block(self, sound: AudioClip, number: int) -> tuple[MediaItem, int]:
@@ -137,7 +170,7 @@ class AudioReader:
         return int(item.tensors[self._mask_key].sum()), item.text.count(self._processor.audio_token)
 
     def _frames_of(self, item: MediaItem) -> Tensor:
-        return self.spectrogram(item.tensors)[: self._sizes(item)[0]]
+        return self.frames(item.tensors)[: self._sizes(item)[0]]
 
     def _as_tensors(self, frames: Tensor) -> dict[str, Tensor]:
         mask = torch.ones(1, len(frames), dtype=torch.int32 if self._is_whisper else torch.bool)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sp_train.batch.media import concatenate
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.media.audio import AudioClip, AudioReader, supports_audio
+from sp_train.data.media.audio import AudioClip, audio_reader, supports_audio
 from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import VideoFileFrame
 from sp_train.data.media.items import Effort, MediaItem, Recording, run_processor
@@ -46,7 +46,7 @@ class MediaReader:
         self.placeholders = {kind: token for kind in kinds if (token := getattr(processor, f"{kind}_token", None))}
         self._processor = with_options(processor, options) if self.placeholders else processor
         self.vision = Vision(self._processor, options, self.placeholders)
-        self.audio = AudioReader(self._processor) if supports_audio(processor) else None
+        self.audio = audio_reader(self._processor) if supports_audio(processor) else None
         self._reads_tracks = options.use_audio_in_video
         if self._reads_tracks and not self.audio:
             raise DataError(f"--use-audio-in-video needs a model that hears. {type(processor).__name__} does not.")
@@ -64,7 +64,7 @@ class MediaReader:
             if not self.placeholders:
                 raise BadRow(f"the row has {kind}{'s' * (kind != 'audio')}, but the model takes only text")
             if kind == "audio" and not self.audio:
-                raise BadRow("the row has audio, which is read only for Gemma 4 and Qwen's Omni models")
+                raise BadRow("the row has audio, but the model's processor takes none")
 
     def measured(self, parts: Sequence[Any], finder: Finder, effort: Effort) -> Iterator[Any]:
         """A turn's parts, with items in the place of its media."""

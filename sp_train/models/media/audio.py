@@ -17,7 +17,9 @@ from sp_train.batch.media import Outline, Piece
 from sp_train.compat.towers import omni_audio_tokens, use_varlen_attention
 from sp_train.errors import SequenceParallelError
 from sp_train.models.media.attention import attention_options, tower_attention
-from sp_train.models.media.layout import Inputs
+from sp_train.models.media.layout import ADVICE, Inputs
+from sp_train.models.media.lockstep import tower_parts
+from sp_train.models.media.towers import levels_of
 
 FRAMES = "input_features"
 SHORTEST_SPAN = 128  # features of a piece, for a tower that could cut anywhere
@@ -122,22 +124,68 @@ class AudioSpans:
         return _Reach(4, math.ceil(before / block) * block, math.ceil(after / block) * block)
 
 
+@dataclass(frozen=True)
+class AudioClips:
+    """Any other tower that takes `[clips, frames, ...]` and a mask. The check proves that clips are independent.
+
+    A piece is one clip with its padding, since towers differ in how much of that they need. Its detail is the number of
+    its real frames. The tower is called on one piece at a time, as its output does not say where a clip ends.
+    """
+
+    key: str
+
+    @property
+    def pixel_keys(self) -> dict[str, tuple[str, ...]]:
+        return {"audio": (self.key,)}
+
+    def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
+        frames, mask = inputs.get(self.key), inputs.get(f"{self.key}_mask")
+        if frames is None:
+            return []
+        if mask is None:
+            return [Piece("audio", clip) for clip in frames]
+        if frames.shape[:2] != mask.shape:
+            raise SequenceParallelError(
+                f"{self.key} has shape {tuple(frames.shape)} and its mask {tuple(mask.shape)}, but they must describe "
+                f"the same clips. {ADVICE}"
+            )
+        counts = _real_frames(mask, f"{self.key}_mask")
+        return [Piece("audio", clip, count) for clip, count in zip(frames, counts, strict=True)]
+
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> None:
+        return None
+
+    def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
+        (piece,) = pieces
+        clip = piece.pixels.to(next(tower_parts(backbone, audio=True)[0].parameters()).dtype)
+        mask = None if piece.detail is None else (torch.arange(len(clip), device=clip.device) < piece.detail)[None]
+        return levels_of(backbone.get_audio_features(clip[None], mask, return_dict=True))
+
+    def hand_over(self, features: Tensor) -> tuple[SimpleNamespace, dict[str, Any]]:
+        """What `get_audio_features` would return for `[features, hidden]`, and the arguments to go with it."""
+        return SimpleNamespace(pooler_output=features), {f"{self.key}_mask": None}
+
+
+def _real_frames(mask: Tensor, mask_key: str) -> list[int]:
+    real = mask.cpu().bool()
+    if (real[:, 1:] > real[:, :-1]).any():
+        raise SequenceParallelError(f"{mask_key} has padding before a clip's end. {ADVICE}")
+    return real.sum(1).tolist()
+
+
 def _clips(inputs: Inputs, mask_key: str, width: int, time_axis: int) -> Iterator[Tensor]:
     """Each clip without its padding, as a view `[frames, width]`."""
     frames, mask = inputs.get(FRAMES), inputs.get(mask_key)
     if frames is None:
         return
-    advice = "Pass both as the processor made them."
     frames = frames.movedim(time_axis, 1) if isinstance(frames, Tensor) and frames.ndim == 3 else None
     if frames is None or mask is None or tuple(frames.shape) != (*mask.shape, width):
         shapes = [tuple(getattr(inputs.get(key), "shape", ())) or None for key in (FRAMES, mask_key)]
         raise SequenceParallelError(
             f"{FRAMES} has shape {shapes[0]} and {mask_key} {shapes[1]}, but they must describe the same clips, with "
-            f"{width} values in a frame. {advice}"
+            f"{width} values in a frame. {ADVICE}"
         )
-    for clip, real in zip(frames, mask.cpu().bool(), strict=True):
-        if not real[: (count := int(real.sum()))].all():
-            raise SequenceParallelError(f"{mask_key} has padding before a clip's end, and {FRAMES} with it. {advice}")
+    for clip, count in zip(frames, _real_frames(mask, mask_key), strict=True):
         yield clip[:count]
 
 

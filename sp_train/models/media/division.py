@@ -27,7 +27,7 @@ from sp_train.compat.towers import as_input_features
 from sp_train.errors import UnsupportedModelError
 from sp_train.models.context import Prefill, active_context
 from sp_train.models.media.attention import can_split_patches, hook_blocks
-from sp_train.models.media.audio import FRAMES, AudioSpans, AudioWindows
+from sp_train.models.media.audio import AudioClips, AudioSpans, AudioWindows
 from sp_train.models.media.encoding import Encoded, encode, joined_ranges
 from sp_train.models.media.layout import Inputs
 from sp_train.models.media.lockstep import tower_owner, tower_parts
@@ -52,7 +52,7 @@ class DividedMedia:
     vision: tuple[Tower, ...]
     stacked: tuple[str, ...] = ()  # the modalities whose features the model takes as a tensor, and not as a list
     one_placeholder: bool = False  # whether the image token stands for video too
-    audio: AudioWindows | AudioSpans | None = None
+    audio: AudioWindows | AudioSpans | AudioClips | None = None
     reads_video_marks: bool = False  # whether the model then tells the two apart by the marks around a video
     # Every rank calls the tower on the whole batch, as the plain model does. Any change to the tower is then exact.
     whole_tower: bool = False
@@ -163,7 +163,7 @@ class DividedMedia:
             }
         if self.audio and audio_marks:
             outputs, companions = self.audio.hand_over(own_features(sounds, {}, audio_marks, partition)[0][:, 0])
-            arguments |= {FRAMES: as_input_features(backbone, outputs), **companions}
+            arguments |= {self.pixel_keys["audio"][0]: as_input_features(backbone, outputs), **companions}
         unused = [each.features for each, used in ((pictures, marks), (sounds, audio_marks)) if each and not used]
         return arguments | tied_to_embeddings(unused, backbone, inputs, partition)
 

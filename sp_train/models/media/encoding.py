@@ -18,8 +18,9 @@ from sp_train.comm.collectives import gather_integers
 from sp_train.comm.groups import Group
 from sp_train.compat.towers import checkpoints_reentrantly, input_embeddings_in
 from sp_train.errors import UnsupportedModelError
+from sp_train.models.media.audio import AudioClips
 from sp_train.models.media.layout import Inputs
-from sp_train.models.media.lockstep import Calls, agree_on_calls, best_dummy, tower_modules, tower_parts
+from sp_train.models.media.lockstep import Calls, agree_on_calls, best_dummy, tower_parts
 from sp_train.models.media.towers import Tower, VisionTower, WholeBatch
 from sp_train.models.parts import is_checkpointed
 
@@ -56,13 +57,12 @@ def encode(
             needed[modality] = Calls(count, most_pieces, dummy, _is_irregular(tower), isinstance(tower, WholeBatch))
     agreed = agree_on_calls(list(needed.values()), backbone, group)
     calls = {modality: one for modality, one in zip(needed, agreed, strict=True) if one.count}
-    if calls:
-        _refuse_batch_statistics(backbone)
 
     encoded = []
     for audio in (False, True):  # apart, since only pictures have DeepStack's levels, and one tower may be frozen
         if not (wanted := [modality for modality in calls if (modality == "audio") == audio]):
             continue
+        _refuse_batch_statistics(tower_parts(backbone, audio))
         features: dict[int, Tensor] = {}
         unused: list[Tensor] = []
         for tower in towers:
@@ -159,6 +159,9 @@ def _chunks_by_rank(tower: Tower, division: Division, limit: float, ranks: int) 
         if outline.modality in tower.pixel_keys and division.originals[index] == index:
             held[holder].append(index)
     shared = held.pop(EVERY_RANK)
+    if isinstance(tower, AudioClips):
+        count = max(map(len, held.values()))
+        return [[own[call : call + 1] for call in range(count)] for own in held.values()]
     if limit == math.inf:
         return [[shared + own] if shared or any(held.values()) else [] for own in held.values()]
     costs = [[division.outlines[index].cost for index in own] for own in held.values()]
@@ -228,10 +231,15 @@ def _is_trained(module: nn.Module) -> bool:
     return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _refuse_batch_statistics(backbone: Any) -> None:
-    for module in tower_modules(backbone):
-        if module.training and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+def batch_norms(parts: Sequence[nn.Module]) -> list[nn.Module]:
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+    return [module for part in parts for module in part.modules() if isinstance(module, kinds)]
+
+
+def _refuse_batch_statistics(parts: Sequence[nn.Module]) -> None:
+    for module in batch_norms(parts):
+        if module.training:
             raise UnsupportedModelError(
-                f"The tower's {type(module).__name__} would take its statistics from one rank's images only. "
+                f"The tower's {type(module).__name__} would take its statistics from one rank's media only. "
                 "Put the tower in eval() mode."
             )

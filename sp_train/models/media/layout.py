@@ -3,7 +3,7 @@
 A *unit* is what one row of the processor's tables describes: an image, a tile or a video. A unit is one piece, or one
 piece for each run of its frames. A piece's tensors are those that the processor would make for it alone.
 
-The tested families declare their layouts in families/vision.py. For any other, verify/layouts.py finds them by trial.
+The tested families declare their layouts in families/vision.py. For any other, verify/media_layouts.py finds them.
 """
 
 import math
