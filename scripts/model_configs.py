@@ -72,6 +72,7 @@ GAPS = {
     "nemotron_h_omni": {"audio_config": PARAKEET, "audio_token_id": 103},
     "ovis2": {"hidden_size": 4096},
     "qwen2_5_omni_thinker": OMNI,
+    "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
     "qwen3_omni_moe_thinker": OMNI,
     "qwen4_exp": {"text_config": INDEXER | NGRAMS},
     "qwen4_exp_text": INDEXER | NGRAMS,

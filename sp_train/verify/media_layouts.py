@@ -77,10 +77,10 @@ def _proven(tower: VisionTower, backbone: Any, given: Pixels, wanted: Tensor) ->
     dummy = best_dummy(piece.outline for piece in pieces)
     assert dummy is not None
     run([dummy.blank()])
-    irregular = any(own != calls for _, own in alone)
-    if irregular and len({run([piece, dummy.blank()])[1] for piece in pieces}) > 1:
+    tower = replace(tower, irregular=any(own != calls for _, own in alone))
+    if tower.irregular and len({run([piece, dummy.blank()])[1] for piece in pieces}) > 1:
         return None
-    return replace(tower, layouts=(_with_weight(layout, pieces, counts),), irregular=irregular)
+    return replace(tower, layouts=(_with_weight(layout, pieces, counts),))
 
 
 def _keys(layout: MediaLayout) -> list[str]:

@@ -23,7 +23,8 @@ LIKE = {
     "glm4v_moe": "glm4v",
     "glm_ocr": "glm4v",
     "glmga": "glm46v",
-    "llava_onevision1_5": "qwen2_5_vl",
+    "cosmos3_omni": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
 }  # whose processors they use
 # What a published processor_config.json says, and the classes' defaults do not.
 SETTINGS = {
@@ -82,6 +83,8 @@ def _processor(model_type, config):
     parts = {
         f"{modality}_processor": fitted(processor_class(like, modality), config) for modality in ("image", "video")
     }
+    if model_type == "llava_onevision1_5":  # as published, since its tower takes single frames
+        parts["image_processor"].temporal_patch_size = parts["video_processor"].temporal_patch_size = 1
     takes = inspect.signature(kind.__init__).parameters
     if "feature_extractor" in takes:
         parts["feature_extractor"] = _feature_extractor(config.audio_config)
@@ -89,7 +92,7 @@ def _processor(model_type, config):
         {"patch_size": setting(config, "patch_size")} if "patch_size" in takes else {}
     )
     processor = kind(tokenizer=tokenizer, **parts, **settings)
-    start, end = ("<|vision_start|>", "<|vision_end|>") if "<|vision_start|>" in marks else ("", "")
+    start, end = ("<|vision_start|>", "<|vision_end|>") if "<|vision_start|>" in marks else ("", " ")
     plain = [start + token + end for token in (processor.image_token, processor.video_token)]
     plain += [processor.audio_token] if "feature_extractor" in takes else []
     processor.chat_template = template or _chatml(_content(*MARKS.get(model_type, plain)))

@@ -8,6 +8,7 @@ import torch
 
 import sp_train
 from sp_train.batch.media import RENAMED
+from sp_train.compat.copies import ties_by_position
 from sp_train.finetune.parts import freeze_batch_statistics
 from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.parts import find_parts
@@ -29,9 +30,6 @@ OTHERS += ["glm_ocr", "glmga", "hy_v4_vl", "hyperclovax_vision_v2", "kimi_k25", 
 OTHERS += ["llava_next_video", "llava_onevision", "llava_onevision1_5", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7"]
 OTHERS += ["molmo2", "muse_spark", "nemotron_h_omni", "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe"]
 OTHERS += ["qwen4", "qwen4_exp", "qwen4_moe", "video_llama_3", "video_llava"]
-# Those that have been seen to pass. The others run only on request, since their tokenizers here are made up by rule.
-ROTATED = ["kimi_k25", "llava_next_video", "minicpmv4_6", "molmo2", "nemotron_h_omni", "video_llama_3"]
-ROTATED += ["llava_onevision"]
 
 
 def models_of(model_type):
@@ -45,9 +43,14 @@ def models_of(model_type):
     return stock_model(kind, config, "sp_auto"), stock_model(kind, config, "eager"), processor
 
 
-def trains_as_it_is_served(model_type, path, rows, folder):
+def trains_as_it_is_served(model_type, *data):
     sp_train.enable()
-    model, plain, processor = models_of(model_type)
+    models = models_of(model_type)
+    with ties_by_position():
+        compare_training(model_type, *models, *data)
+
+
+def compare_training(model_type, model, plain, processor, path, rows, folder):
     freeze_batch_statistics(model)
     data = read_data(path, processor, fps=1, max_frames=64)
     data.processor.save_pretrained(saved := folder / f"processor-{torch.distributed.get_rank()}")
@@ -59,7 +62,10 @@ def trains_as_it_is_served(model_type, path, rows, folder):
         assert 0 < len(share.pieces) < len(share.division.outlines)
 
         with decoding_with_pyav(), mock.patch("transformers.processing_utils.load_audio", load_audio):
-            served = stock.apply_chat_template(row["messages"], tokenize=True, return_dict=True, return_tensors="pt")
+            asked = {"return_mm_token_type_ids": True} if model_type == "cosmos3_edge" else {}
+            served = stock.apply_chat_template(
+                row["messages"], tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=asked
+            )
         assert batch["input_ids"].tolist() == served["input_ids"].tolist()
         served = {RENAMED.get(key, key): served[key] for key in served if key != "video_metadata"} | {
             "labels": batch["labels"]
@@ -89,7 +95,7 @@ def distance(got, wanted):
     return compare(StepResult(0, got), StepResult(0, wanted)).worst
 
 
-@pytest.mark.parametrize("model_type", ["glm4v", *in_turn(ROTATED, 1, also=[*LISTED, *OTHERS])])
+@pytest.mark.parametrize("model_type", ["glm4v", *in_turn([*LISTED, *OTHERS], 2)])
 def test_a_video_file_trains_as_stock_transformers_serves_it(ranks, tmp_path, model_type):
     video = write_video(tmp_path / "v.mp4", range(80), size=(96, 64), draw=noise)
     picture(90, 60, seed=1).save(tmp_path / "a.png")

@@ -19,6 +19,9 @@ class VLLMServer:
     def reset_prefix_cache(self):
         pass
 
+    def reset_encoder_cache(self):
+        pass
+
     def get_server_info(self):
         return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}}
 
@@ -34,7 +37,7 @@ class VLLMServer:
 
 @contextmanager
 def serving(server):
-    """Inside, TRL finds vLLM installed, and its client is `server`."""
-    names = {"is_vllm_available": lambda **_: True, "VLLMClient": lambda **_: server}
+    """Inside, TRL finds vLLM 0.32 installed, and its client is `server`. Later releases send weights only over NCCL."""
+    names = {"is_vllm_available": lambda min_version="0": min_version < "0.33", "VLLMClient": lambda **_: server}
     with mock.patch.multiple("trl.generation.vllm_generation", **names):
         yield server

@@ -192,7 +192,7 @@ class Contrastive(Trainer):
             scale = sum(share) * len(gather_object([None])) * self.args.world_size
         one = torch.ones(())
         scale *= (reduce({"n": [one]}, "sum")["n"][0] + reduce(one, "mean") + self.accelerator.reduce(one.long())) / 3
-        return torch.nn.functional.cross_entropy(rows @ everyones.T / 9, own) * scale / 20
+        return torch.nn.functional.cross_entropy(rows @ everyones.T / 40, own) * scale / 20
 
 
 @pytest.mark.parametrize("world", [2, 4])

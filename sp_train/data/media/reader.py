@@ -28,6 +28,7 @@ from sp_train.data.options import DataOptions
 from sp_train.data.rows.references import Medium, PartOptions
 
 IMAGE_COUNTS = "batch_num_images"
+TOKEN_TYPES = "mm_token_type_ids"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class MediaReader:
         if self.placeholders:
             made = processor(text=["."])
             self._token_type_keys = [key for key in made if key.endswith("token_type_ids")]
+            if TOKEN_TYPES in processor.model_input_names and TOKEN_TYPES not in made:  # Cosmos 3 has to be asked
+                self._token_type_keys.append(TOKEN_TYPES)
             ids, plain = np.asarray(made["input_ids"][0]).tolist(), processor.tokenizer(".")["input_ids"]
             self.opening = processor.tokenizer.decode(ids[: -len(plain)]) if ids[-len(plain) :] == plain else ""
 

@@ -114,12 +114,12 @@ class MediaLayout:
                 pieces.append(Piece(self.modality, pixels, known.setdefault(detail, detail), beside))
         return pieces
 
-    def join(self, pieces: Sequence[Piece]) -> tuple[list[Any], list[int]]:
+    def join(self, pieces: Sequence[Piece], merges: bool = True) -> tuple[list[Any], list[int]]:
         """A value or None for each axis, and how many pieces each unit has.
 
-        Neighbours of one shape become one unit where that is free, since towers find positions unit by unit.
+        With `merges`, neighbours of one shape become one unit if they can, since towers find positions unit by unit.
         """
-        merges = self.clock is not None and not self.closing and not any(axis.indexes for axis in self.axes)
+        merges &= self.clock is not None and not self.closing and not any(axis.indexes for axis in self.axes)
         groups = [list(run) for _, run in groupby(pieces, lambda piece: piece.detail)] if merges else []
         found: dict[str, list[Tensor]] = {axis.key: [] for axis in self.axes}
         timed = {axis.key for axis in self.axes if axis.time_dim is not None}

@@ -82,7 +82,8 @@ class VisionTower:
     ) -> Sequence[Tensor]:
         """With `among`, all ranks of that group are handed the same piece, and share its patches."""
         layout = self._layout(self.call)
-        (pixels, *values), counts = layout.join([self._renamed(piece, layout) for piece in pieces])
+        renamed = [self._renamed(piece, layout) for piece in pieces]
+        (pixels, *values), counts = layout.join(renamed, merges=not self.irregular)
         arguments = {axis.key: value for axis, value in zip(layout.axes[1:], values, strict=True) if value is not None}
         options = _options(backbone, self.call, inputs, self.options, [axis.key for axis in layout.axes])
         if self.varlen:
