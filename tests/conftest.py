@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import defaultdict
+from datetime import date
 
 import pytest
 
@@ -67,6 +69,25 @@ def no_job_left_behind():
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
         sys.modules["sp_train"].disable()
         dist.destroy_process_group()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-in", type=int, default=1, metavar="N", help="of each test's cases, run one in N, by the day"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k
+def pytest_collection_modifyitems(config, items):
+    """Every test runs each day, and in N days every case has."""
+    cases, kept = defaultdict(list), set()
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    for own in cases.values():
+        step = 1 if own[0].get_closest_marker("every_case") else min(config.getoption("one_in"), len(own))
+        kept.update(own[date.today().toordinal() % step :: step])
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_collection_finish():

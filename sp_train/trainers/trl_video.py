@@ -150,8 +150,9 @@ class VideoGRPOTrainer(GRPOTrainer):
             batch = super()._generate_and_score_completions([columns[row] for row in self._batch])
         return batch | {ROW: torch.tensor(self._batch)}
 
-    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return [prompt.input_ids.tolist() for prompt in self._media(self._batch).prompts], None, {}
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[Any, ...]:
+        _, *no_images = super()._tokenize_prompts(["."])  # what follows the ids differs between TRL's releases
+        return [prompt.input_ids.tolist() for prompt in self._media(self._batch).prompts], *no_images
 
     def _compute_loss(self, model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
         """TRL has shuffled the rollouts. In their first order, they need the media that have already been decoded."""

@@ -66,6 +66,7 @@ def check_family(family):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("world", [2, 3])
 @slow
+@pytest.mark.every_case
 def test_a_family_is_exact_and_its_blocks_never_gather(ranks, world, family):
     ranks(world, check_family, family)
 

@@ -39,6 +39,7 @@ def test_without_triton_the_plan_is_several_times_slower():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "launches", "share"), [(2**17, 200, 1.0), (2**20, 600, 0.2)])
+@pytest.mark.every_case
 def test_qwen4s_layer_on_a_rank_of_8_against_dense_attention(tokens, launches, share, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     from bench.indexed import count_attention

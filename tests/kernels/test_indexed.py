@@ -205,6 +205,7 @@ def compile_for(capability, program, options, **types):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "shape"), [(90, "Qwen4"), (80, "DeepSeek-V3.2")])
+@pytest.mark.every_case
 def test_triton_compiles_for_ampere_and_hopper(capability, shape, tmp_path, monkeypatch):
     programs = pytest.importorskip("sp_train.kernels.indexed.programs")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

@@ -50,12 +50,13 @@ MELS = 8
 
 GEMMA4 = TINY | HEARING | {"sliding_window": 3, "global_head_dim": 16, "use_bidirectional_attention": "vision"}
 GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 5.0}
+GEMMA4 |= {"rms_norm_eps": 1e-3}  # it normalises each narrow head, which magnifies rounding where one is near zero
 # What only the smaller published models have: an embedding for each layer, and layers that use an earlier one's keys.
 ON_DEVICE = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": AUDIO_END + 1, "num_kv_shared_layers": 2}
 ON_DEVICE |= {"num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"] * 2}
 PLACED_TOWER = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2} | WIDE
 PLACED_TOWER |= {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
-PLACED_TOWER |= {"position_embedding_size": 32}
+PLACED_TOWER |= {"position_embedding_size": 32, "rms_norm_eps": 1e-2}
 # A feature reaches 10 features back and 2 ahead, so a piece has 48 of its own.
 CONFORMER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 12} | WIDE
 CONFORMER |= {"subsampling_conv_channels": [MELS, 16], "conv_kernel_size": 3, "attention_chunk_size": 2}

@@ -114,7 +114,7 @@ def own_collator(family, folder):
     start, whole = whole_weights(plain), padded(rows)
     trainer = trainer_for(model, folder, rows, padded)
     (batch,) = trainer.get_train_dataloader()
-    assert values_of(batch) < 0.7 * whole["input_features"].count_nonzero()
+    assert 0 < values_of(batch, ["audio"]) < 0.7 * whole["input_features"].count_nonzero()
     assert all(torch.equal(torch.cat([batch[key]]), tensor) for key, tensor in whole.items())
     trainer.train()
     assert_same_training(whole_weights(model), train_plain(plain, [whole]), start)

@@ -42,9 +42,10 @@ def train_plain(plain, batches):
     return whole_weights(plain)
 
 
-def values_of(batch):
+def values_of(batch, modalities=("image", "video")):
     pixels = next(value for value in batch.values() if isinstance(value, DividedPixels))
-    return sum(piece.pixels.untyped_storage().nbytes() // 4 for piece in pixels.share.pieces.values())
+    pieces = [piece for piece in pixels.share.pieces.values() if piece.modality in modalities]
+    return sum(piece.pixels.untyped_storage().nbytes() // 4 for piece in pieces)
 
 
 # The user's own collator

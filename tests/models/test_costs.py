@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from sp_train.kernels import Scores, select_kernel
 from sp_train.memory.offload import HostStore
+from tests.media.families import watching
 from tests.support.parity import STRATEGIES, VOCABULARY, assert_same_step, model_pair, text_batch, text_config
 from tests.support.traffic import count_traffic
 
@@ -92,7 +93,7 @@ def widest_tensors(attention, training):
     batch = text_batch([tokens])
     batch["labels"][:, :-800] = -100
     labelled = []
-    model.lm_head.forward = lambda x: labelled.append(x.shape[1]) or torch.nn.Linear.forward(model.lm_head, x)
+    model.lm_head.forward = watching(lambda x: labelled.append(x.shape[1]) or torch.nn.Linear.forward(model.lm_head, x))
     with Operations() as operations, torch.set_grad_enabled(training):
         loss = model.train(training)(**batch).loss
         if training:

@@ -82,6 +82,7 @@ def with_few_layers(job, at_least):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", DISTINCT, ids=lambda path: path.stem)
+@pytest.mark.every_case
 def test_its_layers_keep_a_device_busy_at_a_ragged_length(path):
     args, recipe, job = planned(path)
     if not all(layer.attention for layer in job.shape.layers):
