@@ -156,7 +156,9 @@ def main():
     }
     for count in dict.fromkeys(ranks.values()):
         chosen = [name for name in names if ranks[name] == count and name not in results["skipped"]]
-        launch(replace(setup, ranks=count), chosen, results)
+        # The process groups that a row leaves behind would slow the next. A smoke run saves the time of starting.
+        for rows in [chosen] if args.smoke else [[name] for name in chosen]:
+            launch(replace(setup, ranks=count), rows, results)
 
     markdown = report.markdown(results)
     print(markdown)

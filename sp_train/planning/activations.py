@@ -189,9 +189,10 @@ def _loss(job: Job, own: int, normed: int, tiled: bool) -> float:
     )
     logits, weights = tile * shape.vocabulary, shape.vocabulary * shape.hidden * job.trains_layers
     # Logits and their copy in fp32, which becomes their gradient; then only that, and the tile's weight gradient.
-    in_tile = max(logits * ((size if job.compiles else FP32) + size), (logits + weights) * size) + weights * FP32 * (
-        tile < own
-    )
+    forward, backward = logits * ((size if job.compiles else FP32) + size), (logits + weights) * size
+    if tile < own and size == FP32:  # the matrix product adds to the sum, and nothing is rounded
+        backward = logits * size
+    in_tile = max(forward, backward) + weights * FP32 * (tile < own)
     if tiled:
         return 3 * normed * shape.hidden * size + in_tile
     in_head = _norm(job, normed, shape.hidden) + own * shape.hidden * size + in_tile
