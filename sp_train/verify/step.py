@@ -146,9 +146,9 @@ def compare(got: StepResult, wanted: StepResult) -> Difference:
     return Difference(_share(abs(got.loss - wanted.loss), 1e-5 * abs(wanted.loss)), errors[worst], worst)
 
 
-def nudged_copy(plain: nn.Module) -> nn.Module:
+def nudged_copy(plain: nn.Module, seed: int = 0) -> nn.Module:
     """A copy whose weights differ in their last bit."""
-    nudged, generator = copy.deepcopy(plain), torch.Generator().manual_seed(0)
+    nudged, generator = copy.deepcopy(plain), torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in nudged.parameters():
             steps = torch.randint(-1, 2, weight.shape, generator=generator, dtype=torch.int8).to(weight.device)
@@ -157,8 +157,12 @@ def nudged_copy(plain: nn.Module) -> nn.Module:
 
 
 def rounding(plain: PreTrainedModel, case: Case, wanted: StepResult) -> float:
-    """The difference that rounding alone can explain: twice what a change in the weights' last bit makes."""
-    return 2 * compare(take_step(nudged_copy(plain), case.plain, case.checkpointed), wanted).worst
+    """The difference that rounding alone can explain: twice what a change in the weights' last bit makes.
+
+    That varies threefold from one such change to the next, so it is the largest of a few.
+    """
+    steps = (take_step(nudged_copy(plain, seed), case.plain, case.checkpointed) for seed in range(3))
+    return 2 * max(compare(step, wanted).worst for step in steps)
 
 
 def _share(error: float, allowed: float) -> float:
