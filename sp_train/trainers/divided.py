@@ -224,11 +224,7 @@ class _Reading:
         count = self.reader.threads
         kinds = [[task for task in self._tasks if task.recording.kind == kind] for kind in MODALITIES]
         runs = (own[len(own) * n // count : len(own) * (n + 1) // count] for own in kinds for n in range(count))
-        # Threads, since decoding and resizing release the GIL, and pixels then need no shared memory and no copy.
-        # As in torch's own pinning thread, the number of threads for an operator is set for that thread alone.
-        pool = ThreadPoolExecutor(count, "sp_train-media", initializer=torch.set_num_threads, initargs=(1,))
-        self._runs = [pool.submit(_read, self.reader, run, self._unwanted) for run in runs if run]
-        pool.shutdown(wait=False)  # its threads end with their work
+        self._runs = [_decoders(count).submit(_read, self.reader, run, self._unwanted) for run in runs if run]
 
     def result(self) -> tuple[dict[str, Any], dict[Span, str]]:
         """The batch's pixel entries, and the group's faults."""
@@ -263,6 +259,16 @@ class _Reading:
         keys = frozenset(key for item in self._media.items.values() for key in item.pixels)
         like = torch.empty(0, device="meta")
         return {key: DividedPixels(share, keys, like, partial(lambda key: whole()[key], key)) for key in keys}
+
+
+@cache
+def _decoders(threads: int) -> ThreadPoolExecutor:
+    """Threads, since decoding and resizing release the GIL, and pixels then need no shared memory and no copy.
+
+    All readers share them. glibc gives each new thread another arena, and each arena would keep a batch's freed pixels.
+    """
+    # As in torch's own pinning thread, the number of threads for an operator is set for that thread alone.
+    return ThreadPoolExecutor(threads, "sp_train-media", initializer=torch.set_num_threads, initargs=(1,))
 
 
 class _Source(NamedTuple):

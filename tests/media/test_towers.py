@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import sp_train
 from sp_train.comm.groups import current_group
@@ -139,15 +138,17 @@ def test_two_dimensional_positions_are_announced_once_and_times_may_be_a_list(ra
 
 def threads_after_evaluations(path, folder):
     trainer, _, data = divided("qwen3_vl", path, folder)
-    for _ in range(3):
+
+    def decoders():
+        return sum(thread.name.startswith("sp_train-media") for thread in threading.enumerate())
+
+    before = decoders()
+    for _ in range(4):
         trainer.evaluate(data.dataset)
-    for thread in threading.enumerate():
-        if thread.name.startswith("sp_train-media"):
-            thread.join(timeout=30)
-            assert not thread.is_alive(), dist.get_rank()
+    assert decoders() <= before + data.collator.threads
 
 
-def test_an_evaluation_leaves_no_threads_behind(ranks, tmp_path):
+def test_evaluations_share_their_decoding_threads(ranks, tmp_path):
     picture(40, 24).save(tmp_path / "a.png")
     path = write(tmp_path / "rows.jsonl", [chat("<image>What?", "That.", image="a.png")])
     ranks(2, threads_after_evaluations, path, tmp_path)
