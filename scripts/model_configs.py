@@ -34,6 +34,8 @@ SHARED_KEYS = {
 GEMMA4 = SHARED_KEYS | EXPERTS | {"enable_moe_block": True}
 IMAGES_SEE_BOTH_WAYS = {"use_bidirectional_attention": "vision"}
 PARAKEET = {"num_mel_bins": 128, "projection_hidden_size": 4096, "projection_bias": False}
+PERCEPTION = {"model_type": "timm_wrapper", "architecture": "vit_pe_core_large_patch14_336", "num_classes": 0}
+PERCEPTION["model_args"] = {"embed_dim": 64, "depth": 2, "img_size": 56, "global_pool": "", "ref_feat_shape": (4, 4)}
 NGRAMS = {"ple_layer_ids": [1], "eos_token_id": 2}
 # Settings that these types' models need, or that switch on a layer, and that their default configurations lack.
 GAPS = {
@@ -71,6 +73,7 @@ GAPS = {
     "nemotron_h": {"moe_latent_size": 1024},
     "nemotron_h_omni": {"audio_config": PARAKEET, "audio_token_id": 103},
     "ovis2": {"hidden_size": 4096},
+    "perception_lm": {"vision_config": PERCEPTION},
     "qwen2_5_omni_thinker": OMNI,
     "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
     "qwen3_omni_moe_thinker": OMNI,

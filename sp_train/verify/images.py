@@ -70,6 +70,8 @@ def media_forms(model: PreTrainedModel, modality: str) -> Iterator[Form]:
         for tiles in ((), (1,), (2,), (3,)):
             yield partial(_stacked, model, (*tiles, 3, side, side))
         yield partial(_stacked, model, (6, 3 * patch**2))  # patches, for a model with no tower
+    else:
+        yield partial(_stacked_frames, (3, side, side))
 
 
 def audio_forms(model: PreTrainedModel) -> Iterator[Form]:
@@ -125,6 +127,10 @@ def _stacked(model: PreTrainedModel, shape: tuple[int, ...], rows: Sequence[Sequ
     sizes = {"image_sizes": torch.tensor([shape[-2:]] * len(pixels))} if accepts(model, "image_sizes") else {}
     masks = {"pixel_mask": pixels[..., 0, :, :] > -1} if accepts(model, "pixel_mask") else {}
     return {"pixel_values": pixels, **sizes, **masks}
+
+
+def _stacked_frames(shape: tuple[int, ...], rows: Sequence[Sequence[Noise]]) -> Pixels:
+    return {"pixel_values_videos": torch.stack([one.values(one.frames, *shape) - 0.5 for row in rows for one in row])}
 
 
 def _processor(config: PreTrainedConfig, modality: str) -> Any:

@@ -8,6 +8,7 @@ import inspect
 import re
 
 import transformers as hf
+from transformers.image_utils import SizeDict
 
 from scripts.model_configs import default_config
 from sp_train.verify.images import fitted, processor_class, setting
@@ -30,8 +31,10 @@ LIKE = {
 SETTINGS = {
     "llava_next_video": {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
     "llava_onevision": {"vision_feature_select_strategy": "full", "num_image_tokens": 64},
+    "perception_lm": {"pooling_ratio": 1, "patch_size": 14},
 }
 TOKENS = {"molmo2": {"image_patch_id": "<im_patch>"}, "molmo3": {"image_patch_id": "<image_patch_token>"}}
+TOKENS["glm5_next"] = {"video_start_token_id": "<|begin_of_video|>", "video_end_token_id": "<|end_of_video|>"}
 
 
 def stock_config(model_type):
@@ -85,15 +88,18 @@ def _processor(model_type, config):
     }
     if model_type == "llava_onevision1_5":  # as published, since its tower takes single frames
         parts["image_processor"].temporal_patch_size = parts["video_processor"].temporal_patch_size = 1
+    if model_type == "perception_lm":  # timm's configuration does not show the size
+        parts["image_processor"].tile_size, parts["video_processor"].size = 56, SizeDict(height=56, width=56)
+        parts["image_processor"].vision_input_type = "vanilla"  # it cannot stack images with unequally many tiles
     takes = inspect.signature(kind.__init__).parameters
     if "feature_extractor" in takes:
         parts["feature_extractor"] = _feature_extractor(config.audio_config)
-    settings = SETTINGS.get(model_type, {}) | (
-        {"patch_size": setting(config, "patch_size")} if "patch_size" in takes else {}
-    )
-    processor = kind(tokenizer=tokenizer, **parts, **settings)
+    settings = {"patch_size": setting(config, "patch_size")} if "patch_size" in takes else {}
+    processor = kind(tokenizer=tokenizer, **parts, **settings | SETTINGS.get(model_type, {}))
     start, end = ("<|vision_start|>", "<|vision_end|>") if "<|vision_start|>" in marks else ("", " ")
     plain = [start + token + end for token in (processor.image_token, processor.video_token)]
     plain += [processor.audio_token] if "feature_extractor" in takes else []
     processor.chat_template = template or _chatml(_content(*MARKS.get(model_type, plain)))
+    if model_type == "glm5_next":  # its template ends no last answer, and training would add this
+        processor.chat_template += "{{- eos_token }}"
     return processor

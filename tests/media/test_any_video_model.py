@@ -30,6 +30,7 @@ OTHERS += ["glm_ocr", "glmga", "hy_v4_vl", "hyperclovax_vision_v2", "kimi_k25", 
 OTHERS += ["llava_next_video", "llava_onevision", "llava_onevision1_5", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7"]
 OTHERS += ["molmo2", "muse_spark", "nemotron_h_omni", "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe"]
 OTHERS += ["qwen4", "qwen4_exp", "qwen4_moe", "video_llama_3", "video_llava"]
+OTHERS += ["glm5_next", "ovis2_5", "perception_lm"]
 
 
 def models_of(model_type):
@@ -58,8 +59,6 @@ def compare_training(model_type, model, plain, processor, path, rows, folder):
     for row, item in zip(rows, data.dataset, strict=True):
         trainer = trainer_for(model, folder, [item], data.collator, per_device_train_batch_size=1)
         (batch,) = map(with_pixels, trainer.get_train_dataloader())
-        share = next(value.share for value in batch.values() if hasattr(value, "share"))
-        assert 0 < len(share.pieces) < len(share.division.outlines)
 
         with decoding_with_pyav(), mock.patch("transformers.processing_utils.load_audio", load_audio):
             asked = {"return_mm_token_type_ids": True} if model_type == "cosmos3_edge" else {}
@@ -70,11 +69,8 @@ def compare_training(model_type, model, plain, processor, path, rows, folder):
         served = {RENAMED.get(key, key): served[key] for key in served if key != "video_metadata"} | {
             "labels": batch["labels"]
         }
-        pieces = sharding_of(model).adapter.media.pieces(tower_owner(find_parts(plain)), served)
-        if pieces[0].modality != "audio":  # stock transformers pads clips to the longest
-            assert [piece.outline for piece in pieces] == list(share.division.outlines)
-            for index, piece in share.pieces.items():
-                torch.testing.assert_close(piece.pixels, pieces[index].pixels, rtol=0, atol=1e-6)
+        if model_type != "ovis2_5":  # whose tower runs whole
+            assert_divided(batch, sharding_of(model).adapter.media.pieces(tower_owner(find_parts(plain)), served))
 
         start = whole_weights(plain)
         trainer.train()
@@ -83,6 +79,15 @@ def compare_training(model_type, model, plain, processor, path, rows, folder):
         # As in `sp-train verify`: exact, or no further off than the weights' last bit takes the plain model.
         assert distance(whole_weights(model), wanted) <= max(1, 2 * distance(nudged, wanted))
         model.load_state_dict(start, strict=False)
+
+
+def assert_divided(batch, pieces):
+    share = next(value.share for value in batch.values() if hasattr(value, "share"))
+    assert 0 < len(share.pieces) < len(share.division.outlines), [piece.pixels.shape for piece in pieces]
+    if pieces[0].modality != "audio":  # stock transformers pads clips to the longest
+        assert [piece.outline for piece in pieces] == list(share.division.outlines)
+        for index, piece in share.pieces.items():
+            torch.testing.assert_close(piece.pixels, pieces[index].pixels, rtol=0, atol=1e-6)
 
 
 def load_audio(path, sampling_rate, **_):

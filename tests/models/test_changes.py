@@ -21,6 +21,7 @@ import sp_train
 from sp_train.compat.patching import intercept
 from sp_train.models.changes import Changes
 from sp_train.models.loss.lazy import LazyLogits
+from sp_train.models.media.lockstep import tower_parts
 from sp_train.models.sharding import sharding_of
 from tests.families.configs import family_config, slow
 from tests.media.families import image, sample, vision_config, vision_pair
@@ -320,3 +321,48 @@ def patched_with_images(name):
 @pytest.mark.parametrize("name", ["forward", "get_image_features"])
 def test_a_patch_on_a_multimodal_backbone_sees_the_whole_batch(ranks, name):
     ranks(2, patched_with_images, name)
+
+
+def changed_tower(family, how, when, seed):
+    """The change may be anywhere in the tower or the projector, and works across all that a call is handed."""
+
+    def across(output):
+        return output + 0.3 * output.flatten(0, -2).mean(0)
+
+    def change(model):
+        parts = tower_parts(model.model)
+        linear = [module for part in parts for module in part.modules() if type(module) is torch.nn.Linear]
+        module = random.Random(seed).choice(linear)
+        if how == "hook":
+            module.register_forward_hook(lambda _, args, output: across(output))
+        elif how == "patch":
+            module.forward = lambda x, own=module.forward: across(own(x))
+        else:
+            members = {"forward": lambda self, x: across(torch.nn.Linear.forward(self, x))}
+            module.__class__ = type("Centred", (torch.nn.Linear,), members)
+        return model
+
+    model, plain = vision_pair(family, prepare=change if when == "before" else lambda model: model)
+    batch = sample(family, 2, image(2, 1), 3, image(1, 1), 2)
+    if when == "after a call":
+        model(**batch)
+    if when != "before":
+        change(model), change(plain)
+    same_step(model, plain, batch)
+
+
+@pytest.mark.parametrize("how", ["hook", slow("patch"), slow("subclass")])
+def test_a_drawn_change_in_the_tower_is_exact(ranks, how):
+    draw = random.Random(how)
+    for when in MOMENTS:
+        ranks(2, changed_tower, draw.choice(["qwen3_vl", "llava", "gemma3", "smolvlm"]), how, when, draw.randrange(99))
+
+
+def checked_with_dynamic_rotary(family):
+    rotary = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    same_step(*model_pair(text_config(family, rope_parameters=rotary, max_position_embeddings=8), "sp_auto"))
+
+
+@pytest.mark.parametrize("family", ["granite", slow("olmo"), slow("internlm3")])
+def test_the_check_admits_dynamic_rotary_scaling(ranks, family):
+    ranks(2, checked_with_dynamic_rotary, family)
