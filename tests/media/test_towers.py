@@ -145,7 +145,7 @@ def threads_after_evaluations(path, folder):
     before = decoders()
     for _ in range(4):
         trainer.evaluate(data.dataset)
-    assert decoders() <= before + data.collator.threads
+    assert decoders() <= before + trainer.data_collator.threads
 
 
 def test_evaluations_share_their_decoding_threads(ranks, tmp_path):
