@@ -160,13 +160,12 @@ def launch(job, output, variables, stop_at=None):
 
 
 def test_the_128k_recipe_under_the_launcher_stops_resumes_and_tracks_compiled_cpu_ranks(tmp_path, monkeypatch):
-    """SP_TRAIN_TEST_VIDEO_SECONDS=1200 makes the sample as long as the recipe allows."""
+    """The video is short, since the emulator attends densely, in fp64."""
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from bench import footage
 
     footage.save_model(model := tmp_path / "model")
-    seconds = int(os.getenv("SP_TRAIN_TEST_VIDEO_SECONDS", "48"))
-    footage.write_video(video := tmp_path / "v.mp4", seconds, size=(448, 448), bit_rate="300k")
+    footage.write_video(video := tmp_path / "v.mp4", 48, size=(448, 448), bit_rate="300k")
     training = {"max_steps": 3, "gradient_accumulation_steps": 1, "bf16": True}
     job, _ = write_job(tmp_path, "ascend-qwen3-vl-8b-video-128k", model, video, training=training)
     assert "Stopped by SIGTERM" in launch(job, tmp_path / "device", environment(), stop_at="step 1/")
