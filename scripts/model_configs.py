@@ -92,6 +92,8 @@ def default_config(model_type):
     config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     if getattr(config, "vision_config", False) is None and "vision_config" in CONFIG_MAPPING[model_type].sub_configs:
         settings["vision_config"] = {}
+    if getattr(config, "audio_config", False) is None and "audio_config" in CONFIG_MAPPING[model_type].sub_configs:
+        settings["audio_config"] = {}
     text = config.get_text_config()
     if every_kind := _with_every_kind_of_layer(text):
         section = settings if text is config else settings.setdefault(_name_of(text, config), {})
@@ -105,6 +107,8 @@ def default_config(model_type):
         config.video_token_id = 102
     if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
         config.vision_config.out_hidden_size = config.get_text_config().hidden_size
+    if hasattr(getattr(config, "audio_config", None), "output_dim"):
+        config.audio_config.output_dim = config.get_text_config().hidden_size
     return config
 
 

@@ -85,15 +85,14 @@ def prepare(model_type):
 
 def media_of(kind, adapter, cases, exact):
     """For each modality that the model takes: whether it is exact or refused. `exact` names the cases that ran."""
-    arguments, listed = inputs_beyond_text(kind), getattr(adapter.media, "pixel_keys", ())
-    found = {}
+    arguments, found = inputs_beyond_text(kind), {}
     for modality, pattern in MODALITIES.items():
         if keys := [name for name in arguments if re.fullmatch(pattern, name)]:
             own = [case.name in exact for case in cases if modality in case.media and not case.packed]
             if set(keys) <= set(adapter.refused_inputs) or not all(own):
                 found[modality] = "refused"
-            else:  # the test suite has what cannot be drawn here, such as audio
-                found[modality] = "yes" if own or modality in listed else "not tried"
+            else:
+                found[modality] = "yes" if own else "not tried"
     return found
 
 

@@ -35,6 +35,6 @@ __all__ = [
 
 def read_data(source: Any, processor: Any, **options: Any) -> Any:
     """Reads a data set as `sp-train finetune` does, for a Trainer of your own. docs/api.md has the arguments."""
-    from sp_train.trainers import divided  # it needs the extra `all`
+    from sp_train.trainers import collator  # it needs the extra `all`
 
-    return divided.read_data(source, processor, **options)
+    return collator.read_data(source, processor, **options)

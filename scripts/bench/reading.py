@@ -21,7 +21,8 @@ from sp_train.comm.failures import on_first_rank
 from sp_train.data import DataOptions, load_processor, prepare_data
 from sp_train.data.media import frames
 from sp_train.data.media.served import with_options
-from sp_train.trainers.divided import DividedCollator, with_pixels
+from sp_train.trainers.collator import DividedCollator
+from sp_train.trainers.reading import with_pixels
 
 from . import footage, meters, startup
 from .comparing import Figure, alone, compared

@@ -5,7 +5,7 @@ Here, and wherever media are divided, the frames of an audio clip's spectrogram 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 
 def holds_pixels(key: str) -> bool:
     """Whether this entry of a batch is as large as its media. The others, such as grids, only describe them."""
-    return "pixel_" in key or key in ("image_patches", "input_features", "input_values")
+    return "pixel_" in key or key.endswith(("image_patches", "input_features", "input_values", "padding_mask"))
 
 
 class Outline(NamedTuple):
@@ -83,12 +83,15 @@ class Division:
         return [index for index in held if self.originals[index] == index]
 
 
-@dataclass(frozen=True)
 class PixelShare:
-    """One rank's part of a batch's pixels."""
+    """One rank's part of a batch's pixels. A parallelized model takes it under each of its `keys`, for their tensors.
 
-    division: Division
-    pieces: Mapping[int, Piece]  # those that it encodes, by their index
+    It is no dataclass, since FSDP would look inside one and move all the pixels to the device.
+    """
+
+    def __init__(self, division: Division, pieces: Mapping[int, Piece], keys: Iterable[str] = ()) -> None:
+        """`pieces` are those that this rank encodes, by their index."""
+        self.division, self.pieces, self.keys = division, pieces, frozenset(keys)
 
     def with_repeats_apart(self) -> "PixelShare":
         """Equal pieces are encoded one by one, by the rank that has their pixels."""
@@ -124,14 +127,15 @@ def divide(
 
 
 def concatenate(key: str, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Pads the other dimensions as processors do: the places of patches by -1, and all else by 0."""
-    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-    padded = []
-    for tensor in tensors:
-        gaps = [0 if axis == dim else shape[axis] - size for axis, size in enumerate(tensor.shape)]
-        widths = [width for gap in reversed(gaps) for width in (0, gap)]
-        padded.append(pad(tensor, widths, value=-int(key.endswith("position_ids"))) if any(gaps) else tensor)
-    return torch.cat(padded, dim)
+    """Pads the other dimensions to the largest."""
+    most = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    return torch.cat([pad_to(key, x, (*most[:dim], x.shape[dim], *most[dim + 1 :])) for x in tensors], dim)
+
+
+def pad_to(key: str, tensor: Tensor, shape: Shape) -> Tensor:
+    """As processors pad: the places of patches by -1, and all else by 0."""
+    widths = [width for size, wanted in zip(tensor.shape, shape, strict=True) for width in (wanted - size, 0)][::-1]
+    return pad(tensor, widths, value=-int(key.endswith("position_ids"))) if any(widths) else tensor
 
 
 def content_identities(pieces: Sequence[Piece]) -> list[int]:
@@ -167,15 +171,15 @@ def _equal(one: Piece, other: Piece) -> bool:
 
 
 class DividedPixels:
-    """Stands in a batch for a pixel tensor that a data loader has divided. A parallelized model takes its `share`.
+    """Stands for a pixel tensor in the batches of a user's Trainer. A parallelized model takes its `share`.
 
     Other code can use it as a tensor, if all ranks of the group do: the whole is then gathered first. It is no subclass
     of Tensor, since the engines would gather it just by looking through a call's arguments.
     """
 
-    def __init__(self, share: PixelShare, keys: frozenset[str], like: Tensor, gather: Callable[[], Tensor]) -> None:
-        """`keys` are all of the batch's that `share` stands for. `like` has the whole's shape, on the meta device."""
-        self.share, self.divided_keys, self.gather = share, keys, gather
+    def __init__(self, share: PixelShare, like: Tensor, gather: Callable[[], Tensor]) -> None:
+        """`like` has the whole's shape, on the meta device."""
+        self.share, self.gather = share, gather
         self.shape, self.ndim, self.dtype, self.size, self.dim = like.shape, like.ndim, like.dtype, like.size, like.dim
         self.device, self.requires_grad = torch.device("cpu"), False
 
@@ -192,18 +196,18 @@ class DividedPixels:
         return function(*gathered(args), **{key: gathered(value) for key, value in (kwargs or {}).items()})
 
 
-def share_among(pixels: Mapping[str, Any]) -> PixelShare | None:
-    """The share that a batch's pixel tensors stand for, unless some have been replaced or left out since."""
-    first = next(iter(pixels.values()), None)
-    if not isinstance(first, DividedPixels) or first.divided_keys != pixels.keys():
+def share_among(pixels: Mapping[str, Any], unread: Collection[str] = ()) -> PixelShare | None:
+    """The share that stands for a batch's pixels, unless some that are read have been replaced or left out since."""
+    shares = {key: getattr(value, "share", value) for key, value in pixels.items() if key not in unread}
+    first = next(iter(shares.values()), None)
+    if not isinstance(first, PixelShare) or first.keys.difference(unread) != shares.keys():
         return None
-    unchanged = all(isinstance(value, DividedPixels) and value.share is first.share for value in pixels.values())
-    return first.share if unchanged else None
+    return first if all(share is first for share in shares.values()) else None
 
 
 def comes_from_our_reader(value: Any) -> bool:
-    """Under divided reading no rank has made the whole tensor, so its stand-in has no shape."""
-    return isinstance(value, DividedPixels) and not len(value)
+    """Under divided reading no rank has made the whole tensor, so a stand-in has no shape."""
+    return isinstance(value, PixelShare) or (isinstance(value, DividedPixels) and not len(value))
 
 
 def gathered(value: Any) -> Any:

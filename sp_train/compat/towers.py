@@ -68,8 +68,8 @@ def as_input_features(backbone: nn.Module, outputs: object) -> object:
 
 
 def _audio_features(backbone: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = args[0] if args else kwargs.get("input_features", kwargs.get("input_values"))
-    return given.outputs if isinstance(given, _EncodedAudio) else own(*args, **kwargs)
+    given = next((value for value in (*args, *kwargs.values()) if isinstance(value, _EncodedAudio)), None)
+    return given.outputs if given else own(*args, **kwargs)
 
 
 def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:

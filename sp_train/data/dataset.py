@@ -108,6 +108,14 @@ class PreparedData:
     def fingerprint(self) -> str:
         return self.fingerprints["data contents"]
 
+    @property
+    def collates_cheaply(self) -> bool:
+        """Whether a batch's tokens follow from its rows, and from the headers and indexes of files at hand."""
+        encoder = self.collator.encoder
+        if encoder.options.allow_remote or encoder.options.streaming:
+            return False
+        return not (self.summary.videos and encoder.media.vision.traits.counts_by_content)
+
 
 def prepare_data(
     source: Names,

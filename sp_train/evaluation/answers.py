@@ -16,7 +16,8 @@ from sp_train.data.questions import Question
 from sp_train.evaluation.options import EvaluationOptions
 from sp_train.models.generation.scoring import generate_and_score
 from sp_train.models.sharding import Sharding
-from sp_train.trainers.divided import MEDIA, DividedCollator, with_pixels
+from sp_train.trainers.collator import MEDIA, DividedCollator
+from sp_train.trainers.reading import PixelReader, with_pixels
 
 _GREEDY = {"do_sample": False, "temperature": None, "top_k": None, "top_p": None}
 
@@ -92,7 +93,7 @@ class Answerer:
     ) -> None:
         self._model, self._sharding, self._tokenizer = model, sharding, encoder.tokenizer
         self._collator = DividedCollator(Collator(encoder))
-        self._reader = self._collator.reader(model)
+        self._reader = PixelReader(self._collator, model)
 
         own = options.generation.get("eos_token_id", sharding.parts.model.generation_config.eos_token_id)
         self._end_tokens = [*np.ravel(own if own is not None else []).tolist(), *end_tokens_of(encoder)]

@@ -108,8 +108,6 @@ def training_arguments(recipe: Recipe, values: dict[str, Any], config: dict[str,
         raise RecipeError(f"The training settings are not valid: {error}") from error
     if config and (mismatches := args.hf_deepspeed_config.mismatches):
         raise RecipeError("\n".join(['Set these values of the DeepSpeed config to "auto":', *mismatches]))
-    # Accelerate would join the groups' batches on rank 0 and cut them up again, which fails on unequal lengths.
-    args.accelerator_config.dispatch_batches = False
     return args
 
 

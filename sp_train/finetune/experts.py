@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from sp_train.compat.patching import intercept, shadowed
 from sp_train.finetune.recipe import Recipe, RecipeError
 from sp_train.models.loading.source import ModelSource
+from sp_train.models.parts import output_layer
 from sp_train.planning.experts import check_ep_size
 from sp_train.planning.shape import ModelShape
 
@@ -114,6 +115,6 @@ def _is_plain_lora(skeleton: Any, recipe: Recipe) -> bool:
     return (
         all(".lora_A." in name or ".lora_B." in name for name in trained)
         and all(wrapper.num_experts > 1 for wrapper in _experts_wrappers(skeleton))
-        and not hasattr(skeleton.get_output_embeddings(), "lora_A")
+        and not hasattr(output_layer(skeleton), "lora_A")
         and (recipe.lora or {}).get("init_lora_weights", True) in (True, False, "gaussian")
     )

@@ -18,6 +18,7 @@ from sp_train.finetune.model_files import SERVE_SCRIPT, ModelFiles
 from sp_train.finetune.output import RECORD, flush, record_of
 from sp_train.finetune.recipe import RecipeError
 from sp_train.models.loading.source import ModelSource
+from sp_train.models.parts import output_layer
 
 
 def merge(adapter: str, output: Path, base: str | None = None, trust_remote_code: bool = False) -> None:
@@ -51,7 +52,7 @@ def _merged(source: ModelSource) -> PreTrainedModel:
     """An adapter on a tied output layer changes that layer alone. So the tie is kept only if it still holds."""
     assert source.adapter is not None
     base = source.load_base()
-    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    embedding, head = base.get_input_embeddings(), output_layer(base)
     adapted: Any = source.adapter.attach(base, trainable=False)
     is_tied = head.weight is embedding.weight
     if is_tied:
@@ -60,7 +61,7 @@ def _merged(source: ModelSource) -> PreTrainedModel:
         model = adapted.merge_and_unload(safe_merge=True)
 
     if is_tied:
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding, head = model.get_input_embeddings(), output_layer(model)
         still_holds = torch.equal(head.weight, embedding.weight)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = still_holds
         if still_holds:

@@ -15,6 +15,7 @@ from sp_train.compat.zero import whole_shape
 from sp_train.finetune.engine import zero_stage
 from sp_train.finetune.parts import parts_of
 from sp_train.finetune.recipe import PARTS, Part, Recipe, RecipeError
+from sp_train.models.parts import output_layer
 
 MUON = "muon"
 ADAMW = ("adamw_torch_fused", "adamw_torch")
@@ -100,4 +101,4 @@ def _hidden_matrices(model: PreTrainedModel) -> set[torch.Tensor]:
     for module in model.modules():
         if hasattr(module, "num_experts"):
             found |= {weight for weight in module.parameters(recurse=False) if len(whole_shape(weight)) == 3}
-    return found - set(model.get_output_embeddings().parameters())
+    return found - set(output_layer(model).parameters())

@@ -12,6 +12,7 @@ from sp_train.compat.patching import intercept
 from sp_train.compat.zero import whole_shape
 from sp_train.finetune.recipe import PARTS, Part, Recipe, RecipeError
 from sp_train.models.media.encoding import batch_norms
+from sp_train.models.parts import output_layer
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _ADAPTER_WEIGHT = re.compile(r"\.lora_.*")
 def parts_of(model: PreTrainedModel) -> dict[nn.Parameter, Part]:
     """Each parameter's part. The towers are those for images and for audio, and the projector is all the rest."""
     parts: dict[nn.Parameter, Part] = dict.fromkeys(model.parameters(), "projector")
-    for module in (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()):
+    for module in (model.get_decoder(), model.get_input_embeddings(), output_layer(model)):
         parts |= dict.fromkeys(module.parameters(), "language_model")
     for tower in _towers(model):
         parts |= dict.fromkeys(tower.parameters(), "tower")

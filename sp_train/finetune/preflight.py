@@ -48,15 +48,17 @@ def check_data(data: PreparedData, sharding: Sharding) -> None:
             )
 
     towers = sharding.adapter.media
-    has_media, size = summary.images or summary.videos, sharding.group.size
+    has_media, size = summary.images or summary.videos or summary.audios, sharding.group.size
     if has_media and size > 1 and not (isinstance(towers, DividedMedia) and towers.divides_tower):
         logger.info(
             "This model's tower is not divided: each of a group's %d ranks decodes and encodes all media.", size
         )
-    if summary.audios and not (isinstance(towers, DividedMedia) and towers.audio and model.config.audio_config):
+    refused = any(name.endswith(("input_features", "input_values")) for name in sharding.adapter.refused_inputs)
+    if summary.audios and (refused or not getattr(model.config, "audio_config", None)):
+        cause = "has not been shown to be exact with audio" if refused else "has no tower for audio"
         raise UnsupportedModelError(
-            f"The data has {summary.audios:,} audio clip(s), and this {type(model).__name__} has no tower for audio. "
-            "Leave out the audio and --use-audio-in-video, or train a model that hears."
+            f"The data has {summary.audios:,} audio clip(s), and this {type(model).__name__} {cause}. "
+            "Leave out the audio and --use-audio-in-video, or train another model."
         )
 
     text = model.config.get_text_config()

@@ -28,6 +28,7 @@ from sp_train.finetune.engine import engine_config, frozen_engine, start_job, ta
 from sp_train.finetune.experts import check_division, check_new_tokens
 from sp_train.finetune.fsdp import FsdpFinetuner
 from sp_train.finetune.identity import MODEL_CONTENTS, SHARES_PREFIXES, run_settings
+from sp_train.finetune.loader import Loader
 from sp_train.finetune.meters import DivergedError, FlopCounter
 from sp_train.finetune.model import adapter_config, load_model, starts_as_its_base, trainable_skeleton, trains_adapter
 from sp_train.finetune.model_files import ModelFiles, serve_script
@@ -38,7 +39,7 @@ from sp_train.finetune.preflight import check_data, check_disk, check_model, che
 from sp_train.finetune.recipe import Recipe
 from sp_train.finetune.regrouping import Regrouping
 from sp_train.finetune.resume import CheckpointInfo, Start, find_start
-from sp_train.finetune.samples import batch_size, data_seed, train_order
+from sp_train.finetune.samples import batch_size, data_seed, eval_order, train_order
 from sp_train.finetune.saving import Saver
 from sp_train.finetune.stopping import Stopped, StopRequest
 from sp_train.finetune.trainer import Finetuner
@@ -48,7 +49,6 @@ from sp_train.models.loading.source import ModelSource
 from sp_train.models.sharding import Sharding, sharding_of
 from sp_train.models.step.prefixes import why_not_shared
 from sp_train.planning.shape import shape_of
-from sp_train.trainers.divided import DividedCollator
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,8 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
         trainer = (Finetuner if config else FsdpFinetuner)(
             recipe,
             objective,
-            order,
+            Loader(data, order, model, args),
+            Loader(held_out, eval_order(held_out.dataset, args), model, args) if held_out else None,
             flops,
             Saver(output, files, layout, recipe.save_minutes),
             stop_request,
@@ -117,9 +118,6 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
             model=model,
             args=args,
             processing_class=files.processor,
-            data_collator=DividedCollator(data.collator, args.dataloader_num_workers),
-            train_dataset=data.dataset,
-            eval_dataset=held_out and held_out.dataset,
             callbacks=[KeepBest(recipe.early_stopping)],
         )
 

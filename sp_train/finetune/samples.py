@@ -1,7 +1,7 @@
 """Which samples make up each step. They depend on the global batch size alone, never on the number of groups.
 
-Accelerate assigns micro-batches in turn, so step k gets samples [k * batch, (k + 1) * batch) of the epoch's order.
-Only the end of an epoch needs care: there Accelerate would repeat samples until every group has a micro-batch.
+Step k gets samples [k * batch, (k + 1) * batch) of the epoch's order, and the groups take its micro-batches in turn. At
+the end of an epoch some of those may be empty, since no sample is repeated to fill them.
 """
 
 import itertools
@@ -11,14 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data import IterableDataset, get_worker_info
 from transformers import TrainingArguments
 
-from sp_train.comm.groups import current_group
+from sp_train.comm.groups import Group, current_group
 from sp_train.finetune.recipe import RecipeError
 from sp_train.finetune.regrouping import Regrouping
-
-_DUMMY = -1
 
 
 def batch_size(args: TrainingArguments) -> int:
@@ -30,102 +28,65 @@ def data_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
-class EpochOrder(Sampler[int]):
-    """`keep` of the `samples`, once each, then dummies up to a multiple of `multiple`. With no seed, in order."""
+@dataclass
+class EpochOrder:
+    """One group's micro-batches in an epoch, as indices into the data set."""
 
-    def __init__(self, samples: int, multiple: int, seed: int | None, keep: int) -> None:
-        self.samples, self.seed, self.keep = samples, seed, keep
-        self.dummies = -keep % multiple
-        self.epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+    group: Group
+    samples: int
+    keep: int  # how many of them an epoch takes
+    size: int  # of a micro-batch
+    accumulation: int = 1
+    seed: int | None = None  # with None, the samples come in their own order
+    regrouping: Regrouping | None = None
+    epoch: int = 0
+    skipped: int = 0  # micro-batches that a resumed run has trained on
 
     def __len__(self) -> int:
-        return self.keep + self.dummies
+        return math.ceil(self.keep / (self.size * self.group.count))
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[list[int]]:
+        done, rest = divmod(self.skipped, self.accumulation)
+        steps = itertools.islice(self.steps(), done, None)
+        own = (one for step in steps for one in self._micro_batches(step)[self.group.index :: self.group.count])
+        return itertools.islice(own, rest, None)
+
+    def steps(self) -> Iterator[list[int]]:
+        """The samples of all groups together."""
         if self.seed is None:
             order = torch.arange(self.samples)
         else:  # the stock Trainer's order
             order = torch.randperm(self.samples, generator=torch.Generator().manual_seed(self.seed + self.epoch))
-        yield from map(int, order[: self.keep].numpy())
-        yield from [_DUMMY] * self.dummies
+        batch = self.size * self.accumulation * self.group.count
+        return (order[start : min(start + batch, self.keep)].tolist() for start in range(0, self.keep, batch))
 
-
-class RegroupedOrder(Sampler[tuple[int, ...]]):
-    """The same steps as `order`, each regrouped into micro-batches by their tokens.
-
-    The Trainer counts a micro-batch for each sample. Those that are not needed are empty, and come first in the step.
-    """
-
-    def __init__(self, order: EpochOrder, step: int, regrouping: Regrouping) -> None:
-        self.order, self.step, self.regrouping = order, step, regrouping
-
-    def set_epoch(self, epoch: int) -> None:
-        self.order.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def __iter__(self) -> Iterator[tuple[int, ...]]:
-        indices = iter(self.order)
-        while step := list(itertools.islice(indices, self.step)):
-            micro_batches = self.regrouping([index for index in step if index != _DUMMY])
-            yield from [()] * (len(step) - len(micro_batches))
-            yield from map(tuple, micro_batches)
-
-
-def train_order(dataset: Any, args: TrainingArguments, regrouping: Regrouping | None) -> Sampler | None:
-    """None for a stream, which has an order of its own."""
-    if isinstance(dataset, IterableDataset):
-        return None
-    keep = len(dataset) - (len(dataset) % batch_size(args) if args.dataloader_drop_last else 0)
-    if keep == 0:
-        raise RecipeError(f"dataloader_drop_last drops all {len(dataset)} samples: a step takes {batch_size(args)}.")
-    seed = data_seed(args) if args.train_sampling_strategy == "random" else None
-    order = EpochOrder(len(dataset), args.per_device_train_batch_size * current_group().count, seed, keep)
-    return order if regrouping is None else RegroupedOrder(order, batch_size(args), regrouping)
-
-
-def tokens_before(step: int, dataset: Any, args: TrainingArguments) -> range:
-    """The tokens that a run has seen after `step` steps. The oldest checkpoints count those of dummy samples too."""
-    order: Any = train_order(dataset, args, None)
-    batch, tokens = batch_size(args), 0
-    epochs, rest = divmod(step, math.ceil(len(order) / batch))
-    for epoch in range(epochs + 1):
-        order.set_epoch(epoch)
-        taken = itertools.islice(order, rest * batch if epoch == epochs else None)
-        tokens += sum(int(dataset.lengths[index]) for index in taken if index != _DUMMY)
-    return range(tokens, tokens + 2 * (batch - 1) * epochs + 1, 2)
-
-
-def eval_order(dataset: Any, args: TrainingArguments) -> EpochOrder:
-    return EpochOrder(len(dataset), args.per_device_eval_batch_size * current_group().count, None, len(dataset))
+    def _micro_batches(self, step: list[int]) -> list[list[int]]:
+        count = math.ceil(len(step) / (self.size * self.group.count)) * self.group.count
+        if self.regrouping is None:
+            return [step[number * self.size : (number + 1) * self.size] for number in range(count)]
+        # The Trainer counts a micro-batch for each sample. Those that are not needed are empty, and come first.
+        needed = self.regrouping(step)
+        return [[]] * (count - len(needed)) + needed
 
 
 @dataclass
-class WithDummies(Dataset):
-    """A dummy sample is an item with no rows, which the collator makes into two tokens with no label."""
+class StreamOrder(IterableDataset[list[Any]]):
+    """One group's micro-batches of a stream, which starts again at its end. So a run is one epoch to the Trainer."""
 
-    dataset: Any
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitems__(self, indices: list[Any]) -> list[Any]:
-        """The items of one micro-batch. `RegroupedOrder` gives it as a single index, which is a tuple."""
-        wanted = indices[0] if isinstance(indices[0], tuple) else indices
-        return [self.dataset[index] for index in wanted if index != _DUMMY] or [[]]
-
-
-@dataclass
-class Endless(IterableDataset):
-    """A stream that starts again at its end. The Trainer resumes by skipping batches, within one pass only."""
-
+    group: Group
     stream: Any
+    size: int
+    skipped: int = 0  # micro-batches that a resumed run has trained on. They come out empty, and so cost no collating.
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[list[Any]]:
+        worker, items = get_worker_info(), self._endless()
+        for number in itertools.count(worker.id, worker.num_workers) if worker else itertools.count():
+            if not (of_all_groups := list(itertools.islice(items, self.size * self.group.count))):
+                return
+            start = self.group.index * self.size
+            yield [] if number < self.skipped else of_all_groups[start : start + self.size]
+
+    def _endless(self) -> Iterator[Any]:
         for epoch in itertools.count():
             self.stream.set_epoch(epoch)
             items = iter(self.stream)
@@ -133,3 +94,30 @@ class Endless(IterableDataset):
                 return
             yield first
             yield from items
+
+
+def train_order(dataset: Any, args: TrainingArguments, regrouping: Regrouping | None) -> EpochOrder | StreamOrder:
+    group, size = current_group(), args.per_device_train_batch_size
+    if isinstance(dataset, IterableDataset):
+        return StreamOrder(group, dataset, size)
+    keep = len(dataset) - (len(dataset) % batch_size(args) if args.dataloader_drop_last else 0)
+    if keep == 0:
+        raise RecipeError(f"dataloader_drop_last drops all {len(dataset)} samples: a step takes {batch_size(args)}.")
+    seed = data_seed(args) if args.train_sampling_strategy == "random" else None
+    return EpochOrder(group, len(dataset), keep, size, args.gradient_accumulation_steps, seed, regrouping)
+
+
+def eval_order(dataset: Any, args: TrainingArguments) -> EpochOrder:
+    return EpochOrder(current_group(), len(dataset), len(dataset), args.per_device_eval_batch_size)
+
+
+def tokens_before(step: int, dataset: Any, args: TrainingArguments) -> range:
+    """The tokens that a run has seen after `step` steps. The oldest checkpoints count those of dummy samples too."""
+    order = train_order(dataset, args, None)
+    assert isinstance(order, EpochOrder)
+    batch, tokens = batch_size(args), 0
+    epochs, rest = divmod(step, math.ceil(order.keep / batch))
+    for order.epoch in range(epochs + 1):
+        taken = itertools.islice(order.steps(), rest if order.epoch == epochs else None)
+        tokens += sum(int(dataset.lengths[index]) for samples in taken for index in samples)
+    return range(tokens, tokens + 2 * (batch - 1) * epochs + 1, 2)

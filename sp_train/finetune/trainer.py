@@ -1,4 +1,4 @@
-"""The stock Trainer's loop, around a step and saves of our own.
+"""The stock Trainer's loop, around a loader, a step and saves of our own.
 
 get_batch_samples   fetches a step's micro-batches, with no pixels, and counts their labels over all groups
 training_step       looks for a stop signal, takes one's pixels and runs it; DeepSpeed steps inside the last
@@ -16,24 +16,23 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import Sampler
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import current_group
 from sp_train.compat.patching import shadowed
 from sp_train.evaluation import Evaluator
+from sp_train.finetune.loader import Loader
 from sp_train.finetune.meters import FlopCounter, Interval, SkippedSteps, Sums, means_over
 from sp_train.finetune.objectives import Batch, Objective
 from sp_train.finetune.optimizer import MUON, customized
 from sp_train.finetune.progress import ProgressBar
 from sp_train.finetune.recipe import Recipe
-from sp_train.finetune.samples import Endless, WithDummies, eval_order
 from sp_train.finetune.saving import Saver
 from sp_train.finetune.step import Step
 from sp_train.finetune.stopping import StopRequest
 from sp_train.models.parts import find_sharded
-from sp_train.trainers.divided import with_pixels
+from sp_train.trainers.reading import with_pixels
 
 logger = logging.getLogger(__name__)
 
@@ -51,30 +50,30 @@ def overrides(method: Method) -> Method:
 
 
 class Finetuner(Trainer):
-    """`order` is None for a stream. `evaluator` has the measures beside the loss. The keywords are the Trainer's."""
+    """`evaluator` has the measures beside the loss. The keywords are the Trainer's."""
 
     def __init__(
         self,
         recipe: Recipe,
         objective: Objective,
-        order: Sampler | None,
+        loader: Loader,
+        eval_loader: Loader | None,
         flops: FlopCounter,
         saver: Saver,
         stop_request: StopRequest,
         evaluator: Evaluator | None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self.recipe, self.objective, self.order, self.flops = recipe, objective, order, flops
+        held_out = eval_loader.dataset if eval_loader is not None else None
+        super().__init__(train_dataset=loader.dataset, eval_dataset=held_out, **kwargs)
+        self.recipe, self.objective, self.flops = recipe, objective, flops
+        self.loader, self.eval_loader = loader, eval_loader
         self.saver, self.stop_request, self.evaluator = saver, stop_request, evaluator
         self.loss_is_scaled_for_ga, self.label_smoother = True, None  # the objective sees to both
         self.since_log, self.since_start, self.skipped = Interval(), Interval(), SkippedSteps(self.args.fp16)
         self.peak_memory = 0
         self._staging: Path | None = None
 
-        self.train_dataset: Any = (Endless if order is None else WithDummies)(self.train_dataset)
-        if self.eval_dataset is not None:
-            self.eval_dataset: Any = WithDummies(self.eval_dataset)
         for stock in (ProgressCallback, PrinterCallback):
             self.pop_callback(stock)
         self.add_callback(_PresentIntervals())
@@ -83,12 +82,16 @@ class Finetuner(Trainer):
     # Before the first step
 
     @overrides
-    def _get_train_sampler(self, train_dataset: Any = None) -> Sampler | None:
-        return self.order
+    def get_train_dataloader(self) -> Any:
+        return self.loader
 
     @overrides
-    def _get_eval_sampler(self, eval_dataset: Any) -> Sampler:
-        return eval_order(eval_dataset, self.args)
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return self.loader.skipping(num_batches)
+
+    @overrides
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        return self.eval_loader
 
     @overrides
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:

@@ -23,7 +23,7 @@ from sp_train.compat.origins import ENGINES, is_foreign, packages_of
 from sp_train.compat.patching import instance_patches, layers_of, outer_patches
 from sp_train.compat.torch import children_table, forward_hooks, hook_tables, module_hooks
 from sp_train.compat.zero import is_partitioned
-from sp_train.models.parts import ModelParts
+from sp_train.models.parts import ModelParts, output_layer
 
 # The classes of torch.nn that need no trial in a decoder. A Conv1d is part of a sharded mixer, or is refused.
 _PLAIN_TORCH = (
@@ -95,7 +95,7 @@ def find_changes(parts: ModelParts, vouched: frozenset[object]) -> Changes:
     model, changes = parts.model, Changes()
     files = {type(module).__module__ for module in model.modules() if isinstance(module, PreTrainedModel)}
     verdicts: dict[tuple[type, bool], tuple[str, object] | None] = {}
-    head = model.get_output_embeddings() if model is not parts.backbone else None
+    head = output_layer(model) if model is not parts.backbone else None
 
     for name, path in _paths(model):
         module, in_decoder = path[-1], parts.decoder in path[:-1]

@@ -23,7 +23,7 @@ from sp_train.models.hooks.rotary import hook_rotary
 from sp_train.models.hooks.temperature import hook_temperature
 from sp_train.models.hooks.tiling import refuse_untried_tiling
 from sp_train.models.mixers.known import find_mixers, hand_over_context
-from sp_train.models.parts import ModelParts, find_parts, strategy_of
+from sp_train.models.parts import ModelParts, find_parts, output_layer, strategy_of
 from sp_train.models.sharding import Sharding, predicts_tokens
 from sp_train.models.step.inputs import hook_media
 from sp_train.settings import Settings
@@ -79,7 +79,7 @@ def _hook(sharding: Sharding) -> None:
         hook_media(parts, sharding.adapter.media)
     for module in (parts.backbone, parts.decoder):
         sharding.wrap_forward(module, run_backbone)
-    if model is not parts.backbone and model.get_output_embeddings() is not None and predicts_tokens(model):
+    if model is not parts.backbone and output_layer(model) is not None and predicts_tokens(model):
         sharding.wrap_forward(model, run_language_model)
     if model.can_generate():
         hook_generate(model)
@@ -135,6 +135,8 @@ def _named_as_mixer(module: nn.Module) -> bool:
 def _keep_towers_local(parts: ModelParts) -> None:
     """transformers passes the attention name on to every part, but a vision or audio tower attends on one rank."""
     text = {id(module.config) for module in parts.decoder.modules() if hasattr(module, "config")}
+    # Phi-4 keeps its towers inside its language model.
+    text -= {id(getattr(parts.decoder.config, name, None)) for name in ("vision_config", "audio_config")}
     text |= {id(parts.model.config), id(parts.backbone.config), id(parts.model.config.get_text_config())}
     for module in parts.model.modules():
         config = getattr(module, "config", None)

@@ -1,6 +1,7 @@
 """Finds the parts of a transformers model."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -28,6 +29,13 @@ def find_sharded(model: nn.Module) -> PreTrainedModel | None:
 
 def strategy_of(model: PreTrainedModel) -> str | None:
     return ATTENTION_NAMES.get(attention_name(model.config.get_text_config()) or "")
+
+
+def output_layer(model: nn.Module) -> Any:
+    """None if it has none. Nemotron Omni leaves it to the language model inside, and does not name it."""
+    inside = (child for child in model.children() if isinstance(child, PreTrainedModel) and child.can_generate())
+    layers = (part.get_output_embeddings() for part in (model, *inside))  # type: ignore[operator]
+    return next((layer for layer in layers if layer is not None), None)
 
 
 def is_checkpointed(layer: nn.Module) -> bool:

@@ -23,7 +23,7 @@ from transformers import (
 from sp_train.errors import SequenceParallelError
 from sp_train.models.adapters import Adapter, registered_adapter
 from sp_train.models.families.tested import tested_adapter
-from sp_train.models.parts import find_parts, trained_part
+from sp_train.models.parts import find_parts, output_layer, trained_part
 from sp_train.planning.indexer import IndexerShape, indexer_of
 
 MIXER_OUTPUTS = ("out_proj.weight", "o_proj.weight")  # a mixer ends in a projection from its inner width
@@ -161,7 +161,7 @@ def shape_of(config: PreTrainedConfig, trust_remote_code: bool = False) -> Model
         parameters=_count(model),
         layer_parameters=max(map(_count, stack)),
         active_parameters=sum(layer.active_parameters for layer in layers) + text.vocab_size * text.hidden_size,
-        language_parameters=_count(nn.ModuleList([parts.decoder, model.get_output_embeddings()])),
+        language_parameters=_count(nn.ModuleList([parts.decoder, output_layer(model)])),
         layers=layers,
         layer_types=tuple(kinds),
         hidden=text.hidden_size,
@@ -169,7 +169,7 @@ def shape_of(config: PreTrainedConfig, trust_remote_code: bool = False) -> Model
         layer_embeddings=len(layers) * _config_value(text, "hidden_size_per_layer_input", default=0),
         scales_in_fp32=_scales_in_fp32(parts.layers[0]),
         streams=_config_value(text, "hc_count", default=1),
-        tied=getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight,
+        tied=getattr(output_layer(model), "weight", None) is model.get_input_embeddings().weight,
         tower=_tower(model) if getattr(config, "vision_config", None) else None,
         divisible_experts=next((module.num_experts for module in divisible_experts(model)), 0),
     )

@@ -16,7 +16,8 @@ from sp_train.errors import SequenceParallelError
 from sp_train.models.media.division import DividedMedia
 from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.sharding import Sharding
-from sp_train.trainers.divided import DividedCollator
+from sp_train.trainers.collator import DividedCollator
+from sp_train.trainers.reading import PixelReader
 
 _STEPS = ("compute_loss", "training_step", "prediction_step")  # the Trainer's methods that see a batch
 
@@ -32,7 +33,7 @@ class Splitter(Protocol):
 def splitter_for(trainer: Any, sharding: Sharding, broadcast: HostBroadcast) -> Splitter | None:
     """For one of the trainer's data loaders."""
     if isinstance(trainer.data_collator, DividedCollator):
-        return trainer.data_collator.reader(sharding.parts.model, broadcast)
+        return ListSplitter(PixelReader(trainer.data_collator, sharding.parts.model))
     # A user's own step might look at the pixels on one rank alone, and wait there for the others' pieces.
     own = [
         base for base in type(trainer).__mro__ if not base.__module__.startswith(("transformers.", "trl.", "sp_train."))
@@ -42,6 +43,19 @@ def splitter_for(trainer: Any, sharding: Sharding, broadcast: HostBroadcast) -> 
     media = sharding.adapter.media
     divides = isinstance(media, DividedMedia) and media.divides_tower
     return TensorSplitter(sharding, cast(DividedMedia, media), broadcast) if divides else None
+
+
+@dataclass(frozen=True)
+class ListSplitter:
+    """For the batches of `read_data`, which only list their media. Every rank gets all of one, and reads its own."""
+
+    reader: PixelReader
+
+    def split(self, batch: Any) -> tuple[Any, None]:
+        return batch, None
+
+    def join(self, common: Any, own: None) -> Any:
+        return self.reader.start(common)
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,8 @@ class TensorSplitter:
     broadcast: HostBroadcast
 
     def split(self, batch: Any) -> tuple[Any, Iterable[dict[int, Piece]] | None]:
-        keys = [key for key in self.media.host_keys if batch.get(key) is not None] if isinstance(batch, Mapping) else []
+        in_pieces = [key for key in self.media.host_keys if key not in self.media.unread_keys]
+        keys = [key for key in in_pieces if batch.get(key) is not None] if isinstance(batch, Mapping) else []
         if not keys or not all(isinstance(batch[key], Tensor) for key in keys):
             return batch, None
         tensors = {key: batch[key].detach().cpu().contiguous() for key in keys}
@@ -86,10 +101,10 @@ class TensorSplitter:
         if own is None:
             return common
         batch, described = common
-        share = PixelShare(described.division, own)
+        share = PixelShare(described.division, own, described.wholes)
         for key, whole in described.wholes.items():
             gather = cache(partial(self._gather, key, whole, share))
-            batch[key] = DividedPixels(share, frozenset(described.wholes), whole.like, gather)
+            batch[key] = DividedPixels(share, whole.like, gather)
         return batch
 
     def _gather(self, key: str, whole: _Whole, share: PixelShare) -> Tensor:

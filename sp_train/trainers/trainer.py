@@ -37,9 +37,9 @@ from sp_train.trainers.deepspeed import (
     check_engine_config,
     refuse_other_parallelism,
 )
-from sp_train.trainers.divided import with_pixels
 from sp_train.trainers.loader import SharedLoader
 from sp_train.trainers.pixels import splitter_for
+from sp_train.trainers.reading import with_pixels
 from sp_train.trainers.training_args import group_size, set_group_size, with_group_size
 
 
@@ -258,7 +258,7 @@ class GroupTrainer(Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Leaves pixels on the host, where the model picks out this rank's."""
-        inputs = with_pixels(inputs)
+        inputs = with_pixels(inputs, stand_ins=True)
         keys = self.sp_sharding.host_keys if isinstance(inputs, Mapping) else ()  # TRL's prompts come as a list
         pixels = {key: inputs[key] for key in keys if key in inputs}
         if not pixels:

@@ -28,7 +28,8 @@ from sp_train.data.questions import Question
 from sp_train.data.sources import Names, all_rows, open_sources
 from sp_train.errors import SequenceParallelError
 from sp_train.models.sharding import sharding_of
-from sp_train.trainers.divided import DividedCollator, with_pixels
+from sp_train.trainers.collator import DividedCollator
+from sp_train.trainers.reading import PixelReader, with_pixels
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ class VideoGRPOTrainer(GRPOTrainer):
         if sharding is None:
             raise SequenceParallelError('Load the model with attn_implementation="sp_auto", after sp_train.enable.')
         self._sharding, self._collator = sharding, DividedCollator(Collator(self._encoder))
-        self._reader = self._collator.reader(self.model)
+        self._reader = PixelReader(self._collator, self.model)
         self._last: _Media | None = None
         self._batch: list[int] = []  # the row of each rollout that TRL is working on
         # A sampled placeholder would be taken for one more frame's.
@@ -122,7 +123,7 @@ class VideoGRPOTrainer(GRPOTrainer):
             self._last = None
             by_row = {row: self._question(row).prompt() for row in dict.fromkeys(rows)}
             batch = self._collator.collate([[(self._rows[row], by_row[row])] for row in rows])
-            batch = with_pixels(self._reader.start(batch))
+            batch = with_pixels(self._reader.start(batch), stand_ins=True)
             types = {key: batch.pop(key) for key in list(batch) if key.endswith("token_type_ids")}
             device, on_host = self.accelerator.device, self._sharding.host_keys
             arguments = {

@@ -19,8 +19,9 @@ from sp_train.batch.unpadded import IGNORED
 from sp_train.models.families.vision import PIXELS
 from sp_train.models.media.towers import levels_of
 from sp_train.models.sharding import accepts
-from sp_train.verify.images import Form, Noise, Pixels, audio_forms, media_forms
+from sp_train.verify.images import Form, Noise, Pixels, media_forms
 from sp_train.verify.media_layouts import whole_batch
+from sp_train.verify.sounds import audio_forms
 
 Batch = dict[str, Any]
 TOKEN_TYPES = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
@@ -63,7 +64,8 @@ class _Style(NamedTuple):
 
 def token_of(config: PreTrainedConfig, modality: str) -> int:
     """The modality's placeholder, or -1."""
-    tokens = (getattr(config, f"{modality}_token_{name}", None) for name in ("id", "index"))
+    parts = config, getattr(config, f"{modality}_config", None)
+    tokens = (getattr(part, f"{modality}_token_{name}", None) for part in parts for name in ("id", "index"))
     return next((token for token in tokens if isinstance(token, int)), -1)
 
 
@@ -177,24 +179,30 @@ class Sampler:
     def _written(self, style: _Style, media: Sequence[Sequence[Noise]]) -> tuple[list[list[int]], Pixels]:
         """The tokens of each medium or tile, and the model's other arguments for them."""
         model, modality, pixels = self.model, style.modality, style.form(media)
-        owner = model.base_model if hasattr(model.base_model, _getter(modality)) else model
-        whole = whole_batch(owner, modality, pixels)
-        calls = [pixels]
-        if modality == "audio":  # its output does not say where a clip ends
-            calls = [{key: x[clip : clip + 1] for key, x in pixels.items()} for clip in range(sum(map(len, media)))]
-        with torch.no_grad():
-            outputs = [whole.outputs(owner, whole.pieces(owner, call)[0], call) for call in calls]
-        counts = [len(entry) for output in outputs for entry in levels_of(output)]
-        for key in [key for key in pixels if key.startswith(modality) and key.endswith("_mask")]:
+        if modality == "audio":  # a tower's output does not say where a clip ends
+            counts = [sum(self._features(modality, style.form([[clip]]))) for row in media for clip in row]
+        else:
+            counts = self._features(modality, pixels)
+        for key in [key for key in pixels if modality in PIXELS and re.fullmatch(f"{modality}.*_mask", key)]:
             pixels[key] = torch.cat([torch.arange(count) % 3 != 1 for count in counts])  # the features to keep
             counts = [int(part.sum()) for part in pixels[key].split(counts)]
-        if modality == "video" and accepts(model, "second_per_grid_ts"):
-            pixels["second_per_grid_ts"] = torch.full((len(counts),), 0.7)
+        for key in ("second_per_grid_ts", "video_second_per_grid"):
+            if modality == "video" and accepts(model, key):
+                pixels[key] = torch.full((len(counts),), 0.7)
         steps = pixels["video_grid_thw"][:, 0].tolist() if style.by_frame else [1] * len(counts)
         return [
             self._marked("image" if style.by_frame else modality, [style.token] * (count // own)) * own
             for count, own in zip(counts, steps, strict=True)
         ], pixels
+
+    def _features(self, modality: str, pixels: Pixels) -> list[int]:
+        """How many the tower makes of each entry. A model with no method that runs it has to be told that."""
+        getter = "get_image_features" if modality in PIXELS else "get_audio_features"
+        if (owner := next((x for x in (self.model.base_model, self.model) if hasattr(x, getter)), None)) is None:
+            return pixels[f"{modality}_embed_sizes"].tolist()
+        whole = whole_batch(owner, modality, pixels)
+        with torch.no_grad():
+            return list(map(len, levels_of(whole.outputs(owner, whole.pieces(owner, pixels)[0], pixels))))
 
     def _marked(self, modality: str, placeholders: list[int]) -> list[int]:
         config = self.model.config
@@ -239,10 +247,6 @@ class Sampler:
         if style and style.modality == "video":
             types[ids == style.token] = 2 if hasattr(self.model.base_model, "compute_3d_position_ids") else 1
         return types
-
-
-def _getter(modality: str) -> str:
-    return "get_image_features" if modality in PIXELS else "get_audio_features"
 
 
 def _first(modality: str) -> list[list[Noise]]:

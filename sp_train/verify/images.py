@@ -1,4 +1,4 @@
-"""Small images, videos and audio clips of noise, as the arguments that a model takes them in."""
+"""Small images and videos of noise, as the arguments that a model takes them in."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from sp_train.batch.media import RENAMED, holds_pixels
@@ -72,22 +71,6 @@ def media_forms(model: PreTrainedModel, modality: str) -> Iterator[Form]:
         yield partial(_stacked, model, (6, 3 * patch**2))  # patches, for a model with no tower
     else:
         yield partial(_stacked_frames, (3, side, side))
-
-
-def audio_forms(model: PreTrainedModel) -> Iterator[Form]:
-    """Spectrograms and waveforms, each beside its mask. The model may take neither."""
-    config = getattr(model.config, "audio_config", None) or getattr(model.config, "encoder_config", None)
-    if accepts(model, "input_features_mask") and (bins := getattr(config, "num_mel_bins", None)):
-        yield partial(_clips, "input_features", 4, (bins,))
-    if accepts(model, "input_values_mask") and (samples := getattr(config, "samples_per_token", None)):
-        yield partial(_clips, "input_values", samples, ())
-
-
-def _clips(key: str, unit: int, frame: tuple[int, ...], rows: Sequence[Sequence[Noise]]) -> Pixels:
-    """A clip is `height` units and `width` frames long, and all are padded to whole units."""
-    clips = [one.values(unit * one.height + one.width, *frame) - 0.5 for row in rows for one in row]
-    padded = pad_sequence([*clips, torch.zeros(unit * (max(map(len, clips)) // unit + 1), *frame)], True)[:-1]
-    return {key: padded, f"{key}_mask": torch.arange(padded.shape[1]) < torch.tensor([[len(x)] for x in clips])}
 
 
 def _processed(model: PreTrainedModel, modality: str, processor: Any, rows: Sequence[Sequence[Noise]]) -> Pixels:

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sp_train.batch.media import holds_pixels
 from sp_train.compat.towers import has_attention_layers
 from sp_train.models.adapters import Adapter
-from sp_train.models.media.audio import AudioClips
+from sp_train.models.media.audio import AudioTower
 from sp_train.models.media.division import DividedMedia
 from sp_train.models.media.lockstep import tower_owner, tower_parts
 from sp_train.models.media.placeholders import FEATURES, read_marks
 from sp_train.models.media.positions import multimodal_positions, positions_by_document
-from sp_train.models.media.towers import Tower, VisionTower
+from sp_train.models.media.towers import Tower, VisionTower, feature_parameters
 from sp_train.models.parts import find_parts
-from sp_train.models.sharding import accepts
-from sp_train.verify.cases import ALIKE, SEVERAL, Case, token_of
+from sp_train.models.sharding import accepts, sharding_of
+from sp_train.verify.cases import ALIKE, SEVERAL, Batch, Case, token_of
 from sp_train.verify.media_layouts import find_tower, whole_batch
 from sp_train.verify.step import Small, StepResult
 
@@ -67,20 +67,41 @@ def with_media(
     return replace(adapter, shares_prefixes=shares, tiled_layers=tiles, refused_inputs=refused)
 
 
-def with_audio(small: Small, adapter: Adapter, passes: Passes) -> Adapter:
+def with_audio(
+    small: Small, adapter: Adapter, passes: Passes, after_the_embedding: Callable[[], Adapter | None]
+) -> Adapter:
     """From a verdict that refuses audio to one that takes it, if that is exact. It costs the pictures nothing."""
     steps = [(case, step) for case, step in small.steps if "audio" in case.media]
     if not steps:
         return adapter
-    key = next(filter(holds_pixels, steps[0][0].batch))
-    refused = tuple(name for name in adapter.refused_inputs if name not in (key, f"{key}_mask"))
-    media = adapter.media
-    if isinstance(media, DividedMedia):
-        media = replace(media, audio=AudioClips(key))
-    elif adapter.lean and not accepts(small.model, "pixel_values"):
-        media = DividedMedia((), audio=AudioClips(key))
-    hearing = replace(adapter, media=media, refused_inputs=refused)
-    return hearing if passes(hearing, [pair for pair in steps if adapter.packing or not pair[0].packed]) else adapter
+    tried = {name for case, _ in steps for name in case.batch}
+    refused = tuple(name for name in adapter.refused_inputs if name not in tried)
+
+    def candidates() -> Iterator[Adapter]:
+        backbone, media = tower_owner(find_parts(small.model)), adapter.media
+        if adapter.lean and len(names := feature_parameters(type(backbone), "audio")) > 1:
+            tower = AudioTower(names[0], names[1], unread=tuple(filter(holds_pixels, names[2:])))
+            yield replace(
+                adapter, media=replace(media if isinstance(media, DividedMedia) else DividedMedia(()), audio=tower)
+            )
+        if media is None and (whole := after_the_embedding() if adapter.lean else adapter):
+            yield replace(whole, shares_prefixes=False, tiled_layers=False)
+
+    for candidate in candidates():
+        candidate = replace(candidate, refused_inputs=refused)
+        if passes(candidate, [pair for pair in steps if candidate.packing or not pair[0].packed]):
+            return candidate
+    return adapter
+
+
+def as_it_is_read(model: nn.Module, batch: Batch) -> Batch:
+    """With this rank's share for the pixels, as under `finetune`. So the model's forward must not touch them."""
+    sharding = sharding_of(model)
+    assert sharding is not None
+    if not isinstance(media := sharding.adapter.media, DividedMedia) or not media.divides_tower:
+        return batch
+    share = media.share_of(sharding, batch)
+    return batch | dict.fromkeys(share.keys, share)
 
 
 def _divided(

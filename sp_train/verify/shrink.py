@@ -25,8 +25,9 @@ KEY_HEADS = re.compile(r"key_value_heads|kv_heads|kv_n_heads|query_groups|num_ke
 HEAD_WIDTH = re.compile(r"head_?dim|head_size|d_head|dim_head|d_kv|kv_channels|rotary_dim")
 OTHER_WIDTH = re.compile(
     r"hidden|intermediate|ffn|dff|d_ff|dim|rank$|width|d_model|embd|inner|embedding_size|(in|out)put_size|"
-    r"downsample_channels"
+    r"downsample_channels|out_channel$|nemo_conv_channels"
 )
+INPUT_WIDTHS = ("patch_dim", "input_size", "audio_embed_dim")  # of what a processor makes
 TOKEN = re.compile(r"_ids?$|token_index$")
 VOCABULARIES = re.compile(r"vocab(_size)?($|_base|_per)|codebook_size|num_embeddings")
 LENGTH = re.compile(r"window|chunk|floor|topk$|budget|original_max|local_(attention|tokens)|block_size|extent|distance")
@@ -188,7 +189,7 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
 
 
 def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int], plan: _Plan, tower: bool) -> int:
-    if re.fullmatch(r"(num|n)_(hidden_|decoder_)?layers?|(de|en)coder_layers|layers|depth", key):
+    if re.fullmatch(r"(num|n)_(hidden_|decoder_)?layers?|(de|en)coder_layers|layers|num_blocks|depth", key):
         return min(value, 2) if tower else plan.depth[1] if value == plan.depth[0] else value
     if key == "vision_feature_layer":
         return max(min(value, 1), -2)
@@ -211,7 +212,7 @@ def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int
         return value if plan.fits_data else min(value, VOCABULARY)
     if tower and re.search("^pos_emb_|^position_embedding_size", key):  # counted in patches
         return value if plan.fits_data else min(value, PATCHES**2)
-    if OTHER_WIDTH.search(key) and key != "patch_dim":
+    if OTHER_WIDTH.search(key) and key not in INPUT_WIDTHS:
         # A pixel shuffle makes the tower's states as wide as its MLP.
         feeds_forward = (
             re.search(r"intermediate|ff|inner|mlp|rank|moe|expert", key) and "pixel_shuffle_ratio" not in section
@@ -224,6 +225,8 @@ def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int
         return min(value, PATCHES * section["patch_size"])
     if key == "num_position_embeddings" and "image_size" in section and not plan.fits_data:
         return min(value, PATCHES**2)
+    if key == "max_source_positions" and tower and not plan.fits_data:  # Whisper's: a window of two seconds
+        return min(value, 100)
     if key == "index_kpool":  # the budget is whole pools
         return min(value, 2)
     if key == "mm_tokens_per_image" and not plan.fits_data:

@@ -58,24 +58,26 @@ def shrink(
             model = build(kind, small, "eager", seed)
             sampler = Sampler(copy.deepcopy(model), unit, seed)
             text, images = sampler.text_cases(), sampler.media_cases()
-            # A fresh model for each case, since a dynamic rotary embedding remembers the longest row that it has seen.
-            steps = [
-                (case, take_step(copy.deepcopy(model), case.plain, case.checkpointed)) for case in (*text, *images)
-            ]
-            if not all(math.isfinite(step.loss + _norm(step)) for _, step in steps):
-                raise ValueError("its loss or its gradient is not finite")
+            steps = _plain_steps(model, [*text, *images])
         except Exception as error:
             errors.append(error)
             continue
         with suppress(Exception):  # audio is then refused, and the rest still checked
-            heard = [(case, take_step(copy.deepcopy(model), case.plain)) for case in sampler.audio_cases()]
-            steps += heard if all(math.isfinite(step.loss + _norm(step)) for _, step in heard) else []
+            steps += _plain_steps(model, sampler.audio_cases())
         text_only.append(Small(model, small, seed, steps))
         if images or getattr(small, "vision_config", None) is None or len(text_only) == 2:
             return text_only[-1 if images else 0]
     if text_only:
         return text_only[0]
     raise errors[0]
+
+
+def _plain_steps(model: PreTrainedModel, cases: list[Case]) -> list[tuple[Case, StepResult]]:
+    """Each on a fresh copy, since a dynamic rotary embedding remembers the longest row that it has seen."""
+    steps = [(case, take_step(copy.deepcopy(model), case.plain, case.checkpointed)) for case in cases]
+    if not all(math.isfinite(step.loss + _norm(step)) for _, step in steps):
+        raise ValueError("its loss or its gradient is not finite")
+    return steps
 
 
 def build(kind: type[PreTrainedModel], config: PreTrainedConfig, attention: str, seed: int) -> PreTrainedModel:

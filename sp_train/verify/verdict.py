@@ -20,8 +20,8 @@ from sp_train.models.parts import ModelParts
 from sp_train.models.sharding import predicts_tokens
 from sp_train.settings import Settings
 from sp_train.verify.blame import first_to_differ, tracing, where_raised
-from sp_train.verify.cases import BRANCHING, TOKEN_TYPES, Case
-from sp_train.verify.media import Steps, with_audio, with_media
+from sp_train.verify.cases import BRANCHING, SEVERAL, TOKEN_TYPES, Case
+from sp_train.verify.media import Steps, as_it_is_read, with_audio, with_media
 from sp_train.verify.step import Small, StepResult, compare, shrink, take_step
 from sp_train.verify.threads import simulate
 
@@ -87,7 +87,8 @@ def _examine(model: PreTrainedModel, listed: Adapter | None) -> Adapter | str:
         adapter = _adapter_for_text(trial, (False,)) if text.lean else text
         return None if isinstance(adapter, str) else adapter
 
-    return with_audio(small, with_media(small, text, trial.passes, after_the_embedding), trial.passes)
+    with_pictures = with_media(small, text, trial.passes, after_the_embedding)
+    return with_audio(small, with_pictures, trial.passes, after_the_embedding)
 
 
 def _adapter_for_text(trial: "_Trial", leans: tuple[bool, ...]) -> Adapter | str:
@@ -155,7 +156,8 @@ class _Trial:
 
     def _step(self, models: list[PreTrainedModel], adapter: Adapter, case: Case, group: Group) -> StepResult:
         shard(models[group.rank], adapter, replace(SETTINGS, tiled_layers=adapter.tiled_layers), group)
-        return take_step(models[group.rank], case.batch, case.checkpointed)
+        batch = as_it_is_read(models[group.rank], case.batch) if case.name.startswith(SEVERAL) else case.batch
+        return take_step(models[group.rank], batch, case.checkpointed)
 
 
 def _brief(error: Exception) -> str:

@@ -182,14 +182,14 @@ def break_loader(rank, after):
 
     made = []
 
-    def collate(self, samples, real=Collator.__call__):
+    def collate(self, samples, real=Collator.tokens):
         made.append(None)
         if len(made) > after:
             raise OSError("the image store went away")
         return real(self, samples)
 
     if _rank_is(rank):
-        Collator.__call__ = collate
+        Collator.tokens = collate
 
 
 def report_engine(path):

@@ -91,10 +91,10 @@ def test_a_tied_output_layer_is_saved_once(output, tmp_path, stage):
 
 
 def slow_down_loading(seconds):
-    from sp_train.finetune.samples import WithDummies
+    from sp_train.data.dataset import IndexedRows
 
-    real = WithDummies.__getitems__
-    WithDummies.__getitems__ = lambda self, indices: time.sleep(seconds) or real(self, indices)
+    real = IndexedRows.__getitem__
+    IndexedRows.__getitem__ = lambda self, index: time.sleep(seconds) or real(self, index)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Any vision-language type at a tiny size, with transformers' own processor classes and its family's chat template.
+"""Any multimodal type at a tiny size, with transformers' own processor classes and its family's chat template.
 
 The tokenizer is byte-level, and has every token that the processor's source or the template names. The templates are
 the published ones where TRL ships a copy. The others are ChatML, with the marks that the family puts around its media.
@@ -11,8 +11,10 @@ import transformers as hf
 from transformers.image_utils import SizeDict
 
 from scripts.model_configs import default_config
+from scripts.model_judge import model_class
 from sp_train.verify.images import fitted, processor_class, setting
 from sp_train.verify.shrink import small_configs
+from sp_train.verify.sounds import fitted_extractor
 from sp_train.verify.step import build
 from tests.support.processors import MARK, _chatml, _content, byte_tokenizer, published_template
 
@@ -40,7 +42,7 @@ TOKENS["glm5_next"] = {"video_start_token_id": "<|begin_of_video|>", "video_end_
 def stock_config(model_type):
     """The model's class and its shrunken configuration."""
     whole = default_config(model_type)
-    kind = hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)]
+    kind = model_class(model_type)
     return kind, next(small_configs(kind, whole, 64, for_real_data=False))
 
 
@@ -55,6 +57,9 @@ def stock_pair(model_type):
         setattr(config, name, tokenizer.convert_tokens_to_ids(token))
     for name, token in TOKENS.get(model_type, {}).items():
         setattr(config, name, tokenizer.convert_tokens_to_ids(token))
+    if hasattr(getattr(config, "audio_config", None), "audio_token_id"):
+        config.audio_config.audio_token_id = processor.audio_token_id
+        config.vision_config.image_token_id = processor.image_token_id
     for name in [name for name in vars(text) if name.startswith("vocab_size")]:
         setattr(text, name, len(tokenizer))
     text.pad_token_id, text.max_position_embeddings = tokenizer.pad_token_id, 4096
@@ -63,12 +68,6 @@ def stock_pair(model_type):
 
 def stock_model(kind, config, attention):
     return build(kind, config, attention, seed=0)
-
-
-def _feature_extractor(audio):
-    if hasattr(audio, "samples_per_token"):
-        return hf.MuseSparkFeatureExtractor(sampling_rate=1000, samples_per_token=audio.samples_per_token)
-    return hf.ParakeetFeatureExtractor(feature_size=audio.num_mel_bins)
 
 
 def _processor(model_type, config):
@@ -83,22 +82,20 @@ def _processor(model_type, config):
     named = {name: f"<{name}>" for name in sorted(read)}
     tokenizer = byte_tokenizer(["<|im_start|>", "<spare>", *dict.fromkeys(marks)], eos="<|im_end|>", **named)
 
-    parts = {
-        f"{modality}_processor": fitted(processor_class(like, modality), config) for modality in ("image", "video")
-    }
+    takes = inspect.signature(kind.__init__).parameters
+    seen = [modality for modality in ("image", "video") if f"{modality}_processor" in takes]
+    parts = {f"{modality}_processor": fitted(processor_class(like, modality), config) for modality in seen}
     if model_type == "llava_onevision1_5":  # as published, since its tower takes single frames
         parts["image_processor"].temporal_patch_size = parts["video_processor"].temporal_patch_size = 1
     if model_type == "perception_lm":  # timm's configuration does not show the size
         parts["image_processor"].tile_size, parts["video_processor"].size = 56, SizeDict(height=56, width=56)
         parts["image_processor"].vision_input_type = "vanilla"  # it cannot stack images with unequally many tiles
-    takes = inspect.signature(kind.__init__).parameters
-    if "feature_extractor" in takes:
-        parts["feature_extractor"] = _feature_extractor(config.audio_config)
+    parts |= {name: fitted_extractor(config) for name in ("feature_extractor", "audio_processor") if name in takes}
     settings = {"patch_size": setting(config, "patch_size")} if "patch_size" in takes else {}
     processor = kind(tokenizer=tokenizer, **parts, **settings | SETTINGS.get(model_type, {}))
     start, end = ("<|vision_start|>", "<|vision_end|>") if "<|vision_start|>" in marks else ("", " ")
-    plain = [start + token + end for token in (processor.image_token, processor.video_token)]
-    plain += [processor.audio_token] if "feature_extractor" in takes else []
+    plain = [start + getattr(processor, f"{modality}_token", "") + end for modality in ("image", "video")]
+    plain += [processor.audio_token] if hasattr(config, "audio_config") else []
     processor.chat_template = template or _chatml(_content(*MARKS.get(model_type, plain)))
     if model_type == "glm5_next":  # its template ends no last answer, and training would add this
         processor.chat_template += "{{- eos_token }}"

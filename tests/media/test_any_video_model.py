@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import sp_train
-from sp_train.batch.media import RENAMED
+from sp_train.batch.media import RENAMED, PixelShare
 from sp_train.compat.copies import ties_by_position
 from sp_train.finetune.parts import freeze_batch_statistics
 from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.parts import find_parts
 from sp_train.models.sharding import sharding_of
-from sp_train.trainers.divided import read_data, with_pixels
+from sp_train.trainers.collator import read_data
+from sp_train.trainers.reading import with_pixels
 from sp_train.verify.step import StepResult, compare, nudged_copy
 from tests.data.helpers import chat, picture, text, write
 from tests.media.stock import stock_model, stock_pair
@@ -31,6 +32,8 @@ OTHERS += ["llava_next_video", "llava_onevision", "llava_onevision1_5", "minicpm
 OTHERS += ["molmo2", "muse_spark", "nemotron_h_omni", "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe"]
 OTHERS += ["qwen4", "qwen4_exp", "qwen4_moe", "video_llama_3", "video_llava"]
 OTHERS += ["glm5_next", "ovis2_5", "perception_lm"]
+HEARING = ["moss_transcribe_diarize", "muse_spark", "nemotron_h_omni", "phi4_multimodal"]
+WHOLE_TOWERS = ["ovis2_5", "phi4_multimodal"]
 
 
 def models_of(model_type):
@@ -56,20 +59,14 @@ def compare_training(model_type, model, plain, processor, path, rows, folder):
     data = read_data(path, processor, fps=1, max_frames=64)
     data.processor.save_pretrained(saved := folder / f"processor-{torch.distributed.get_rank()}")
     stock = type(processor).from_pretrained(saved)
+    if model_type == "phi4_multimodal":  # whose class does not load one
+        stock.chat_template = processor.chat_template
     for row, item in zip(rows, data.dataset, strict=True):
         trainer = trainer_for(model, folder, [item], data.collator, per_device_train_batch_size=1)
         (batch,) = map(with_pixels, trainer.get_train_dataloader())
 
-        with decoding_with_pyav(), mock.patch("transformers.processing_utils.load_audio", load_audio):
-            asked = {"return_mm_token_type_ids": True} if model_type == "cosmos3_edge" else {}
-            served = stock.apply_chat_template(
-                row["messages"], tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=asked
-            )
-        assert batch["input_ids"].tolist() == served["input_ids"].tolist()
-        served = {RENAMED.get(key, key): served[key] for key in served if key != "video_metadata"} | {
-            "labels": batch["labels"]
-        }
-        if model_type != "ovis2_5":  # whose tower runs whole
+        served = as_served(model_type, stock, row, batch)
+        if model_type not in WHOLE_TOWERS:
             assert_divided(batch, sharding_of(model).adapter.media.pieces(tower_owner(find_parts(plain)), served))
 
         start = whole_weights(plain)
@@ -81,8 +78,20 @@ def compare_training(model_type, model, plain, processor, path, rows, folder):
         model.load_state_dict(start, strict=False)
 
 
+def as_served(model_type, stock, row, batch):
+    """What the saved processor makes of the row, which has the ids of our `batch`, with that one's labels."""
+    with decoding_with_pyav(), mock.patch("transformers.processing_utils.load_audio", load_audio):
+        asked = {"return_mm_token_type_ids": True} if model_type == "cosmos3_edge" else {}
+        served = stock.apply_chat_template(
+            row["messages"], tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=asked
+        )
+    assert batch["input_ids"].tolist() == served["input_ids"].tolist()
+    served = {RENAMED.get(key, key): served[key] for key in served if key != "video_metadata"}
+    return served | {"labels": batch["labels"]}
+
+
 def assert_divided(batch, pieces):
-    share = next(value.share for value in batch.values() if hasattr(value, "share"))
+    share = next(value for value in batch.values() if isinstance(value, PixelShare))
     assert 0 < len(share.pieces) < len(share.division.outlines), [piece.pixels.shape for piece in pieces]
     if pieces[0].modality != "audio":  # stock transformers pads clips to the longest
         assert [piece.outline for piece in pieces] == list(share.division.outlines)
@@ -113,8 +122,8 @@ def test_a_video_file_trains_as_stock_transformers_serves_it(ranks, tmp_path, mo
     ranks(2, trains_as_it_is_served, model_type, write(tmp_path / "rows.jsonl", rows), rows, tmp_path)
 
 
-@pytest.mark.parametrize("model_type", in_turn(["muse_spark", "nemotron_h_omni"], 1))
+@pytest.mark.parametrize("model_type", in_turn(HEARING, 1))
 def test_audio_files_train_on_a_tower_that_is_found_by_trial(ranks, tmp_path, model_type):
-    clips = [write_audio(tmp_path / f"{seconds}.wav", seconds) for seconds in (1.28, 0.733, 2.1)]
+    clips = [write_audio(tmp_path / f"{seconds}.wav", seconds) for seconds in (1.28, 0.733, 4.1)]
     rows = [chat([*({"type": "audio", "path": str(clip)} for clip in clips), text("Which?")], [text("All.")])]
     ranks(2, trains_as_it_is_served, model_type, write(tmp_path / "rows.jsonl", rows), rows, tmp_path)

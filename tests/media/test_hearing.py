@@ -1,7 +1,9 @@
 """Audio files and sound tracks under `finetune`, against one straight decode and the saved processor."""
 
 import base64
+import gc
 import json
+import multiprocessing
 import tempfile
 
 import numpy as np
@@ -11,14 +13,15 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from transformers.video_utils import load_video
 
-from sp_train.batch.media import DividedPixels
+from sp_train.batch.media import PixelShare
 from sp_train.data import DataError, DataOptions
 from sp_train.data.media import audio, waveforms
 from sp_train.data.media.files import MediaFile
 from sp_train.data.media.frames import decode
+from sp_train.data.media.reader import MediaReader
 from sp_train.data.media.served import served_processor
 from sp_train.data.media.waveforms import decode_sound, index_sound
-from sp_train.trainers.divided import with_pixels
+from sp_train.trainers.reading import with_pixels
 from tests.data.helpers import assert_same, chat, encode, picture, prepare, processor, text, tokenizer, write
 from tests.finetune.jobs import succeed
 from tests.finetune.lesson import SGD, assert_same_updates, batches_of, parameters, plain_sgd
@@ -89,6 +92,23 @@ def test_sound_and_picture_go_by_the_containers_clock(tmp_path, name, codec, tra
         assert start + np.argmax(abs(samples) > 0.2) / 16000 == pytest.approx(5, abs=0.07)  # AAC's delay is 64 ms
 
 
+def collects_in_a_fork(path):
+    gc.disable()
+    try:
+        decode_sound(index_sound(MediaFile("a", path)), 16000, 0, 8000)
+        worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+        worker.start()
+        worker.join(20)
+        worker.kill()
+        return worker.exitcode
+    finally:
+        gc.enable()
+
+
+def test_a_forked_worker_does_not_wait_for_its_parents_resampler(ranks, media):
+    assert ranks(1, collects_in_a_fork, media / "song.flac") == [0]
+
+
 def served(name, row, options, **inputs):
     with tempfile.TemporaryDirectory() as folder:
         served_processor(processor(name), DataOptions(**options)).save_pretrained(folder)
@@ -97,12 +117,12 @@ def served(name, row, options, **inputs):
 
 
 def assert_heard_as_served(trained, wanted):
-    """The processor pads a spectrogram, and training does not."""
+    """Training may pad a spectrogram less than the processor does."""
     mask = next(key for key in trained if key in ("feature_attention_mask", "input_features_mask"))
-    frames, axis = trained[mask].shape[1], 2 if mask.startswith("feature") else 1
+    frames, axis = int(trained[mask].sum()), 2 if mask.startswith("feature") else 1
     assert torch.equal(trained.pop(mask).sum(1), wanted.pop(mask).sum(1))
-    features = wanted.pop("input_features").narrow(axis, 0, frames)
-    torch.testing.assert_close(trained.pop("input_features"), features, rtol=0, atol=1e-6)
+    features = (batch.pop("input_features").narrow(axis, 0, frames) for batch in (trained, wanted))
+    torch.testing.assert_close(*features, rtol=0, atol=1e-6)
     assert_same(trained, {**wanted, "labels": trained["labels"]})
 
 
@@ -113,6 +133,28 @@ def test_a_clip_of_any_length_is_what_the_saved_processor_makes_of_it(media, tmp
     trained = encode(tmp_path, row, name)
     samples = decoded_whole(media / file)[: end and round(end * 16000)]
     assert_heard_as_served(trained, served(name, row, {}, audio=[samples]))
+
+
+@pytest.mark.parametrize("name", HEARING_FAMILIES)
+@pytest.mark.parametrize("by_blocks", [True, False])
+@pytest.mark.parametrize("end", [None, 60.02])
+def test_the_parts_of_a_clip_add_up_to_what_the_saved_processor_makes(media, name, by_blocks, end):
+    """Blocks are found by trial. A processor that fails it is run on the whole clip."""
+    reader = MediaReader(processor(name), DataOptions()).audio
+    assert reader._blocks is not None
+    if not by_blocks:
+        reader._blocks = None
+    item = reader.measure(MediaFile("long", media / "long.wav"), None, end)
+    row = chat([{"type": "audio"}], [text("That.")])
+    wanted = served(name, row, {}, audio=[decoded_whole(media / "long.wav")[: end and round(end * 16000)]])
+    mask = next(key for key in item.tensors if key.endswith("mask"))
+    count, token = int(wanted[mask].sum()), processor(name).audio_token
+    assert item.tensors[mask].sum() == count
+    assert item.text.count(token) == (wanted["input_ids"] == tokenizer(name).convert_tokens_to_ids(token)).sum()
+    parts = [item.recording.frames_from(start, min(700, count - start)) for start in range(0, count, 700)]
+    frames = torch.cat([part[audio.FRAMES] for part in reader.read(parts)])
+    whole = wanted["input_features"].movedim(2 if "omni" in name else 1, 1)[0, :count]
+    torch.testing.assert_close(frames, whole, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", HEARING_FAMILIES)
@@ -206,7 +248,7 @@ def seconds_decoded(path, folder):
         patch.setattr(waveforms, "_numbered", counted)
         patch.delattr(audio, "index_sound")
         (batch,) = map(with_pixels, trainer.get_train_dataloader())
-    assert isinstance(batch["input_features"], DividedPixels)
+    assert isinstance(batch["input_features"], PixelShare)
     return sum(decoded)
 
 

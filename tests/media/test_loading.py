@@ -11,14 +11,16 @@ import torch.distributed as dist
 from transformers import Trainer, TrainingArguments
 
 import sp_train
-from sp_train.batch.media import DividedPixels
+from sp_train.batch.media import DividedPixels, PixelShare
 from sp_train.data import DataError, DataOptions, prepare_data
 from sp_train.data.media.vision import Vision
 from sp_train.models.sharding import sharding_of
-from sp_train.trainers.divided import DividedCollator, with_pixels
+from sp_train.trainers.collator import DividedCollator
+from sp_train.trainers.reading import with_pixels
 from tests.data.helpers import assert_same, chat, picture, write
 from tests.media.families import image, padded, sample, video, vision_pair
 from tests.media.tiers import daily, in_turn
+from tests.support.parity import assert_same_step
 from tests.support.processors import VISION_FAMILIES, tiny_model, tiny_processor
 from tests.support.training import arguments, assert_same_training, fresh_engines, whole_weights
 from tests.support.videos import count_decoded, write_video
@@ -144,7 +146,7 @@ def same_as_one_process(family, path, folder, **options):
         assert batch.keys() == whole.keys()
         assert_same({key: batch[key] for key in kept}, {key: whole[key] for key in kept})
         share, pieces = (
-            next(x for x in batch.values() if isinstance(x, DividedPixels)).share,
+            next(x for x in batch.values() if isinstance(x, PixelShare)),
             media.pieces(plain.model, whole),
         )
         assert list(share.division.outlines) == [piece.outline for piece in pieces]
@@ -169,12 +171,30 @@ def test_divided_reading_gives_the_ids_pixels_and_weights_of_one_process(ranks, 
     ranks(2, same_as_one_process, family, write(media / f"{family}.jsonl", rows), tmp_path)
 
 
+def changed_after_loading(path, folder):
+    trainer, plain, data = divided("qwen3_vl", path, folder, training={"kind": Peeking})
+    whole = data.collator(list(data.dataset))
+    trainer.train()
+    assert dist.get_rank() > 0 or trainer.seen == whole["pixel_values"].sum()
+
+    (batch,) = trainer.get_train_dataloader()
+    for each in (trainer.model, plain):
+        each.load_state_dict(trainer.model.state_dict())
+        each.model.visual.merger.register_forward_hook(lambda module, args, features: features - features.mean(0))
+    assert_same_step(trainer.model(**with_pixels(batch)).loss, trainer.model, plain(**whole).loss, plain)
+
+
+def test_a_users_step_and_a_changed_tower_get_whole_pixels(ranks, media, tmp_path):
+    rows = [chat("<image><image>Which?", "Both.", images=["b.jpg", "a.png"])]
+    ranks(2, changed_after_loading, write(media / "two.jsonl", rows), tmp_path)
+
+
 def frames_decoded(path, folder):
     trainer, *_ = divided("qwen3_vl", path, folder, threads=1, training={"per_device_train_batch_size": 3})
     with pytest.MonkeyPatch.context() as patch:
         decoded = count_decoded(patch.setattr)
         (batch,) = map(with_pixels, trainer.get_train_dataloader())
-    return decoded, len(batch["pixel_values_videos"].share.pieces)
+    return decoded, len(batch["pixel_values_videos"].pieces)
 
 
 @pytest.mark.parametrize("world", daily([2, 4], 2))

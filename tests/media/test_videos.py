@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from transformers.video_utils import load_video
 
 from sp_train.data import DataError, DataOptions
+from sp_train.data.media import containers
 from sp_train.data.media.files import Finder, MediaFile
 from sp_train.data.media.frames import decode
 from sp_train.data.media.images import image_size, load_image
@@ -281,3 +282,15 @@ def load_in_forked_workers(folder):
 def test_workers_that_are_forked_after_decoding_do_not_hang(ranks, tmp_path):
     write_video(tmp_path / "v.mp4", size=(320, 240))  # large enough for FFmpeg's scaler to start its threads
     ranks(1, load_in_forked_workers, tmp_path)
+
+
+def test_a_long_files_index_is_read_once_for_all_processes(tmp_path, monkeypatch):
+    """Or every rank of a group would read all of the file, for each of its rows."""
+    file = MediaFile("v", write_video(tmp_path / "v.mp4", range(1300), size=(16, 16)))
+    first = containers.index_video(file)
+    containers._index.cache_clear()
+    monkeypatch.delattr(containers, "open_container")
+    again = containers.index_video(file)
+    assert first.seconds[-1] > 120 and again is not first
+    for name, value in vars(first).items():
+        assert np.array_equal(getattr(again, name), value)

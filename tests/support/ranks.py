@@ -15,7 +15,7 @@ from unittest import mock
 
 import psutil
 
-DEADLINE = 600  # seconds; only a hang gets near it
+DEADLINE = int(os.environ.get("SP_TRAIN_TEST_DEADLINE", 600))  # seconds; only a hang gets near it
 MOST_THREADS = 80  # of a worker. Engines leave process groups behind, and each has a thread that polls all the time.
 
 

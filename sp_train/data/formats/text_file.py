@@ -1,4 +1,4 @@
-"""Files of text in any Unicode encoding, compressed or not. Each row can be read again from its byte offset."""
+"""Files of text in any Unicode encoding, compressed or not. A row is read again by its offset in plain UTF-8."""
 
 import io
 import json
@@ -18,6 +18,7 @@ from sp_train.data.records import Place
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 BLANK = " \t\r\n\ufeff\x1a"  # joined files keep their byte-order marks, and `copy /a` ends with Ctrl-Z
 _HEAD_CHARACTERS = 2**16
+_ERRORS = "surrogateescape"  # keeps a bad byte as it is, so that offsets hold and only its own row is refused
 
 
 class Stretch(NamedTuple):
@@ -31,16 +32,10 @@ class TextFile:
     def __init__(self, path: Path, folders: tuple[Path, ...]) -> None:
         self.name, self.folders, self._path = str(path), folders, path.absolute()
         self.files: Sequence[Path] = [self._path]
-        self._compressed = path.suffix in COMPRESSED
         self._version = self._size_and_time()
         with self._open_bytes() as file:
-            head = file.read(4)
-        # A codec that expects a byte-order mark cannot start in the middle of the file.
-        order = "-le" if head.startswith(b"\xff") else "-be"
-        marked = {"utf-8-sig": "utf-8", "utf-16": "utf-16" + order, "utf-32": "utf-32" + order}
-        self._encoding = marked.get(found := json.detect_encoding(head), found)
-        # Both keep undecodable input as it is, so that offsets hold and only its own row is refused.
-        self._errors = "surrogateescape" if self._encoding == "utf-8" else "surrogatepass"
+            self._encoding = json.detect_encoding(file.read(4)).removesuffix("-sig")  # the mark counts in offsets
+        self._is_plain = self._encoding == "utf-8" and path.suffix not in COMPRESSED
 
     def split(self, file: TextIO) -> Iterator[Stretch]:
         """Stretches that add up to the whole file."""
@@ -59,15 +54,12 @@ class TextFile:
         with self._open_text() as file:
             try:
                 for text, is_row in self.split(file):
-                    data = text.encode(self._encoding, self._errors)
+                    data = text.encode(errors=_ERRORS)
                     if is_row:
                         row += 1
                         place = Place(row, line, offset, len(data))
-                        # A compressed file is read as it goes by, so that a stream never has to unpack it.
-                        yield (
-                            place,
-                            partial(self._decode, data, line) if self._compressed else partial(self.read, place),
-                        )
+                        # Any other file is read as it goes by, so that a stream never has to unpack it.
+                        yield place, partial(self.read, place) if self._is_plain else partial(self._decode, data, line)
                     offset += len(data)
                     line += unix_lines(text).count("\n")
             except (BadRow, ValueError, OSError, EOFError, RecursionError, lzma.LZMAError) as error:
@@ -82,15 +74,15 @@ class TextFile:
             return self._decode(file.read(place.size), place.line)
 
     def unpacked(self) -> Path:
-        """The file in a form that can be read from any offset."""
-        return cache.unpacked(self._path, self._unpack) if self._compressed else self._path
+        """The file as plain UTF-8."""
+        return self._path if self._is_plain else cache.unpacked(self._path, self._unpack)
 
     def _decode(self, data: bytes, line: int) -> Any:
         try:
-            text = data.decode(self._encoding)
+            text = data.decode()
         except UnicodeDecodeError as error:
             fix = "Save the file as UTF-8, or give it an ending such as .gz if it is compressed"
-            raise BadRow(f"byte 0x{data[error.start]:02x} is not valid {self._encoding.upper()}. {fix}") from None
+            raise BadRow(f"byte 0x{data[error.start]:02x} is not valid UTF-8. {fix}") from None
         if len(text) > limits.MAX_ROW_CHARACTERS:
             raise BadRow(f"the row is longer than the limit of {limits.MAX_ROW_CHARACTERS:,} characters")
         return self.parse(text, line)
@@ -99,10 +91,10 @@ class TextFile:
         return lzma.open(self._path) if self._path.suffix == ".xz" else pyarrow.input_stream(self._path)
 
     def _open_text(self) -> TextIO:
-        return io.TextIOWrapper(self._open_bytes(), self._encoding, self._errors, newline="")
+        return io.TextIOWrapper(self._open_bytes(), self._encoding, _ERRORS, newline="")
 
     def _unpack(self, target: Path) -> None:
-        with self._open_bytes() as packed, open(target, "wb") as plain:
+        with self._open_text() as packed, open(target, "w", encoding="utf-8", errors=_ERRORS, newline="") as plain:
             shutil.copyfileobj(packed, plain)
 
     def _size_and_time(self) -> tuple[int, int] | None:

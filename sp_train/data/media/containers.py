@@ -1,20 +1,22 @@
 """Opens a video file with FFmpeg, and indexes its frames without decoding them."""
 
 import contextlib
+import gc
 import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from sp_train.data import cache
 from sp_train.data.errors import BadRow
-from sp_train.data.media.files import MediaFile
+from sp_train.data.media.files import MediaFile, cached_if_long
 from sp_train.data.media.images import Size, check_pixels
 
 if TYPE_CHECKING:
@@ -29,6 +31,10 @@ _NO_STAMP = -(2**63)
 _INDEXES_KEPT = 8  # rows about one video tend to come together
 DURATION_SLACK = 0.5  # seconds
 CLOCK_SLACK = 0.1  # seconds. A smaller offset between tracks comes from a codec's delay, or from rounding.
+
+# Some of FFmpeg's objects have threads, and become garbage only to the collector. A forked worker that collected one of
+# its parent's would wait for those threads for ever.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 @dataclass(frozen=True)
@@ -110,12 +116,21 @@ def clock_start(container: "InputContainer") -> float:
 
 
 def index_video(file: MediaFile) -> VideoIndex:
-    """Reads the whole file, and decodes its first frame."""
+    """Reads the whole file and decodes its first frame, unless an earlier process has kept its index."""
     return _index(file, cache.stamp(file.content) if isinstance(file.content, Path) else None)
 
 
 @lru_cache(maxsize=_INDEXES_KEPT)
 def _index(file: MediaFile, version: cache.Stamp | None) -> VideoIndex:
+    key = ["frames", cache.stamp(Path(__file__))]
+    found = cached_if_long(file, key, partial(_read_index, file), lambda found: found["seconds"][-1])
+    track, keyframes = Track(file, *found["track"]), list(map(Keyframe._make, found["keyframes"]))
+    stamps, seconds = np.array(found["stamps"]), np.array(found["seconds"])
+    return VideoIndex(track, tuple(found["size"]), stamps, seconds, keyframes, found["fps"])
+
+
+def _read_index(file: MediaFile) -> dict[str, Any]:
+    """The fields of a `VideoIndex`, as JSON."""
     with open_container(file) as (container, stream):
         check_pixels((stream.width, stream.height), file.name)
         first, packets = _scan(container, stream, file)
@@ -151,10 +166,11 @@ def _index(file: MediaFile, version: cache.Stamp | None) -> VideoIndex:
         if delay > CLOCK_SLACK and container.format.name != "avi":
             seconds += delay
 
-        track = Track(file, *_orientation(first), stamped, file.length())
+        track = *_orientation(first), stamped, file.length()
         check_pixels((first.width, first.height), file.name)
-        size = track.upright(Image.new("1", (first.width, first.height))).size
-        return VideoIndex(track, size, stamps, seconds, keyframes, fps)
+        size = Track(file, *track).upright(Image.new("1", (first.width, first.height))).size
+        times = {"stamps": stamps.tolist(), "seconds": seconds.tolist(), "keyframes": keyframes, "fps": fps}
+        return {"track": track, "size": size, **times}
 
 
 def _scan(

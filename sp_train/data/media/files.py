@@ -8,13 +8,17 @@ import re
 import unicodedata
 import urllib.parse
 import urllib.request
+from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from sp_train.data import limits
+from sp_train.data import cache, limits
 from sp_train.data.errors import BadRow
 from sp_train.data.rows.references import Reference
+
+KEPT_FROM_SECONDS = 120  # what is learnt of a longer recording is cached on disk; a shorter one is read again
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,14 @@ class Finder:
                 return path
         tried = str(self.folders[0] / slashed)[:500]
         raise BadRow(f"{name} is missing: no file at {tried!r}. Paths start at the data file, or at --media-root")
+
+
+def cached_if_long(file: MediaFile, key: object, find: Callable[[], Any], seconds: Callable[[Any], float]) -> Any:
+    """Caches a result that takes reading a whole file, so that the ranks reuse what the check has found."""
+    if not isinstance(file.content, Path):
+        return find()
+    entry = [cache.stamp(file.content), key, version("av")]
+    return cache.remembered("recordings", entry, find, lambda found: seconds(found) >= KEPT_FROM_SECONDS)
 
 
 def _data_url(url: str, name: str) -> bytes:

@@ -1,13 +1,13 @@
 """What stands in a sample for an image, a video or an audio clip, and the call to the processor that makes it."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from sp_train.batch.media import RENAMED
+from sp_train.batch.media import RENAMED, holds_pixels
 from sp_train.compat.patching import surrounded
 from sp_train.data.errors import BadRow, DataError
 
@@ -37,6 +37,15 @@ class MediaItem:
     def kind(self) -> str:
         return self.recording.kind
 
+    @property
+    def pixels(self) -> Tensor:
+        """Or its spectrogram. A mask may be larger, but has whole numbers."""
+        large = (tensor for key, tensor in self.tensors.items() if holds_pixels(key))
+        return max(large, key=lambda tensor: (tensor.is_floating_point(), tensor.numel()))
+
+    def without_pixels(self) -> Self:
+        return replace(self, tensors={key: x.to("meta") if holds_pixels(key) else x for key, x in self.tensors.items()})
+
 
 def process(processor: Any, recording: Recording, name: str, copies: int = 1, **inputs: Any) -> MediaItem:
     """Runs the processor on one item, or on several `copies` of which the first is kept. `name` is for messages."""
@@ -61,8 +70,11 @@ def run_processor(processor: Any, kind: str, count: int, **inputs: Any) -> tuple
         return texts, changes
 
     text = [getattr(processor, f"{kind}_token") * count]
+    settings: dict[str, Any] = {"padding": False}  # which would change the tokenizer's state
+    if kind == "audio":  # some of those processors give nothing else
+        settings["return_tensors"] = "pt"
     with surrounded(private := copy.copy(processor), "get_text_with_replacements", note):  # threads share the processor
-        output = private(text=text, text_kwargs={"padding": False}, **inputs)  # padding changes the tokenizer's state
+        output = private(text=text, text_kwargs=settings, **inputs)
     if len(replaced) != count:
         raise DataError(f"{type(processor).__name__} is not supported: it does not report its {kind} tokens.")
     tokens = ("input_ids", "attention_mask", "video_metadata", *(key for key in output if "token_type_ids" in key))

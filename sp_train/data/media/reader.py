@@ -16,19 +16,19 @@ from torch import Tensor
 
 from sp_train.batch.media import concatenate
 from sp_train.data.errors import BadRow, DataError
-from sp_train.data.media.audio import AudioClip, audio_reader, supports_audio
+from sp_train.data.media.audio import AudioClip, AudioReader
 from sp_train.data.media.files import Finder
 from sp_train.data.media.frames import VideoFileFrame
 from sp_train.data.media.items import Effort, MediaItem, Recording, run_processor
 from sp_train.data.media.sampling import Timing
-from sp_train.data.media.served import is_omni, with_options
+from sp_train.data.media.served import supports_audio, with_options
 from sp_train.data.media.vision import FrameSpec, Vision
 from sp_train.data.media.waveforms import has_sound
 from sp_train.data.options import DataOptions
 from sp_train.data.rows.references import Medium, PartOptions
 
 IMAGE_COUNTS = "batch_num_images"
-TOKEN_TYPES = "mm_token_type_ids"
+MEDIA_TYPES = "mm_token_type_ids"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class MediaReader:
         self.placeholders = {kind: token for kind in kinds if (token := getattr(processor, f"{kind}_token", None))}
         self._processor = with_options(processor, options) if self.placeholders else processor
         self.vision = Vision(self._processor, options, self.placeholders)
-        self.audio = audio_reader(self._processor) if supports_audio(processor) else None
+        self.audio = AudioReader(self._processor) if supports_audio(processor) else None
         self._reads_tracks = options.use_audio_in_video
         if self._reads_tracks and not self.audio:
             raise DataError(f"--use-audio-in-video needs a model that hears. {type(processor).__name__} does not.")
@@ -55,10 +55,10 @@ class MediaReader:
         self._token_type_keys: list[str] = []
         self.opening = ""  # what the processor writes before any text, and its tokenizer does not
         if self.placeholders:
-            made = processor(text=["."])
+            made = processor(text=["."], return_tensors="pt")
             self._token_type_keys = [key for key in made if key.endswith("token_type_ids")]
-            if TOKEN_TYPES in processor.model_input_names and TOKEN_TYPES not in made:  # Cosmos 3 has to be asked
-                self._token_type_keys.append(TOKEN_TYPES)
+            if MEDIA_TYPES in processor.model_input_names and MEDIA_TYPES not in made:  # Cosmos 3 has to be asked
+                self._token_type_keys.append(MEDIA_TYPES)
             ids, plain = np.asarray(made["input_ids"][0]).tolist(), processor.tokenizer(".")["input_ids"]
             self.opening = processor.tokenizer.decode(ids[: -len(plain)]) if ids[-len(plain) :] == plain else ""
 
@@ -94,6 +94,8 @@ class MediaReader:
 
     def together(self, items: Sequence[MediaItem]) -> list[MediaItem]:
         """A sample's items, which were each measured alone, as the processor makes them in each other's company."""
+        if self.audio and len(clips := [item for item in items if item.kind == "audio"]) > 1:
+            items = [self.audio.padded_among(item, clips) if item.kind == "audio" else item for item in items]
         if sum(item.kind == "image" for item in items) < 2 or not self._company("image").differs:
             return list(items)
         return [self.vision.accompanied(item) if item.kind == "image" else item for item in items]
@@ -148,7 +150,7 @@ class MediaReader:
     def _company(self, kind: str) -> _Company:
         if kind not in self._companies:
             try:
-                self._companies[kind] = _Company() if kind == "audio" else self._try_a_pair(kind)
+                self._companies[kind] = self._try_a_pair(kind) if kind in self.vision.kinds else _Company()
             except ValueError:  # it takes only one in a row
                 self._companies[kind] = _Company()
         return self._companies[kind]
@@ -186,7 +188,7 @@ class MediaReader:
 
     def _with_track(self, video: MediaItem, track: MediaItem | None) -> list[MediaItem]:
         """Omni weaves the sound's tokens among the video's, by their times. Gemma 4 takes the sound after the video."""
-        if track is None or not is_omni(self._processor):
+        if track is None or not hasattr(self._processor, "replace_video_with_audio_token"):
             return [video, track] if track else [video]
         assert isinstance(video.recording, FrameSpec)
         processor = self._processor

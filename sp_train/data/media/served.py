@@ -30,51 +30,56 @@ def served_processor(processor: Any, options: DataOptions) -> Any:
 
 def with_options(processor: Any, options: DataOptions) -> Any:
     """A copy whose defaults are the options. A tokenizer is returned as it is."""
-    if not hasattr(processor, "image_processor"):
+    if not hasattr(processor, "tokenizer"):
         return processor
     served = copy.copy(processor)
-    images = Sizing(processor.image_processor, is_video=False).settings(None, options.max_pixels)
-    images |= _known(processor.image_processor, options.image_kwargs, "--image-kwargs")
-    served.image_processor = _configured(processor.image_processor, images)
-    if videos := getattr(processor, "video_processor", None):
-        given = _known(videos, options.video_kwargs, "--video-kwargs")
-        served.video_processor = _configured(videos, _video_settings(videos, options, given) | given)
-        if _needs_metadata(served):
-            served.video_processor = _configured(served.video_processor, {"return_metadata": True})
-
     # A processor's class has defaults that override its parts', such as Gemma 3's do_pan_and_scan=False. Of all that is
     # saved, only the tokenizer's settings override those in turn.
+    overrides = {key: value for key, value in processor.tokenizer.init_kwargs.items() if not key.endswith("_pixels")}
+    if supports_audio(processor):  # or some would take only the start of a long clip
+        overrides["truncation"] = False
+    if hasattr(processor, "image_processor"):
+        overrides |= _configure_vision(served, options)
     served.tokenizer = copy.copy(processor.tokenizer)
-    kept = {key: value for key, value in processor.tokenizer.init_kwargs.items() if not key.endswith("_pixels")}
-    overridden = images.keys() & getattr(processor, "images_kwargs", {})
-    served.tokenizer.init_kwargs = kept | {key: images[key] for key in sorted(overridden)}
-    if is_omni(processor) or is_of(processor, "Gemma4"):  # or it would serve only the start of a long audio clip
-        served.tokenizer.init_kwargs["truncation"] = False
-    if is_omni(processor):
-        served.tokenizer.init_kwargs |= _omni_settings(served, options)
+    served.tokenizer.init_kwargs = overrides
     return served
 
 
-def _omni_settings(served: Any, options: DataOptions) -> Settings:
-    """Omni overrides its video processor's size, and takes a video's times from the `fps` that it is handed."""
-    videos = served.video_processor
-    image_size, video_size = ((given or {}).get("size") for given in (options.image_kwargs, options.video_kwargs))
-    if image_size != video_size and (video_size or options.max_pixels):
-        raise DataError(
-            f"{type(served).__name__} keeps one `size` for images and video. Pass --max-pixels alone, or give the same "
-            "`size` in --image-kwargs and --video-kwargs."
-        )
-    settings = {"fps": videos.fps} if videos.fps else {}
-    return settings | ({"size": dict(videos.size)} if video_size or options.max_pixels else {})
+def supports_audio(processor: Any) -> bool:
+    return bool(extractor_of(processor) and getattr(processor, "audio_token", None))
 
 
-def is_of(part: Any, *families: str) -> bool:
-    """Whether a processor, or a part of one, is one of these families', by the start of its class's name."""
-    return any(base.__name__.startswith(families) for base in type(part).__mro__)
+def extractor_of(processor: Any) -> Any:
+    return getattr(processor, "feature_extractor", None) or getattr(processor, "audio_processor", None)
 
 
-def is_omni(processor: Any) -> bool:
-    return is_of(processor, "Qwen2_5Omni", "Qwen3Omni")
+def times_by_fps(processor: Any) -> bool:
+    """Whether it takes a video's times from the `fps` that it is handed, and not from the video's metadata."""
+    return "video_second_per_grid" in processor.model_input_names
+
+
+def _configure_vision(processor: Any, options: DataOptions) -> Settings:
+    """Replaces its image and video processors. Returns those of their settings that its own defaults would override."""
+    images = Sizing(processor.image_processor, is_video=False).settings(None, options.max_pixels)
+    images |= _known(processor.image_processor, options.image_kwargs, "--image-kwargs")
+    processor.image_processor = _configured(processor.image_processor, images)
+    overridden = {key: images[key] for key in sorted(images.keys() & getattr(processor, "images_kwargs", {}))}
+    if not (videos := getattr(processor, "video_processor", None)):
+        return overridden
+    given = _known(videos, options.video_kwargs, "--video-kwargs")
+    processor.video_processor = videos = _configured(videos, _video_settings(videos, options, given) | given)
+    if _needs_metadata(processor):
+        processor.video_processor = _configured(videos, {"return_metadata": True})
+    if times_by_fps(processor) and videos.fps:
+        overridden["fps"] = videos.fps
+    if "size" in getattr(processor, "videos_kwargs", {}) and (given.get("size") or options.max_pixels):
+        if (options.image_kwargs or {}).get("size") != given.get("size"):
+            raise DataError(
+                f"{type(processor).__name__} keeps one `size` for images and video. Pass --max-pixels alone, or give "
+                "the same `size` in --image-kwargs and --video-kwargs."
+            )
+        overridden["size"] = dict(videos.size)
+    return overridden
 
 
 def _video_settings(videos: Any, options: DataOptions, given: Mapping[str, Any]) -> Settings:
@@ -143,7 +148,7 @@ def _frames_not_carried(served: Any, options: DataOptions) -> Iterator[str]:
             f"{name} cannot carry --max-frames. To serve a video longer than {options.max_frames / videos.fps:g} "
             f"seconds as it is trained, pass num_frames={options.max_frames} and fps=None."
         )
-    elif is_omni(served):
+    elif times_by_fps(served):
         yield (
             f"{name} times a video by its `fps` alone. To serve one of which --max-frames or a count takes fewer "
             "frames, pass fps=frames/seconds."

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
 
@@ -21,14 +21,12 @@ from sp_train.data.media.frames import Frame, Still, decode
 from sp_train.data.media.images import Size, check_pixels, image_size, load_image
 from sp_train.data.media.items import Effort, MediaItem, process
 from sp_train.data.media.sampling import SamplingKeys, Timing, choose_frames, sampling_keys
-from sp_train.data.media.served import is_omni
+from sp_train.data.media.served import times_by_fps
 from sp_train.data.media.sizing import Settings, Sizing
 from sp_train.data.media.videos import Video, open_videos
 from sp_train.data.options import DataOptions
 from sp_train.data.rows.references import Medium, PartOptions
 
-_REMEMBERED_SHAPES = 1024
-_LONGEST_REMEMBERED_TEXT = 2**17  # characters
 _SHAPE_ONLY = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
 _TRIAL_SIZES = ((75, 53), (523, 301))  # which no processor leaves as they are
 
@@ -71,7 +69,10 @@ class Vision:
         self._parts = {kind: getattr(processor, f"{kind}_processor") for kind in ("image", "video") if kind in kinds}
         self._sizings = {kind: Sizing(part, is_video=kind == "video") for kind, part in self._parts.items()}
         self._sampling = sampling_keys(self._parts["video"]) if "video" in kinds else SamplingKeys()
-        self._measured: dict[FrameSpec, MediaItem] = {}
+
+    @property
+    def kinds(self) -> Collection[str]:
+        return self._parts.keys()
 
     @property
     def frames_per_patch(self) -> int:
@@ -126,7 +127,7 @@ class Vision:
         if spec.timing is None:
             return {"images": [[frames[0] for frames in pixels]], "images_kwargs": settings}
         settings |= {"do_sample_frames": False, "video_metadata": [spec.timing.as_metadata() for _ in pixels]}
-        settings |= {"fps": spec.rate} if is_omni(self._processor) else {}  # its only source of times
+        settings |= {"fps": spec.rate} if times_by_fps(self._processor) else {}
         return {"videos": list(pixels), "videos_kwargs": settings}
 
     def _measure_video(self, video: Video, part: PartOptions, effort: Effort) -> list[MediaItem]:
@@ -149,12 +150,7 @@ class Vision:
         return self._remembered(spec, frames)
 
     def _remembered(self, spec: FrameSpec, frames: tuple[Frame, ...]) -> MediaItem:
-        if (item := self._measured.get(spec)) is None:
-            item = self._blank_video(spec) if spec.timing else self._blank(spec, 1)
-            if len(self._measured) == _REMEMBERED_SHAPES:
-                del self._measured[next(iter(self._measured))]
-            if len(item.text) <= _LONGEST_REMEMBERED_TEXT:
-                self._measured[spec] = item
+        item = self._blank_video(spec) if spec.timing else self._blank_image(spec)
         assert isinstance(item.recording, FrameSpec)
         return replace(item, recording=replace(item.recording, frames=frames))
 
@@ -162,9 +158,14 @@ class Vision:
         """With pixels on the meta device."""
         black = torch.zeros((), dtype=torch.uint8, device=device).expand(frames, 3, *spec.size[::-1])
         with suppress(BadRow):  # some processors can only go on with floats
-            return _without_pixels(self._process(spec, black, **_SHAPE_ONLY))
-        return _without_pixels(self._process(spec, black))
+            return self._process(spec, black, **_SHAPE_ONLY).without_pixels()
+        return self._process(spec, black).without_pixels()
 
+    @lru_cache(maxsize=1024)  # noqa: B019  (a run has few readers, and they last as long as it does)
+    def _blank_image(self, spec: FrameSpec) -> MediaItem:
+        return self._blank(spec, 1)
+
+    @lru_cache(maxsize=32)  # noqa: B019  (fewer, since a long video's text has megabytes)
     def _blank_video(self, spec: FrameSpec) -> MediaItem:
         assert spec.timing is not None
         count, run = len(spec.timing.numbers), self.frames_per_patch
@@ -173,11 +174,11 @@ class Vision:
             spec = replace(self._presized(spec, item), run=run)
         elif self.traits.treats_runs_alone:
             # A budget for the whole video may still make its frames smaller than they would be alone.
-            whole, first = (_pixels(one).numel() for one in (item, self._blank(spec.frames_from(0, run), run)))
+            whole, first = (one.pixels.numel() for one in (item, self._blank(spec.frames_from(0, run), run)))
             spec = replace(spec, run=run if whole in (first * math.ceil(count / run), first * count / run) else 0)
         if self.traits.counts_by_content:
             frames = [self._resized(picture, spec) for picture in decode(spec.frames)]
-            item = _without_pixels(self._process(spec, torch.stack(frames)))
+            item = self._process(spec, torch.stack(frames)).without_pixels()
         return replace(item, recording=spec)
 
     def _on_meta(self, spec: FrameSpec, count: int) -> MediaItem | None:
@@ -250,17 +251,9 @@ class Vision:
         return process(self._processor, spec, name, copies, **self.inputs_for(spec, [pixels] * copies, **settings))
 
 
-def _pixels(item: MediaItem) -> Tensor:
-    return max((tensor for key, tensor in item.tensors.items() if holds_pixels(key)), key=Tensor.numel)
-
-
-def _without_pixels(item: MediaItem) -> MediaItem:
-    return replace(item, tensors={key: x.to("meta") if holds_pixels(key) else x for key, x in item.tensors.items()})
-
-
 def _ends_with(whole: MediaItem, part: MediaItem) -> bool:
     """Whether the part's pixels are the last ones of the whole."""
-    pixels, own = _pixels(whole), _pixels(part)
+    pixels, own = whole.pixels, part.pixels
     if own.ndim != pixels.ndim or 2 * own.numel() != pixels.numel():
         return False
     return torch.equal(pixels[tuple(slice(-size, None) for size in own.shape)], own)

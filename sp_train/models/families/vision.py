@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sp_train.models.adapters import Adapter
-from sp_train.models.media.audio import AudioSpans, AudioWindows
+from sp_train.models.families.audio import GEMMA4_AUDIO, GEMMA4_UNIFIED_AUDIO, OMNI_AUDIO
 from sp_train.models.media.division import DividedMedia
 from sp_train.models.media.layout import Axis, MediaLayout, by_placed_patches, patch_grids
 from sp_train.models.media.positions import multimodal_positions, omni_positions
@@ -33,13 +33,13 @@ FRAMES = VisionTower(
 
 GRID_MEDIA = DividedMedia((GRIDS,), tapped="deepstack_visual_indexes")
 QWEN = Adapter(lean=True, positions=multimodal_positions, media=GRID_MEDIA)
-OMNI = Adapter(lean=True, positions=omni_positions, media=replace(GRID_MEDIA, audio=AudioWindows()))
+OMNI = Adapter(lean=True, positions=omni_positions, media=replace(GRID_MEDIA, audio=OMNI_AUDIO))
 IDEFICS = Adapter(lean=True, media=DividedMedia((ROWS_OF_TILES,)))
 
 VISION_FAMILIES: dict[str, Adapter] = {
     "gemma3": Adapter(lean=True, media=DividedMedia((TILES,), stacked=("image",))),
-    "gemma4": Adapter(lean=True, media=DividedMedia((PLACED_PATCHES,), audio=AudioSpans())),
-    "gemma4_unified": Adapter(lean=True, media=DividedMedia((PLACED_PATCHES,), audio=AudioSpans(conformer=False))),
+    "gemma4": Adapter(lean=True, media=DividedMedia((PLACED_PATCHES,), audio=GEMMA4_AUDIO)),
+    "gemma4_unified": Adapter(lean=True, media=DividedMedia((PLACED_PATCHES,), audio=GEMMA4_UNIFIED_AUDIO)),
     "glm4v": replace(QWEN, media=replace(GRID_MEDIA, vision=(replace(GRIDS, call="video"),), one_placeholder=True)),
     "idefics3": IDEFICS,
     "internvl": Adapter(lean=True, media=DividedMedia((TILES,), stacked=("image",))),

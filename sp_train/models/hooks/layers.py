@@ -22,6 +22,7 @@ from sp_train.models.context import (
 )
 from sp_train.models.hooks.recomputation import wrap_layers
 from sp_train.models.hooks.tiling import is_tiled_mlp, may_tile_layers, tile_mlps
+from sp_train.models.parts import output_layer
 from sp_train.models.sharding import Sharding
 
 
@@ -46,7 +47,7 @@ def tiled_modules(sharding: Sharding) -> list[nn.Module]:
     model = sharding.parts.model
     modules = list(sharding.parts.layers) if may_tile_layers(sharding) else []
     modules += [module for module in model.modules() if is_tiled_mlp(module) or "_sp_train_replicated" in vars(module)]
-    head = model.get_output_embeddings()
+    head = output_layer(model)
     if head is not None and list(head.children()):
         modules.append(head)
     everywhere = _trained_uses(model)

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from sp_train.compat.loading import gather_token_rows_on_any_device
 from sp_train.compat.zero import whole_shape
 from sp_train.models.loading.errors import LoadError
+from sp_train.models.parts import output_layer
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
 
@@ -70,13 +71,13 @@ def add_adapter(model: PreTrainedModel, config: Any, on_meta: bool = False) -> A
 def decoder_linears(model: PreTrainedModel) -> list[str]:
     """The names of the language model's linear layers, without its output layer."""
     inside = {module for module in model.get_decoder().modules() if isinstance(module, nn.Linear | Conv1D)}
-    inside.discard(model.get_output_embeddings())
+    inside.discard(output_layer(model))
     return [name for name, module in model.named_modules() if module in inside]
 
 
 def token_rows(model: PreTrainedModel, tokens: Sequence[int], trained_whole: Sequence[str]) -> dict[str, list[int]]:
     """peft's `trainable_token_indices` for these tokens, in the input and the output layer."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), output_layer(model)
     layers = [embedding] if head.weight is embedding.weight else [embedding, head]  # peft follows a tie by itself
     names = [name for name, module in model.named_modules() if module in layers]
     return {name: list(tokens) for name in names if tokens and not name.endswith(tuple(trained_whole))}

@@ -22,6 +22,7 @@ from sp_train.models.context import ForwardContext, LabelledTokens
 from sp_train.models.hooks.probing import probe_head
 from sp_train.models.loss.logits import DeferredLogits, deferring, is_hooked, vocabulary_of
 from sp_train.models.loss.router import with_local_routing
+from sp_train.models.parts import output_layer
 from sp_train.models.sharding import Inputs, Sharding, accepts
 from sp_train.profiling import stage
 
@@ -56,7 +57,7 @@ class Wanted:
 
 def needs_whole_logits(sharding: Sharding, wanted: Wanted) -> bool:
     model = sharding.parts.model
-    if not sharding.adapter.tiled_loss or is_hooked(model.get_output_embeddings()):
+    if not sharding.adapter.tiled_loss or is_hooked(output_layer(model)):
         return True
     return wanted.per_token is None and (wanted.keep_logits or not (wanted.smoothing or has_standard_loss(model)))
 
@@ -70,7 +71,7 @@ def label_count(inputs: Inputs, targets: Tensor) -> Tensor:
 
 def share_labels(context: ForwardContext, targets: Tensor) -> LabelShares:
     # Checked on all ranks. Otherwise the one that is given a bad label would fail, and the others wait for it.
-    vocabulary = vocabulary_of(context.sharding.parts.model.get_output_embeddings())
+    vocabulary = vocabulary_of(output_layer(context.sharding.parts.model))
     if len(bad := targets[(targets != IGNORED) & ((targets < 0) | (targets >= vocabulary))]):
         raise SequenceParallelError(f"The label {int(bad[0])} is neither {IGNORED} nor one of the {vocabulary} ids.")
     return LabelShares.of(context.partition, targets)
@@ -82,7 +83,7 @@ def loss_by_tiles(
     """The model's own forward runs on, so whatever it adds to the loss, such as a router's term, is added."""
     model, labelled, count = context.sharding.parts.model, context.output, label_count(inputs, targets)
     assert isinstance(labelled, LabelledTokens)
-    head, results = model.get_output_embeddings(), []
+    head, results = output_layer(model), []
 
     def loss_function(logits: Tensor, *_: Any, **__: Any) -> Tensor:
         if isinstance(logits, DeferredLogits):

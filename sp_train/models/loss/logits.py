@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sp_train.compat.origins import is_foreign
@@ -34,6 +35,8 @@ class DeferredLogits(Tensor):
         kwargs = kwargs or {}
         result = super().__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
+        if name == "detach" and not torch.is_grad_enabled():
+            return args[0]  # inside ZeRO-3's marker on a module's outputs, whose backward passes the gradient on
         changed = [args[0]] if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) else []
         changed += [result] if isinstance(result, cls) else []
         if changed:

@@ -1,196 +1,148 @@
-"""How each kind of audio tower takes its frames, and where a clip can be cut without changing its features.
+"""Calls the model's own audio tower on some of a batch's clips, or on stretches of them.
 
-A piece is `[frames, values]`, whichever way the batch lays its clips out.
+A processor gives audio as rows of frames beside a mask. A row is a clip, or one of the windows that a long clip is cut
+into. The check proves that rows are independent. Where a row can be cut further, families/audio.py says so.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sp_train.batch.media import Outline, Piece
-from sp_train.compat.towers import omni_audio_tokens, use_varlen_attention
+from sp_train.compat.towers import as_input_features, use_varlen_attention
 from sp_train.errors import SequenceParallelError
 from sp_train.models.media.attention import attention_options, tower_attention
 from sp_train.models.media.layout import ADVICE, Inputs
 from sp_train.models.media.lockstep import tower_parts
-from sp_train.models.media.towers import levels_of
-
-FRAMES = "input_features"
-SHORTEST_SPAN = 128  # features of a piece, for a tower that could cut anywhere
+from sp_train.models.media.towers import in_tower_dtype, levels_of
 
 
-class AudioWindows:
-    """Qwen's Omni thinkers: `[clips, mel bins, frames]`. The tower treats each window of a clip as a clip."""
+class Cuts(NamedTuple):
+    """Where a clip can be cut without changing its features. The lengths are in frames."""
 
-    pixel_keys: ClassVar[dict[str, tuple[str, ...]]] = {"audio": (FRAMES,)}
-    mask_key: ClassVar[str] = "feature_attention_mask"
-
-    def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        config = backbone.config.audio_config
-        chunk = 2 * config.n_window
-        # Qwen3 attends across several chunks. Qwen2.5 attends within one, and then pools four frames into a feature.
-        window = config.n_window_infer // chunk * chunk if hasattr(config, "n_window_infer") else math.lcm(chunk, 4)
-        return [
-            Piece("audio", clip[start : start + window], start=start)
-            for clip in _clips(inputs, self.mask_key, config.num_mel_bins, time_axis=2)
-            for start in range(0, len(clip), window)
-        ]
-
-    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int]:
-        return omni_audio_tokens(backbone.audio_tower, [outline.shape[0] for outline in outlines])
-
-    def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        clips, chunk = [piece.pixels for piece in pieces], 2 * backbone.config.audio_config.n_window
-        lengths = self.lengths(backbone, [piece.outline for piece in pieces], 0)
-        if max(map(len, clips)) < chunk:
-            # Qwen3's convolutions read the padding of a short chunk, which goes as far as the call's longest chunk.
-            mask = inputs.get(self.mask_key)  # a batch without audio has none, and runs a dummy
-            longest = chunk if mask is None else min(chunk, int(mask.sum(1).max()))
-            clips.append(clips[0].new_zeros(longest, clips[0].shape[1]))
-        frames, mask = _padded(clips)
-        use_varlen_attention([backbone.audio_tower], tower_attention)
-        options = attention_options(backbone) | {"max_seqlen": max(frames.shape[1] // 2 + 1, *lengths)}
-        features = backbone.get_audio_features(frames.transpose(1, 2), mask, **options).last_hidden_state
-        return features[: sum(lengths), None].split(lengths)
-
-    def hand_over(self, features: Tensor) -> tuple[SimpleNamespace, dict[str, Any]]:
-        """What `get_audio_features` would return for `[features, hidden]`, and the arguments to go with it."""
-        return SimpleNamespace(last_hidden_state=features), {self.mask_key: None}
+    width: int  # values in a frame
+    span: int  # that one piece gives the features of
+    count_features: Callable[[Sequence[int]], list[int]]  # of clips with these lengths
+    before: int = 0  # of its neighbours' frames, on which those features depend too
+    after: int = 0
+    chunk: int = 0  # if the tower cuts its clips into chunks of this length, and packs them end to end
 
 
-class _Reach(NamedTuple):
-    stride: int  # frames for each feature
-    before: int  # how many of its neighbours' frames a feature depends on, in features
-    after: int
+class RowLength(NamedTuple):
+    """The detail of a piece that is a whole row. It keeps its padding, since towers differ in how much they need."""
+
+    real: int
+    padded: int
+
+
+class OwnFrames(NamedTuple):
+    """The detail of a piece `[frames, values]` that has been cut out of a row. The rest are its neighbours'."""
+
+    start: int
+    length: int
 
 
 @dataclass(frozen=True)
-class AudioSpans:
-    """Gemma 4: `[clips, frames, values]`. A feature depends on a bounded stretch of its clip.
-
-    So a piece of a long clip takes that much of its neighbours along, and its detail says which features are its own.
-    """
-
-    pixel_keys: ClassVar[dict[str, tuple[str, ...]]] = {"audio": (FRAMES,)}
-    mask_key: ClassVar[str] = "input_features_mask"
-    conformer: bool = True  # otherwise each frame is projected alone
-
-    def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        if inputs.get(FRAMES) is None:
-            return []
-        stride, before, after = self._reach(backbone)
-        span = 4 * (before + after) or SHORTEST_SPAN  # the published tower takes 30 seconds in one piece
-        pieces = []
-        for clip in _clips(inputs, self.mask_key, self._width(backbone), time_axis=1):
-            count = math.ceil(len(clip) / stride)
-            for first in range(0, count, span):
-                start, own = max(0, first - before), min(span, count - first)
-                frames = clip[start * stride : (first + own + after) * stride]
-                pieces.append(Piece("audio", frames, (first - start, own), start=start * stride))
-        return pieces
-
-    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int]:
-        return [outline.detail[1] for outline in outlines]
-
-    def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        outputs = backbone.get_audio_features(*_padded([piece.pixels for piece in pieces]), return_dict=True)
-        return [
-            rows.narrow(0, *piece.detail)[:, None] for rows, piece in zip(outputs.pooler_output, pieces, strict=True)
-        ]
-
-    def hand_over(self, features: Tensor) -> tuple[SimpleNamespace, dict[str, Any]]:
-        """What `get_audio_features` would return for `[features, hidden]`, and the arguments to go with it."""
-        mask = torch.ones(1, len(features), dtype=torch.bool, device=features.device)
-        return SimpleNamespace(pooler_output=features[None], attention_mask=mask), {self.mask_key: mask}
-
-    def _width(self, backbone: Any) -> int:
-        config = backbone.config.audio_config
-        return config.subsampling_conv_channels[0] if self.conformer else config.audio_embed_dim
-
-    def _reach(self, backbone: Any) -> _Reach:
-        if not self.conformer:
-            return _Reach(1, 0, 0)
-        config = backbone.config.audio_config
-        layers, block = config.num_hidden_layers, config.attention_chunk_size
-        # Each layer attends and convolves. Before them, two convolutions with a stride of 2 look one feature back.
-        before = layers * (config.attention_context_left - 1 + config.conv_kernel_size - 1) + 1
-        after = layers * config.attention_context_right
-        return _Reach(4, math.ceil(before / block) * block, math.ceil(after / block) * block)
-
-
-@dataclass(frozen=True)
-class AudioClips:
-    """Any other tower that takes `[clips, frames, ...]` and a mask. The check proves that clips are independent.
-
-    A piece is one clip with its padding, since towers differ in how much of that they need. Its detail is the number of
-    its real frames. The tower is called on one piece at a time, as its output does not say where a clip ends.
-    """
-
-    key: str
+class AudioTower:
+    key: str  # of the frames
+    mask_key: str
+    cuts: Callable[[Any], Cuts] | None = None  # from the backbone
+    time_axis: int = 1  # of the frames, if they are cut
+    unread: tuple[str, ...] = ()  # the large tensors that `get_audio_features` asks for, and does not use
 
     @property
     def pixel_keys(self) -> dict[str, tuple[str, ...]]:
-        return {"audio": (self.key,)}
+        return {"audio": (self.key, *self.unread)}
+
+    @property
+    def mixes_outlines(self) -> bool:
+        """A tower's output does not say where a row ends, so that is known only for cuts, or among rows of one size."""
+        return self.cuts is not None
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
-        frames, mask = inputs.get(self.key), inputs.get(f"{self.key}_mask")
+        frames, mask = inputs.get(self.key), inputs.get(self.mask_key)
         if frames is None:
             return []
-        if mask is None:
-            return [Piece("audio", clip) for clip in frames]
-        if frames.shape[:2] != mask.shape:
-            raise SequenceParallelError(
-                f"{self.key} has shape {tuple(frames.shape)} and its mask {tuple(mask.shape)}, but they must describe "
-                f"the same clips. {ADVICE}"
-            )
-        counts = _real_frames(mask, f"{self.key}_mask")
-        return [Piece("audio", clip, count) for clip, count in zip(frames, counts, strict=True)]
+        if self.cuts is None and mask is None:
+            return [Piece("audio", row) for row in frames]
+        cuts = self.cuts(backbone) if self.cuts else None
+        rows = zip(frames, self._real_frames(frames, mask, cuts), strict=True)
+        assert mask is not None
+        if cuts is None:
+            return [Piece("audio", row, RowLength(real, mask.shape[1])) for row, real in rows]
+        return [piece for row, real in rows for piece in _cut(row.movedim(self.time_axis - 1, 0)[:real], cuts)]
 
-    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> None:
-        return None
+    def lengths(self, backbone: Any, outlines: Sequence[Outline], tokens: int) -> list[int] | None:
+        if self.cuts:
+            return self.cuts(backbone).count_features([outline.detail.length for outline in outlines])
+        return [tokens // len(outlines)] * len(outlines) if len(set(outlines)) == 1 else None
 
     def encode(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs) -> Sequence[Tensor]:
-        (piece,) = pieces
-        clip = piece.pixels.to(next(tower_parts(backbone, audio=True)[0].parameters()).dtype)
-        mask = None if piece.detail is None else (torch.arange(len(clip), device=clip.device) < piece.detail)[None]
-        return levels_of(backbone.get_audio_features(clip[None], mask, return_dict=True))
+        if self.cuts:
+            return self._encode_stretches(backbone, pieces, inputs, self.cuts(backbone))
+        frames = in_tower_dtype(backbone, torch.stack([piece.pixels for piece in pieces]), audio=True)
+        length = pieces[0].detail
+        mask = _mask([length.real] * len(pieces), length.padded, frames.device) if length else None
+        return torch.cat(list(levels_of(self._call(backbone, frames, mask)))).chunk(len(pieces))
 
-    def hand_over(self, features: Tensor) -> tuple[SimpleNamespace, dict[str, Any]]:
-        """What `get_audio_features` would return for `[features, hidden]`, and the arguments to go with it."""
-        return SimpleNamespace(pooler_output=features), {f"{self.key}_mask": None}
+    def hand_over(self, backbone: Any, features: Tensor) -> dict[str, Any]:
+        """The arguments with which the backbone merges these `[features, hidden]`, and runs no tower."""
+        real = torch.ones(len(features), dtype=torch.bool, device=features.device)
+        outputs = SimpleNamespace(last_hidden_state=features, pooler_output=features, attention_mask=real)
+        return {self.key: as_input_features(backbone, outputs), self.mask_key: real[None]}
+
+    def _call(self, backbone: Any, frames: Tensor, mask: Tensor | None, **options: Any) -> Any:
+        return backbone.get_audio_features(frames, mask, return_dict=True, **dict.fromkeys(self.unread), **options)
+
+    def _encode_stretches(self, backbone: Any, pieces: Sequence[Piece], inputs: Inputs, cuts: Cuts) -> list[Tensor]:
+        clips, options = [piece.pixels for piece in pieces], {}
+        if max(map(len, clips)) < cuts.chunk:
+            # Qwen3's convolutions read the padding of a short chunk, which goes as far as the call's longest chunk.
+            mask = inputs.get(self.mask_key)  # a batch without audio has none, and runs a dummy
+            longest = cuts.chunk if mask is None else min(cuts.chunk, int(mask.sum(1).max()))
+            clips.append(clips[0].new_zeros(longest, cuts.width))
+        frames, lengths = pad_sequence(clips, batch_first=True), [len(clip) for clip in clips]
+        counts = cuts.count_features(lengths)
+        if cuts.chunk:
+            use_varlen_attention(tower_parts(backbone, audio=True), tower_attention)
+            options = attention_options(backbone) | {"max_seqlen": max(max(lengths) // 2 + 1, *counts)}
+        real = _mask(lengths, max(lengths), frames.device)
+        outputs = self._call(backbone, frames.movedim(1, self.time_axis), real, **options)
+        rows = outputs.last_hidden_state.split(counts) if cuts.chunk else outputs.pooler_output
+        owns = (cuts.count_features(piece.detail) for piece in pieces)
+        return [row.narrow(0, *own)[:, None] for row, own in zip(rows, owns, strict=False)]
+
+    def _real_frames(self, frames: Any, mask: Any, cuts: Cuts | None) -> list[int]:
+        """Of each row. It refuses a bad batch on all ranks, where otherwise one would fail and the others wait."""
+        shape, masked = (tuple(getattr(tensor, "shape", ())) for tensor in (frames, mask))
+        fits = len(masked) == 2 and shape[:1] == masked[:1]
+        if fits and cuts:
+            fits = len(shape) == 3 and (shape[self.time_axis], shape[-self.time_axis]) == (masked[1], cuts.width)
+        if not fits:
+            width = f", with {cuts.width} values in a frame" if cuts else ""
+            raise SequenceParallelError(
+                f"{self.key} has shape {shape or None} and {self.mask_key} {masked or None}, but they must describe "
+                f"the same clips{width}. {ADVICE}"
+            )
+        real = mask.cpu().bool()
+        if (real[:, 1:] > real[:, :-1]).any():
+            raise SequenceParallelError(f"{self.mask_key} has padding before a clip's end. {ADVICE}")
+        return real.sum(1).tolist()
 
 
-def _real_frames(mask: Tensor, mask_key: str) -> list[int]:
-    real = mask.cpu().bool()
-    if (real[:, 1:] > real[:, :-1]).any():
-        raise SequenceParallelError(f"{mask_key} has padding before a clip's end. {ADVICE}")
-    return real.sum(1).tolist()
+def _cut(clip: Tensor, cuts: Cuts) -> list[Piece]:
+    pieces = []
+    for first in range(0, len(clip), cuts.span):
+        start, length = max(0, first - cuts.before), min(cuts.span, len(clip) - first)
+        frames = clip[start : first + cuts.span + cuts.after]
+        pieces.append(Piece("audio", frames, OwnFrames(first - start, length), start=start))
+    return pieces
 
 
-def _clips(inputs: Inputs, mask_key: str, width: int, time_axis: int) -> Iterator[Tensor]:
-    """Each clip without its padding, as a view `[frames, width]`."""
-    frames, mask = inputs.get(FRAMES), inputs.get(mask_key)
-    if frames is None:
-        return
-    frames = frames.movedim(time_axis, 1) if isinstance(frames, Tensor) and frames.ndim == 3 else None
-    if frames is None or mask is None or tuple(frames.shape) != (*mask.shape, width):
-        shapes = [tuple(getattr(inputs.get(key), "shape", ())) or None for key in (FRAMES, mask_key)]
-        raise SequenceParallelError(
-            f"{FRAMES} has shape {shapes[0]} and {mask_key} {shapes[1]}, but they must describe the same clips, with "
-            f"{width} values in a frame. {ADVICE}"
-        )
-    for clip, count in zip(frames, _real_frames(mask, mask_key), strict=True):
-        yield clip[:count]
-
-
-def _padded(clips: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """`[clips, frames, values]`, and which frames are real."""
-    frames = pad_sequence(clips, batch_first=True)
-    lengths = torch.tensor([len(clip) for clip in clips], device=frames.device)
-    return frames, torch.arange(frames.shape[1], device=frames.device) < lengths[:, None]
+def _mask(real: Sequence[int], padded: int, device: torch.device) -> Tensor:
+    return torch.arange(padded, device=device) < torch.tensor(real, device=device)[:, None]

@@ -23,11 +23,10 @@ from sp_train.batch.media import (
 )
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
-from sp_train.compat.towers import as_input_features
 from sp_train.errors import UnsupportedModelError
 from sp_train.models.context import Prefill, active_context
 from sp_train.models.media.attention import can_split_patches, hook_blocks
-from sp_train.models.media.audio import AudioClips, AudioSpans, AudioWindows
+from sp_train.models.media.audio import AudioTower
 from sp_train.models.media.encoding import Encoded, encode, joined_ranges
 from sp_train.models.media.layout import Inputs
 from sp_train.models.media.lockstep import tower_owner, tower_parts
@@ -52,7 +51,7 @@ class DividedMedia:
     vision: tuple[Tower, ...]
     stacked: tuple[str, ...] = ()  # the modalities whose features the model takes as a tensor, and not as a list
     one_placeholder: bool = False  # whether the image token stands for video too
-    audio: AudioWindows | AudioSpans | AudioClips | None = None
+    audio: AudioTower | None = None
     reads_video_marks: bool = False  # whether the model then tells the two apart by the marks around a video
     # Every rank calls the tower on the whole batch, as the plain model does. Any change to the tower is then exact.
     whole_tower: bool = False
@@ -75,6 +74,11 @@ class DividedMedia:
     @property
     def host_keys(self) -> tuple[str, ...]:
         return tuple(key for keys in self.pixel_keys.values() for key in keys)
+
+    @property
+    def unread_keys(self) -> tuple[str, ...]:
+        """Those of the `host_keys` that are in no piece."""
+        return self.audio.unread if self.audio else ()
 
     @property
     def divides_tower(self) -> bool:
@@ -112,6 +116,13 @@ class DividedMedia:
         elif identities is None:
             identities = content_identities(pieces)
         return divide([piece.outline for piece in pieces], sharding.group.size, identities, together)
+
+    def share_of(self, sharding: Sharding, inputs: Inputs) -> PixelShare:
+        """This rank's, of a batch that has all its pixels."""
+        pieces = self.pieces(tower_owner(sharding.parts), inputs)
+        division = self.divide(pieces, sharding)
+        own = {index: pieces[index] for index in division.encoded_by(sharding.group.rank)}
+        return PixelShare(division, own, [key for key in self.host_keys if inputs.get(key) is not None])
 
     def tensors_of(self, piece: Piece) -> dict[str, Tensor]:
         """A piece's parts of the batch's tensors, by their keys."""
@@ -162,8 +173,7 @@ class DividedMedia:
                 for modality, mark in own_marks.items()
             }
         if self.audio and audio_marks:
-            outputs, companions = self.audio.hand_over(own_features(sounds, {}, audio_marks, partition)[0][:, 0])
-            arguments |= {self.pixel_keys["audio"][0]: as_input_features(backbone, outputs), **companions}
+            arguments |= self.audio.hand_over(backbone, own_features(sounds, {}, audio_marks, partition)[0][:, 0])
         unused = [each.features for each, used in ((pictures, marks), (sounds, audio_marks)) if each and not used]
         return arguments | tied_to_embeddings(unused, backbone, inputs, partition)
 
@@ -208,10 +218,8 @@ class DividedMedia:
                 "The tower has a hook, a patch or a module of yours, which may work across images. So every rank runs "
                 "all of it, and its time and memory are not divided.",
             )
-        if (share := share_among(given)) is None or self.whole_tower:
-            pieces = self.pieces(backbone, {**inputs, **{key: gathered(value) for key, value in given.items()}})
-            division = self.divide(pieces, sharding)
-            share = PixelShare(division, {index: pieces[index] for index in division.encoded_by(sharding.group.rank)})
+        if (share := share_among(given, self.unread_keys)) is None or self.whole_tower:
+            share = self.share_of(sharding, {**inputs, **{key: gathered(value) for key, value in given.items()}})
         draws = share.division.has_repeats and any(map(sharding.drops_out, tower_parts(backbone)))
         return share.with_repeats_apart() if draws else share
 
@@ -229,15 +237,20 @@ class DividedMedia:
             embedded = backbone.get_input_embeddings()(torch.tensor(token, device=tokens.device))
             return (tokens == embedded).all(-1).flatten().cpu()
 
-        if not self.one_placeholder:
-            return {modality: find(modality) for modality in modalities}
+        marks = {modality: find(modality) for modality in modalities}
+        if self.one_placeholder and marks.keys() - {"audio"}:
+            return marks | self._told_apart(backbone, inputs, find("image"), present)
+        return marks
+
+    def _told_apart(self, backbone: Any, inputs: Inputs, found: Tensor, present: Sequence[str]) -> dict[str, Tensor]:
+        """Which of the placeholders that were `found` stand for images, and which for video, if they are one token."""
         if self.reads_video_marks and inputs.get("input_ids") is not None:
             return read_marks(backbone, inputs["input_ids"])
-        found, types = find("image"), inputs.get("mm_token_type_ids")
+        types, has_both = inputs.get("mm_token_type_ids"), {"image", "video"} <= set(present)
         video = torch.full_like(found, "video" in present)
-        if len(present) > 1 and types is not None:
+        if has_both and types is not None:
             video = types.flatten().cpu() == VIDEO_TYPE
-        if {"image", "video"} <= set(present) and bool(video.all() or not video.any()):
+        if has_both and bool(video.all() or not video.any()):
             raise UnsupportedModelError(
                 f"{type(backbone).__name__} cannot tell the tokens of images from those of video in one batch. Train "
                 "on one kind, or on one sample at a time without packing."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
-from sp_train.batch.media import EVERY_RANK, Division, Piece, PixelShare
+from sp_train.batch.media import EVERY_RANK, Division, Outline, Piece, PixelShare
 from sp_train.comm.collectives import gather_integers
 from sp_train.comm.groups import Group
 from sp_train.compat.towers import checkpoints_reentrantly, input_embeddings_in
 from sp_train.errors import UnsupportedModelError
-from sp_train.models.media.audio import AudioClips
 from sp_train.models.media.layout import Inputs
 from sp_train.models.media.lockstep import Calls, agree_on_calls, best_dummy, tower_parts
 from sp_train.models.media.towers import Tower, VisionTower, WholeBatch
@@ -159,21 +158,26 @@ def _chunks_by_rank(tower: Tower, division: Division, limit: float, ranks: int) 
         if outline.modality in tower.pixel_keys and division.originals[index] == index:
             held[holder].append(index)
     shared = held.pop(EVERY_RANK)
-    if isinstance(tower, AudioClips):
-        count = max(map(len, held.values()))
-        return [[own[call : call + 1] for call in range(count)] for own in held.values()]
+    outlines = division.outlines
+
+    def calls(indices: list[int]) -> int:
+        return min(len(indices), max(1, math.ceil(sum(outlines[index].cost for index in indices) / limit)))
+
+    if not tower.mixes_outlines:
+        alike = [[list(run) for _, run in groupby(own, outlines.__getitem__)] for own in held.values()]
+        chunks = [[chunk for run in runs for chunk in _runs(run, outlines, calls(run))] for runs in alike]
+        return [own + [[]] * (max(map(len, chunks)) - len(own)) for own in chunks]
     if limit == math.inf:
         return [[shared + own] if shared or any(held.values()) else [] for own in held.values()]
-    costs = [[division.outlines[index].cost for index in own] for own in held.values()]
-    count = max(min(len(own), math.ceil(sum(own) / limit)) for own in costs)
-    return [[[index] for index in shared] + _runs(own, costs[rank], count) for rank, own in held.items()]
+    count = max(map(calls, held.values()))
+    return [[[index] for index in shared] + _runs(own, outlines, count) for own in held.values()]
 
 
-def _runs(indices: list[int], costs: list[int], count: int) -> list[list[int]]:
+def _runs(indices: list[int], outlines: Sequence[Outline], count: int) -> list[list[int]]:
     """`count` runs of about equal cost."""
     runs: list[list[int]] = [[] for _ in range(count)]
-    total = sum(costs)
-    for index, before in zip(indices, accumulate(costs, initial=0), strict=False):
+    *befores, total = accumulate((outlines[index].cost for index in indices), initial=0)
+    for index, before in zip(indices, befores, strict=True):
         runs[before * count // total].append(index)
     return runs
 

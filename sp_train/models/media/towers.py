@@ -27,6 +27,10 @@ class Tower(Protocol):
     def pixel_keys(self) -> dict[str, tuple[str, ...]]:
         """For each of its modalities, the batch's large tensors. The first holds the pixels."""
 
+    @property
+    def mixes_outlines(self) -> bool:
+        """Whether one call takes pieces of unequal sizes."""
+
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         """The batch's pieces, each modality's in the order of its placeholder tokens. They are views of its pixels."""
 
@@ -62,6 +66,7 @@ class VisionTower:
     varlen: bool = False  # whether its layers can hand all their frames and windows to one call of our attention
     splits_pictures: bool = False  # whether the ranks can share one picture's patches: see attention.py
     irregular: bool = False  # whether the modules that it calls depend on the number and the kind of its pieces
+    mixes_outlines: ClassVar[bool] = True
 
     @property
     def pixel_keys(self) -> dict[str, tuple[str, ...]]:
@@ -92,7 +97,8 @@ class VisionTower:
         if among is not None:
             options[PATCH_SPLIT] = PatchSplit(among, len(pixels))
         if self.casts:
-            pixels, arguments = _cast(backbone, pixels), {key: _cast(backbone, x) for key, x in arguments.items()}
+            pixels = in_tower_dtype(backbone, pixels)
+            arguments = {key: in_tower_dtype(backbone, value) for key, value in arguments.items()}
 
         entries = levels_of(getattr(backbone, f"get_{self.call}_features")(pixels, **arguments, **options))
         if among is not None and not options[PATCH_SPLIT].reached_attention:
@@ -133,6 +139,7 @@ class WholeBatch:
     call: str
     options: tuple[str, ...] = ()
     casts: bool = False
+    mixes_outlines: ClassVar[bool] = True
 
     @property
     def pixel_keys(self) -> dict[str, tuple[str, ...]]:
@@ -155,7 +162,7 @@ class WholeBatch:
         return [torch.cat(list(levels_of(self.outputs(backbone, pieces[0], inputs))))]
 
     def outputs(self, backbone: Any, piece: Piece, inputs: Inputs) -> Any:
-        piece = piece.map(lambda tensor: _cast(backbone, tensor)) if self.casts else piece
+        piece = piece.map(lambda tensor: in_tower_dtype(backbone, tensor)) if self.casts else piece
         arguments: dict[str, Any] = dict(piece.beside)
         for table in piece.detail.tables:
             arguments[table.key] = table.thawed().tolist() if table.is_list else table.thawed().to(piece.pixels.device)
@@ -167,6 +174,7 @@ class AnyResolutionImages:
     """LLaVA-OneVision's images. It tiles only an image that is alone in its sample, which no `MediaLayout` can say."""
 
     pixel_keys: ClassVar[dict[str, tuple[str, ...]]] = {"image": ("pixel_values",)}
+    mixes_outlines: ClassVar[bool] = True
 
     def pieces(self, backbone: Any, inputs: Inputs) -> list[Piece]:
         from transformers.models.llava_onevision.modeling_llava_onevision import image_size_to_num_patches
@@ -236,10 +244,10 @@ def _options(backbone: Any, call: str, inputs: Inputs, unnamed: Sequence[str], t
     return options
 
 
-def _cast(backbone: Any, value: Any) -> Any:
+def in_tower_dtype(backbone: Any, value: Any, audio: bool | None = None) -> Any:
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return value
-    weights = (weight for part in tower_parts(backbone) for weight in part.parameters() if weight.is_floating_point())
+    weights = (x for part in tower_parts(backbone, audio) for x in part.parameters() if x.is_floating_point())
     return value.to(next(weights, value).dtype)
 
 

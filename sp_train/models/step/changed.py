@@ -22,6 +22,7 @@ from sp_train.models.loss import language_model as loss
 from sp_train.models.loss.lazy import LazyLogits
 from sp_train.models.loss.logits import deferring
 from sp_train.models.loss.router import balancing_by_document
+from sp_train.models.parts import output_layer
 from sp_train.models.sharding import Inputs, Sharding
 from sp_train.models.step.refusals import require_agreement
 
@@ -30,7 +31,7 @@ def run_changed_model(sharding: Sharding, forward: Callable[..., Any], inputs: I
     model, calls = sharding.parts.model, list[ForwardContext]()
     require_agreement(sharding, inputs)
     labelled = any(inputs.get(name) is not None for name in ("labels", "shift_labels"))
-    arguments, head = dict(inputs), model.get_output_embeddings()
+    arguments, head = dict(inputs), output_layer(model)
     if wanted.per_token:
         arguments = {name: value for name, value in inputs.items() if not name.endswith("labels")}
     elif labelled and not sharding.adapter.tiled_loss:  # the model has a loss of its own, which knows no documents

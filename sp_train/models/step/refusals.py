@@ -7,7 +7,7 @@ from sp_train.comm.agreement import disagreement
 from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
 from sp_train.models.families.peft_methods import refuse_inexact_methods
 from sp_train.models.loss.logits import is_hooked
-from sp_train.models.parts import strategy_of
+from sp_train.models.parts import output_layer, strategy_of
 from sp_train.models.sharding import Inputs, Sharding
 
 
@@ -18,7 +18,7 @@ def require_agreement(sharding: Sharding, inputs: Inputs) -> None:
         "attn_implementation": strategy_of(model),
         "train()": model.training,
         "no_grad()": torch.is_grad_enabled(),
-        "hooks on the output layer": is_hooked(model.get_output_embeddings()),
+        "hooks on the output layer": is_hooked(output_layer(model)),
         "hooks or patches on the backbone": sharding.changes.around_backbone,
         "hooks or patches in a tower": sharding.changes.in_tower,
     }

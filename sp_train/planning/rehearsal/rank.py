@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from sp_train.comm.simulated import SimulatedGroup
 from sp_train.layout.placement import Layout
 from sp_train.models.parallelize import shard
-from sp_train.models.parts import find_parts
+from sp_train.models.parts import find_parts, output_layer
 from sp_train.planning.attention import busiest_rank
 from sp_train.planning.job import Job
 from sp_train.planning.rehearsal.experts import divide_experts
@@ -51,7 +51,7 @@ def weightless_model(job: Job, option: Option, peers: Peers) -> PreTrainedModel:
     if job.freeze_vision:
         model.get_encoder(modality="image").requires_grad_(False)
     if job.freeze_language_model:
-        nn.ModuleList([find_parts(model).decoder, model.get_output_embeddings()]).requires_grad_(False)
+        nn.ModuleList([find_parts(model).decoder, output_layer(model)]).requires_grad_(False)
     model.activation_checkpointing_enable()
     return model.train()
 
