@@ -127,15 +127,14 @@ def divide(
 
 
 def concatenate(key: str, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Pads the other dimensions to the largest."""
-    most = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-    return torch.cat([pad_to(key, x, (*most[:dim], x.shape[dim], *most[dim + 1 :])) for x in tensors], dim)
-
-
-def pad_to(key: str, tensor: Tensor, shape: Shape) -> Tensor:
-    """As processors pad: the places of patches by -1, and all else by 0."""
-    widths = [width for size, wanted in zip(tensor.shape, shape, strict=True) for width in (wanted - size, 0)][::-1]
-    return pad(tensor, widths, value=-int(key.endswith("position_ids"))) if any(widths) else tensor
+    """Pads the other dimensions as processors do: the places of patches by -1, and all else by 0."""
+    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    padded = []
+    for tensor in tensors:
+        gaps = [0 if axis == dim else shape[axis] - size for axis, size in enumerate(tensor.shape)]
+        widths = [width for gap in reversed(gaps) for width in (0, gap)]
+        padded.append(pad(tensor, widths, value=-int(key.endswith("position_ids"))) if any(gaps) else tensor)
+    return torch.cat(padded, dim)
 
 
 def content_identities(pieces: Sequence[Piece]) -> list[int]:

@@ -15,16 +15,24 @@ from sp_train.profiling import stage
 
 @torch.compiler.disable
 def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores, kernel: str = "auto"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    scores: Scores,
+    kernel: str = "auto",
+    kept: list[Tensor] | None = None,
 ) -> Tensor:
     """Attention within each of the `segments`, in one kernel call. It follows autocast.
 
     q is `[queries, heads, dim]`, k `[keys, kv_heads, dim]` and v `[keys, kv_heads, value_dim]`. The result is
     `[queries, heads, value_dim]`. `kernel` is a kernel's name, or "auto".
+
+    An empty list `kept` is filled with the kernel's results. Handed that list again, a recomputation runs no kernel.
     """
     q, k, v = follow_autocast(q, k, v)
     with torch.autocast(q.device.type, enabled=False):
-        return _Varlen.apply(q, k, v, segments, with_new_seed(scores), select_kernel(q, v, scores, kernel))
+        return _Varlen.apply(q, k, v, segments, with_new_seed(scores), select_kernel(q, v, scores, kernel), kept)
 
 
 def follow_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,11 +56,20 @@ def with_new_seed(scores: Scores, rank: int = 0) -> Scores:
 class _Varlen(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scores: Scores, kernel: Kernel
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        segments: Segments,
+        scores: Scores,
+        kernel: Kernel,
+        kept: list[Tensor] | None,
     ) -> Tensor:
         with stage("kernel"):
-            out, lse = kernel.forward(q, k, v, segments, scores)
+            out, lse = (result.detach() for result in kept) if kept else kernel.forward(q, k, v, segments, scores)
         out = out.to(q.dtype)
+        if kept is not None and not kept:
+            kept += out.detach(), lse
         ctx.call = kernel, segments, scores
         ctx.save_for_backward(q, k, v, out, lse.nan_to_num(nan=torch.nan, neginf=0.0) if scores.bias else lse)
         return out
@@ -63,4 +80,4 @@ class _Varlen(torch.autograd.Function):
         kernel, segments, scores = ctx.call
         with stage("kernel"), torch.autocast(dout.device.type, enabled=False):
             grads = kernel.backward(dout, *ctx.saved_tensors, segments, scores)
-        return *(grad.to(dout.dtype) for grad in grads), None, None, None
+        return *(grad.to(dout.dtype) for grad in grads), None, None, None, None

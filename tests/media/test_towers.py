@@ -42,6 +42,8 @@ def large_picture(family):
     rows = [sample(family, 2, image(5, 7), 3), sample(family, 1, image(1, 2), 4, seed=1)]
     with mock.patch.object(attention, "varlen_attention", wraps=attention.varlen_attention) as kernel:
         assert_same_step(model(**padded(rows)).loss, model, plain_loss(plain, rows), plain)
+    calls = [call for call in kernel.call_args_list if call.kwargs["kept"]]
+    assert len({id(call.kwargs["kept"]) for call in calls}) == len(calls) - 3  # each block's recomputation reuses it
     return len(kernel.call_args_list[0].args[0])
 
 

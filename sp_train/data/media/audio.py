@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sp_train.batch.media import Shape, pad_to
 from sp_train.data.errors import BadRow
 from sp_train.data.media.files import MediaFile, cached_if_long
 from sp_train.data.media.items import MediaItem, process
@@ -31,7 +30,7 @@ class AudioClip:
     frames: range | None = None  # of its spectrogram. With None, all that the processor gives.
     floor: float = -math.inf  # to which the processor raises the quietest values of this clip
     window: int = 0  # if the processor makes a row of each stretch of so many samples, from that stretch alone
-    shapes: tuple[tuple[str, Shape], ...] = ()  # to which its tensors are padded, beside longer clips
+    beside: int = 0  # the samples of a longer clip in its sample, to which the processor pads it
 
     def frames_from(self, start: int, count: int) -> "AudioClip":
         return replace(self, frames=range(start, start + count))
@@ -50,8 +49,7 @@ class AudioReader:
         """The clip between these times, in seconds. Its spectrogram or waveform is on the meta device."""
         clip = self._between(file, start, end)
         if self._blocks is None:
-            silence = self._process(np.zeros(len(clip.samples), np.float32), len(clip.samples), file.name)
-            return replace(silence.without_pixels(), recording=replace(clip, window=self._window))
+            return self._of_silence(replace(clip, window=self._window))
         if self._blocks.depth < math.inf and len(clip.samples) > BLOCK_SECONDS * self.rate:
             loudest = partial(self._blocks.loudest, partial(self._decode, clip), len(clip.samples))
             key = ["loudest", clip.samples, self._extractor.to_json_string()]
@@ -64,9 +62,10 @@ class AudioReader:
         if self._blocks or self._window:  # each of their frames or windows stands for itself
             return item
         assert isinstance(item.recording, AudioClip)
-        shapes = {key: max(tuple(clip.tensors[key].shape) for clip in clips) for key in item.tensors}
-        recording = replace(item.recording, shapes=tuple(shapes.items()))
-        return _padded(replace(item, recording=recording), recording)
+        longest = max(len(clip.recording.samples) for clip in clips if isinstance(clip.recording, AudioClip))
+        if longest == len(item.recording.samples):
+            return item
+        return self._of_silence(replace(item.recording, beside=longest))
 
     def read(self, clips: Sequence[AudioClip]) -> Generator[dict[str, Tensor], None, None]:
         """The processor's tensors for each whole clip, and the `FRAMES` of any other."""
@@ -119,25 +118,26 @@ class AudioReader:
         return decode_sound(clip.waveform, self.rate, wanted.start, wanted.stop)
 
     def _whole(self, clip: AudioClip) -> MediaItem:
-        item = self._process(self._decode(clip, slice(None)), len(clip.samples), clip.waveform.file.name)
-        return _padded(item, clip)
+        return self._process(self._decode(clip, slice(None)), len(clip.samples), clip.waveform.file.name, clip.beside)
 
-    def _process(self, samples: np.ndarray, total: int, name: str = "the audio") -> MediaItem:
+    def _of_silence(self, clip: AudioClip) -> MediaItem:
+        silence = np.zeros(len(clip.samples), np.float32)
+        item = self._process(silence, len(silence), clip.waveform.file.name, clip.beside)
+        return replace(item.without_pixels(), recording=clip)
+
+    def _process(self, samples: np.ndarray, total: int, name: str = "the audio", beside: int = 0) -> MediaItem:
         """`samples` are some or all of a clip of `total`."""
         settings = {"sampling_rate": self.rate, "return_tensors": "pt"}
         # Some pad a clip to a fixed length: Whisper's tower needs its 30 seconds, but Qwen2.5's no five minutes.
         if not total <= (padded := getattr(self._extractor, "n_samples", 0)) <= BLOCK_SECONDS * self.rate:
             # One second of zeros gives the same last frames as more would.
-            settings["max_length"] = len(samples) + min(self.rate, max(0, padded - total))
+            settings["max_length"] = max(len(samples), beside) + min(self.rate, max(0, padded - total))
         clip = AudioClip(Waveform(MediaFile(name, b""), self.rate, total, ()), range(total))
-        item = process(self._processor, clip, name, audio=[samples], audio_kwargs=settings)
-        if not any(key.endswith("mask") for key in item.tensors):  # Phi-4 makes one only for several clips
-            return process(self._processor, clip, name, 2, audio=[samples] * 2, audio_kwargs=settings)
+        sounds = [samples, np.zeros(beside, np.float32)] if beside else [samples]
+        item = process(self._processor, clip, name, len(sounds), audio=sounds, audio_kwargs=settings)
+        if not beside and not any(key.endswith("mask") for key in item.tensors):  # Phi-4 makes none for a sole clip
+            return self._process(samples, total, name, beside=len(samples))
         return item
-
-
-def _padded(item: MediaItem, clip: AudioClip) -> MediaItem:
-    return replace(item, tensors=item.tensors | {key: pad_to(key, item.tensors[key], x) for key, x in clip.shapes})
 
 
 def _indexed(file: MediaFile) -> Waveform:

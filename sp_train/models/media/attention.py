@@ -6,7 +6,7 @@ the keys of all. The patch embedding before the blocks and the merger after them
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from transformers import GradientCheckpointingLayer
 from sp_train.comm.collectives import all_gather
 from sp_train.comm.groups import Group
 from sp_train.compat.towers import can_use_varlen_attention, has_forward_pre_hook
+from sp_train.errors import UnsupportedModelError
 from sp_train.kernels import Scores, varlen_attention
 from sp_train.layout.segments import Segments
 from sp_train.models.sharding import sharding_of
@@ -32,7 +33,21 @@ _segments: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 class PatchSplit:
     group: Group
     patches: int
+    keeps_attention: bool  # for a checkpointed block's recomputation, as the decoder's layers do
     reached_attention: bool = False  # some towers do not pass their keywords on
+    has_ended: bool = False  # the tower's forward; any later call of a block is a recomputation
+    _kept: dict[nn.Module, list[Tensor] | None] = field(default_factory=dict)
+
+    def end(self) -> None:
+        if not self.reached_attention:
+            raise UnsupportedModelError("The tower does not pass its keywords on, so the ranks cannot share a picture.")
+        self.has_ended = True
+
+    def kept_for(self, attention: nn.Module) -> list[Tensor] | None:
+        """Where its output is kept. One that the tower calls twice keeps none."""
+        if self.keeps_attention and not self.has_ended:
+            self._kept[attention] = None if attention in self._kept else []
+        return self._kept.get(attention)
 
     @property
     def counts(self) -> list[int]:
@@ -122,7 +137,8 @@ def tower_attention(
         split.reached_attention = True
         k, v = (states[keys] for states in split.gather(torch.stack([k, v], 1)).unbind(1))
     scores = Scores(scaling, dropout=dropout, deterministic=deterministic)
-    return varlen_attention(q, k, v, segments, scores)[None], None
+    kept = split.kept_for(module) if split and q.requires_grad else None
+    return varlen_attention(q, k, v, segments, scores, kept=kept)[None], None
 
 
 def _segments_of(queries: range, borders: tuple[int, ...]) -> tuple[Segments, slice]:

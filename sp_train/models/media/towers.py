@@ -12,10 +12,11 @@ from torch import Tensor
 from sp_train.batch.media import RENAMED, Outline, Piece, holds_pixels
 from sp_train.comm.groups import Group
 from sp_train.compat.towers import use_varlen_attention
-from sp_train.errors import SequenceParallelError, UnsupportedModelError
+from sp_train.errors import SequenceParallelError
 from sp_train.models.media.attention import PATCH_SPLIT, PatchSplit, attention_options, tower_attention
 from sp_train.models.media.layout import ADVICE, Detail, Frozen, Inputs, MediaLayout
 from sp_train.models.media.lockstep import tower_parts
+from sp_train.models.sharding import sharding_of
 
 LARGE_PICTURE = 2048  # patches: half a megapixel in Qwen3-VL
 
@@ -94,15 +95,15 @@ class VisionTower:
         if self.varlen:
             use_varlen_attention(tower_parts(backbone, audio=False), tower_attention)
             options |= attention_options(backbone) | _longest_segments(pieces, layout)
-        if among is not None:
-            options[PATCH_SPLIT] = PatchSplit(among, len(pixels))
+        if split := among and PatchSplit(among, len(pixels), _keeps_attention(backbone)):
+            options[PATCH_SPLIT] = split
         if self.casts:
             pixels = in_tower_dtype(backbone, pixels)
             arguments = {key: in_tower_dtype(backbone, value) for key, value in arguments.items()}
 
         entries = levels_of(getattr(backbone, f"get_{self.call}_features")(pixels, **arguments, **options))
-        if among is not None and not options[PATCH_SPLIT].reached_attention:
-            raise UnsupportedModelError("The tower does not pass its keywords on, so the ranks cannot share a picture.")
+        if split:
+            split.end()
         if len(entries) == len(counts):
             features = [part for entry, count in zip(entries, counts, strict=True) for part in entry.chunk(count)]
         else:
@@ -249,6 +250,11 @@ def in_tower_dtype(backbone: Any, value: Any, audio: bool | None = None) -> Any:
         return value
     weights = (x for part in tower_parts(backbone, audio) for x in part.parameters() if x.is_floating_point())
     return value.to(next(weights, value).dtype)
+
+
+def _keeps_attention(backbone: Any) -> bool:
+    sharding = sharding_of(backbone)
+    return sharding is not None and sharding.settings.keep_attention is True
 
 
 def _longest_segments(pieces: Sequence[Piece], layout: MediaLayout) -> dict[str, int]:
