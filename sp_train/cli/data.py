@@ -17,7 +17,7 @@ import numpy as np
 from sp_train.batch.unpadded import IGNORED
 from sp_train.cli.recipe import add_recipe_arguments, is_recipe, recipe_from
 from sp_train.data import DataError, DataOptions, load_processor, order
-from sp_train.data.check import judge
+from sp_train.data.check import check_row
 from sp_train.data.encode import Sample, SampleEncoder
 from sp_train.data.prefixes import prefix_hashes, shared_tokens
 from sp_train.data.records import Row, Source
@@ -91,7 +91,7 @@ class _Survey:
             if len(first_samples) < 2:  # both sides of a pair, or two branches or windows
                 first_samples.append(sample)
 
-        verdict = judge(row, self._encoder, "verify", watch)
+        verdict = check_row(row, self._encoder, "verify", watch)
         verdict.add_to(self.summary)
         if verdict.fault:
             print(verdict.fault, file=sys.stderr)

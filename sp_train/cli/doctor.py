@@ -117,7 +117,7 @@ def check_kernel(report: Report, name: str, kind: CallKind) -> None:
     report.say(f"\nKernels, in {kind.dtype} at head width {kind.dim} (forward and backward, on the slowest rank)")
     empty, scores = torch.empty(0, 1, kind.dim, dtype=kind.dtype, device=kind.device), Scores(1.0)
     on_cpu = kind.device.type == "cpu"  # elsewhere the reference is too slow to time
-    for candidate in (*FUSED[kind.device.type], *["reference"] * on_cpu):
+    for candidate in (*FUSED[kind.device.type], *(["reference"] if on_cpu else [])):
         seconds, problem = None, KERNELS[candidate].refuses(empty, empty, scores)
         if problem is None:
             seconds, problem = _attempt(measure, KERNELS[candidate], kind)

@@ -202,11 +202,15 @@ def _longest(job: Job, budget: Budget) -> tuple[int, Budget, list[str]]:
 def _why_nothing_fits(job: Job, budget: Budget, tokens: int) -> str:
     layout, engine, needed = least_memory(job, budget, tokens)
     most = longest(job, budget)
-    fixes = [f"--tokens {most}, the most that fit"] * bool(most) + ["more --devices"]
-    fixes += ["more --host-memory"] * (needed.total <= USABLE * budget.device)
-    fixes += ["--lora-rank"] * (not job.lora_rank)
-    fixes += ["--freeze-vision"] * bool(job.shape.tower and job.trains_tower)
-    host = f", and {report.amount(needed.host * job.ranks_per_node)} on each host" * bool(needed.host)
+    would_help = {
+        f"--tokens {most}, the most that fit": most > 0,
+        "more --devices": True,
+        "more --host-memory": needed.total <= USABLE * budget.device,
+        "--lora-rank": not job.lora_rank,
+        "--freeze-vision": job.shape.tower is not None and job.trains_tower,
+    }
+    fixes = [fix for fix, helps in would_help.items() if helps]
+    host = f", and {report.amount(needed.host * job.ranks_per_node)} on each host" if needed.host else ""
     return (
         f"No layout is predicted to fit {tokens:,} tokens. The smallest, {layout} with {engine}, needs "
         f"{report.amount(needed.total)} of the usable {report.amount(USABLE * budget.device)}{host}. "

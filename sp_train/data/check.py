@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
             summary.notes.setdefault(kind, Counter())[name] += 1
 
 
-def judge(
+def check_row(
     row: Row, encoder: SampleEncoder, effort: Effort = "measure", watch: Callable[[Sample], None] = lambda _: None
 ) -> Verdict:
     """Encodes one row and counts what it gives. The samples are passed to `watch`, and are not kept."""
@@ -84,7 +84,7 @@ def check_rows(
 
     def judge_share() -> tuple[int, list[Verdict]]:
         chunk[:] = itertools.islice(remaining, ROWS_PER_EXCHANGE * world)
-        return hash(tuple(row.place for row in chunk)), [judge(row, encoder, effort) for row in chunk[rank::world]]
+        return hash(tuple(row.place for row in chunk)), [check_row(row, encoder, effort) for row in chunk[rank::world]]
 
     while True:
         digests, shares = zip(*(on_every_rank(judge_share) if world > 1 else [judge_share()]), strict=True)

@@ -155,7 +155,7 @@ class SampleEncoder:
         if not text.startswith(opening := self.media.opening):
             text, learn = opening + text, np.pad(learn, (len(opening), 0))
         items = [part for turn in conversation.turns for part in turn.parts if isinstance(part, MediaItem)]
-        items = self.media.together(items)
+        items = self.media.in_one_sample(items)
         text, learn, middles = self._expand(text, learn, items) if items else (text, learn, [])
 
         # As in transformers, a processor adds the start token that its template left out, and a tokenizer does not.

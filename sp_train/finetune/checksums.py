@@ -36,7 +36,7 @@ def fingerprint(files: dict[str, Path]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(sums, sort_keys=True).encode())
 
 
-def last_sound(checkpoints: Sequence[Path]) -> Path:
+def last_undamaged(checkpoints: Sequence[Path]) -> Path:
     """The last of the `checkpoints` that has no damaged file. Warns of those after it, and refuses if there is none."""
     faults = []
     for checkpoint in reversed(checkpoints):

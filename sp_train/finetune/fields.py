@@ -9,14 +9,14 @@ from sp_train.errors import suggest
 from sp_train.finetune.recipe import RecipeError
 
 # These shape the trained weights, so they are part of what makes two commands the same run.
-SHAPING = frozenset(
+AFFECTS_WEIGHTS = frozenset(
     """num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args
     weight_decay adam_beta1 adam_beta2 adam_epsilon average_tokens_across_devices max_grad_norm label_smoothing_factor
     bf16 fp16 tf32 use_liger_kernel liger_kernel_config load_best_model_at_end metric_for_best_model greater_is_better
     full_determinism seed data_seed dataloader_drop_last train_sampling_strategy""".split()  # noqa: SIM905
 )
 # These leave the weights as they are, and may change when a run goes on. A step's samples are kept in another way.
-FREE = frozenset(
+MAY_CHANGE = frozenset(
     """per_device_train_batch_size gradient_accumulation_steps activation_checkpointing activation_checkpointing_kwargs
     gradient_checkpointing gradient_checkpointing_kwargs torch_compile torch_empty_cache_steps use_cpu ddp_timeout
     logging_strategy logging_steps logging_first_step log_on_each_node include_num_input_tokens_seen log_level
@@ -71,7 +71,7 @@ def honoured(training: dict[str, Any]) -> dict[str, Any]:
             allowed, reason = FIXED[name]
             if (value or None) != (allowed or None):
                 raise RecipeError(f"{name}={value!r} cannot be used: {reason}. Leave it out.")
-        elif name not in SHAPING | FREE | UNUSED:
+        elif name not in AFFECTS_WEIGHTS | MAY_CHANGE | UNUSED:
             raise RecipeError(f"{name} has not been tested with this command. Leave it out.")
     strategies = ("random", "sequential")
     if (strategy := training.get("train_sampling_strategy", "random")) not in strategies:
@@ -79,4 +79,4 @@ def honoured(training: dict[str, Any]) -> dict[str, Any]:
             f"train_sampling_strategy={strategy!r} cannot be used.{suggest(strategy, strategies)} To even out lengths, "
             "use --micro-batch-tokens."
         )
-    return {name: value for name, value in training.items() if name in SHAPING | FREE}
+    return {name: value for name, value in training.items() if name in AFFECTS_WEIGHTS | MAY_CHANGE}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sp_train.data import DataOptions
-from sp_train.finetune.fields import SHAPING
+from sp_train.finetune.fields import AFFECTS_WEIGHTS
 from sp_train.finetune.recipe import TRAINING_FIELDS, Recipe
 
 MODEL_CONTENTS = "model contents"
@@ -19,7 +19,7 @@ _CONTENTS = {
     MODEL_CONTENTS: "the weights or the config of the model {model} have changed",
 }
 # Settings, by prefix, that a checkpoint would override without a word, or that it could not be loaded under.
-BOUND = (
+FIXED_BY_CHECKPOINT = (
     *("lora", "qlora", "freeze", "new_tokens"),
     *("learning_rate", "optim", "adam_", "weight_decay", "stream layout"),
 )
@@ -33,7 +33,7 @@ def run_settings(recipe: Recipe, training: dict[str, Any], groups: int) -> dict[
         **{name: getattr(recipe, name) for name in ("lora", "freeze_vision", "qlora", "dpo", "config_overrides")},
         "freeze": sorted(set(recipe.freeze)) or None,
         "learning_rates": recipe.learning_rates or None,
-        **{name: value for name, value in training.items() if name in SHAPING},
+        **{name: value for name, value in training.items() if name in AFFECTS_WEIGHTS},
     }
     if recipe.data_options.streaming and (workers := training.get("dataloader_num_workers", 0)) > 1:
         # Each worker fills whole rounds of micro-batches from its own share of the stream, so these set the order.
@@ -47,8 +47,8 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     before, now = defaults | before, defaults | now
     changed = {}
     for name in before | now:
-        is_free = name in TRAINING_FIELDS and name not in SHAPING  # older runs noted some of these
-        if before.get(name) == now.get(name) or is_free or name == SHARES_PREFIXES:
+        may_change = name in TRAINING_FIELDS and name not in AFFECTS_WEIGHTS  # older runs noted some of these
+        if before.get(name) == now.get(name) or may_change or name == SHARES_PREFIXES:
             continue
         if name not in _CONTENTS:
             changed[name] = f"{name} was {before.get(name)}, is {now.get(name)}"

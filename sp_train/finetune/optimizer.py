@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from sp_train.compat.zero import whole_shape
 from sp_train.finetune.engine import zero_stage
 from sp_train.finetune.parts import parts_of
-from sp_train.finetune.recipe import PARTS, Part, Recipe, RecipeError
+from sp_train.finetune.recipe import PARTS, ModelPart, Recipe, RecipeError
 from sp_train.models.parts import output_layer
 
 MUON = "muon"
@@ -60,7 +60,7 @@ def choose_optimizer(recipe: Recipe, training: dict[str, Any], config: dict[str,
     return name
 
 
-def customized(stock: Optimizer, model: PreTrainedModel, name: str, rates: Mapping[Part, float]) -> Optimizer:
+def customized(stock: Optimizer, model: PreTrainedModel, name: str, rates: Mapping[ModelPart, float]) -> Optimizer:
     """The Trainer's optimizer, before its first step, with the parts' `rates`, and with Muon if `name` asks for it."""
     if rates:
         parts = parts_of(model)

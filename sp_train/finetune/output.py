@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 import filelock
 
-from sp_train.finetune.identity import BOUND, differences
+from sp_train.finetune.identity import FIXED_BY_CHECKPOINT, differences
 from sp_train.finetune.recipe import RecipeError
 
 Permission = Literal["resume", "overwrite"] | None
@@ -50,9 +50,9 @@ class Output:
 
     def claim(self, settings: dict[str, Any], permission: Permission) -> Path | None:
         """Takes the folder for this run, or refuses. Returns the checkpoint to go on from. It deletes nothing."""
-        self.judge(settings, permission)  # so that a folder that is refused does not even get a lock file
+        self.check_reuse(settings, permission)  # so that a folder that is refused does not even get a lock file
         self._take_lock()
-        return self.judge(settings, permission)
+        return self.check_reuse(settings, permission)
 
     def would_clear(self, folder: Path) -> bool:
         return folder.resolve() in [path.resolve() for path in (self.path, *self.checkpoints())]
@@ -98,7 +98,7 @@ class Output:
             self.lock_file.unlink(missing_ok=True)
         self._lock.release(force=True)
 
-    def judge(self, settings: dict[str, Any], permission: Permission) -> Path | None:
+    def check_reuse(self, settings: dict[str, Any], permission: Permission) -> Path | None:
         """Refuses a run that may not use the folder. Returns the last checkpoint, if it is to go on from one."""
         if permission == "overwrite":
             return None
@@ -113,9 +113,9 @@ class Output:
             raise RecipeError(f"{self.path} holds a finished run. {ways_out}{further}.")
 
         changed = differences(earlier["settings"], settings)
-        bound = [name for name in changed if name.startswith(BOUND)]
-        if checkpoints and (bound or (changed and permission != "resume")):
-            go_on = f"It cannot go on with another {bound[0]}" if bound else "Pass --resume to go on all the same"
+        fixed = [name for name in changed if name.startswith(FIXED_BY_CHECKPOINT)]
+        if checkpoints and (fixed or (changed and permission != "resume")):
+            go_on = f"It cannot go on with another {fixed[0]}" if fixed else "Pass --resume to go on all the same"
             raise RecipeError(
                 f"{self.path} holds a run with other settings: {'; '.join(changed.values())}. {ways_out}. {go_on}."
             )

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from sp_train.compat.patching import intercept
 from sp_train.compat.zero import whole_shape
-from sp_train.finetune.recipe import PARTS, Part, Recipe, RecipeError
+from sp_train.finetune.recipe import PARTS, ModelPart, Recipe, RecipeError
 from sp_train.models.media.encoding import batch_norms
 from sp_train.models.parts import output_layer
 
@@ -20,9 +20,9 @@ _PROJECTOR = re.compile(r"merger|projector|connector|^(output_)?proj\d?$")  # Qw
 _ADAPTER_WEIGHT = re.compile(r"\.lora_.*")
 
 
-def parts_of(model: PreTrainedModel) -> dict[nn.Parameter, Part]:
+def parts_of(model: PreTrainedModel) -> dict[nn.Parameter, ModelPart]:
     """Each parameter's part. The towers are those for images and for audio, and the projector is all the rest."""
-    parts: dict[nn.Parameter, Part] = dict.fromkeys(model.parameters(), "projector")
+    parts: dict[nn.Parameter, ModelPart] = dict.fromkeys(model.parameters(), "projector")
     for module in (model.get_decoder(), model.get_input_embeddings(), output_layer(model)):
         parts |= dict.fromkeys(module.parameters(), "language_model")
     for tower in _towers(model):
@@ -56,7 +56,8 @@ def freeze(recipe: Recipe, model: PreTrainedModel) -> None:
     trained = {part for parameter, part in parts.items() if parameter.requires_grad}
     if not trained:
         raise RecipeError("Every weight is frozen, so there is nothing to train. Leave a part out of --freeze.")
-    for part in recipe.learning_rates.keys() - trained:
+    if untrained := recipe.learning_rates.keys() - trained:
+        part = min(untrained)
         raise RecipeError(f"The {part} has a learning rate, but none of its weights is trained. Leave out one of them.")
 
 
@@ -70,7 +71,7 @@ def _stay_in_eval_mode(module: nn.Module, train: Callable[[bool], nn.Module], mo
     return train(False)
 
 
-def modules_of(model: PreTrainedModel, wanted: Collection[Part]) -> list[str]:
+def modules_of(model: PreTrainedModel, wanted: Collection[ModelPart]) -> list[str]:
     """The names of the outermost modules that hold these parts' weights themselves: peft's `modules_to_save`."""
     parts, names = parts_of(model), list[str]()
     for name, module in model.named_modules():
@@ -81,7 +82,7 @@ def modules_of(model: PreTrainedModel, wanted: Collection[Part]) -> list[str]:
 
 
 def log_trained(model: PreTrainedModel) -> None:
-    parts, trained, whole = parts_of(model), Counter[Part](), Counter[Part]()
+    parts, trained, whole = parts_of(model), Counter[ModelPart](), Counter[ModelPart]()
     adapted = set()
     for name, parameter in model.named_parameters():
         whole[parts[parameter]] += whole_shape(parameter).numel()

@@ -18,8 +18,8 @@ from sp_train.errors import SequenceParallelError
 from sp_train.validation import refuse_unknown, validated
 
 ATTENTION_NAMES = ("sp_auto", "sp_ulysses", "sp_allgather", "sp_ring")
-Part = Literal["tower", "projector", "language_model"]
-PARTS: tuple[Part, ...] = typing.get_args(Part)
+ModelPart = Literal["tower", "projector", "language_model"]
+PARTS: tuple[ModelPart, ...] = typing.get_args(ModelPart)
 TRAINING_FIELDS = {f.name: f.type for f in dataclasses.fields(TrainingArguments) if f.init}
 _DATA_KEYS = [
     "train",
@@ -59,8 +59,8 @@ class Recipe:
     micro_batch_tokens: PositiveInt | None = None
     save_minutes: PositiveFloat | None = None
     ep_size: PositiveInt = 1
-    freeze: list[Part] = field(default_factory=list)
-    learning_rates: dict[Part, PositiveFloat] = field(default_factory=dict)
+    freeze: list[ModelPart] = field(default_factory=list)
+    learning_rates: dict[ModelPart, PositiveFloat] = field(default_factory=dict)
     early_stopping: PositiveInt | None = None
     adapters: str | None = None
     evaluation: dict[str, Any] = field(default_factory=dict)
@@ -179,7 +179,8 @@ def _sources(value: Any, key: str) -> list[str]:
 
 def _training(values: dict[str, Any], where: str) -> dict[str, Any]:
     _refuse_unknown(values, TRAINING_FIELDS, where)
-    for key in values.keys() & _MOVED.keys():
+    if moved := values.keys() & _MOVED.keys():
+        key = min(moved)
         raise RecipeError(f'Set "{_MOVED[key]}:" at the top of the recipe, in place of "{key}" in {where}.')
     return {key: _converted(value, TRAINING_FIELDS[key], key) for key, value in values.items()}
 

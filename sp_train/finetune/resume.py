@@ -16,14 +16,14 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from sp_train.comm.failures import on_first_rank
 from sp_train.comm.groups import current_group
-from sp_train.finetune.checksums import last_sound
+from sp_train.finetune.checksums import last_undamaged
 from sp_train.finetune.engine import zero_stage
-from sp_train.finetune.identity import BOUND, MODEL_CONTENTS, differences
+from sp_train.finetune.identity import FIXED_BY_CHECKPOINT, MODEL_CONTENTS, differences
 from sp_train.finetune.optimizer import ADAMW
 from sp_train.finetune.output import Output, Permission, record_of
 from sp_train.finetune.recipe import Recipe, RecipeError
 from sp_train.finetune.samples import tokens_before
-from sp_train.finetune.together import require_shared
+from sp_train.finetune.shared_folder import require_shared
 from sp_train.models.loading.adapter import SavedAdapter
 
 logger = logging.getLogger(__name__)
@@ -49,10 +49,10 @@ class Start:
 
     def check_contents(self, output: Output, settings: dict[str, Any], permission: Permission) -> None:
         """Refuses to go on from files that have changed. Another run's checkpoint may get other data and steps."""
-        output.judge(settings, permission)
+        output.check_reuse(settings, permission)
         changed = differences(self.settings, settings) if self.settings else {}
         for name, change in changed.items():
-            if name.startswith(BOUND) or (name == MODEL_CONTENTS and permission != "resume"):
+            if name.startswith(FIXED_BY_CHECKPOINT) or (name == MODEL_CONTENTS and permission != "resume"):
                 raise RecipeError(
                     f"Cannot go on from {self.checkpoint}: {change}. To start from its weights, use --model."
                 )
@@ -104,7 +104,7 @@ def find_start(
     require_shared(output.lock_file)
     if not candidates:
         return Start()
-    checkpoint = last_sound(candidates)
+    checkpoint = last_undamaged(candidates)
     saved = on_first_rank(lambda: CheckpointInfo.read(checkpoint))
     steps = saved.accumulation_for(training["per_device_train_batch_size"], current_group().count)
     stage = zero_stage(config) if config else None

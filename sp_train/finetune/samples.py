@@ -117,7 +117,8 @@ def tokens_before(step: int, dataset: Any, args: TrainingArguments) -> range:
     assert isinstance(order, EpochOrder)
     batch, tokens = batch_size(args), 0
     epochs, rest = divmod(step, math.ceil(order.keep / batch))
-    for order.epoch in range(epochs + 1):
-        taken = itertools.islice(order.steps(), rest if order.epoch == epochs else None)
+    for epoch in range(epochs + 1):
+        order.epoch = epoch
+        taken = itertools.islice(order.steps(), rest if epoch == epochs else None)
         tokens += sum(int(dataset.lengths[index]) for samples in taken for index in samples)
     return range(tokens, tokens + 2 * (batch - 1) * epochs + 1, 2)

@@ -62,10 +62,10 @@ class StopRequest:
         """Schedulers signal every process of a job, and a loader's worker that died would fail its rank mid-save."""
         if self._listening and hasattr(signal, "sigtimedwait"):
             signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-            threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
+            threading.Thread(target=_exit_only_with, args=(os.getppid(),), daemon=True).start()
 
 
-def _obey_only(parent: int) -> None:
+def _exit_only_with(parent: int) -> None:
     while os.getppid() == parent:
         received = signal.sigtimedwait(_SIGNALS, 1)
         if received is not None and received.si_pid == parent and received.si_signo == signal.SIGTERM:

@@ -66,7 +66,7 @@ class CallKind(NamedTuple):
         return Scores(1.3 * self.dim**-0.5, softcap, dropout=dropout, seed=2**62 + 1, decoding=self.decoding)
 
     def __str__(self) -> str:
-        return f"{self.device}, in {self.dtype} at head width {self.dim}{', in decoding' * self.decoding}"
+        return f"{self.device}, in {self.dtype} at head width {self.dim}{', in decoding' if self.decoding else ''}"
 
 
 class Finding(NamedTuple):

@@ -90,8 +90,8 @@ class Changes:
     untiled: dict[nn.Module, str] = field(default_factory=dict)  # those that must run in one piece, and why
 
 
-def find_changes(parts: ModelParts, vouched: frozenset[object]) -> Changes:
-    """`vouched` is the code that an adapter, or the check of a shrunken copy, speaks for."""
+def find_changes(parts: ModelParts, trusted_code: frozenset[object]) -> Changes:
+    """`trusted_code` is what an adapter, or the check of a shrunken copy, covers."""
     model, changes = parts.model, Changes()
     files = {type(module).__module__ for module in model.modules() if isinstance(module, PreTrainedModel)}
     verdicts: dict[tuple[type, bool], tuple[str, object] | None] = {}
@@ -100,8 +100,8 @@ def find_changes(parts: ModelParts, vouched: frozenset[object]) -> Changes:
     for name, path in _paths(model):
         module, in_decoder = path[-1], parts.decoder in path[:-1]
         key = type(module), in_decoder
-        if key not in verdicts:  # a check cannot vouch for what the outermost forward does with any labels
-            trusted = vouched if module is not model or module is parts.backbone else frozenset()
+        if key not in verdicts:  # a check does not cover what the outermost forward does with any labels
+            trusted = trusted_code if module is not model or module is parts.backbone else frozenset()
             verdicts[key] = _foreign_class(type(module), in_decoder, trusted, files)
         found = list(_changes_of(module, f"{name} ({type(module).__name__})".lstrip(), verdicts[key]))
         if module in (model, parts.backbone, parts.decoder):  # we call their other methods on the whole batch
@@ -188,10 +188,10 @@ def _code_of_class(kind: type[nn.Module]) -> list[object]:
 
 
 def _foreign_class(
-    kind: type[nn.Module], in_decoder: bool, vouched: frozenset[object], files: set[str]
+    kind: type[nn.Module], in_decoder: bool, trusted_code: frozenset[object], files: set[str]
 ) -> tuple[str, object] | None:
     """What is foreign in a class, as a template for the module's name, and the code in question."""
-    new = [code for code in _code_of_class(kind) if code not in vouched]
+    new = [code for code in _code_of_class(kind) if code not in trusted_code]
     if any(isinstance(code, type) and is_foreign(code) for code in new):
         return "{}", kind.forward
     if any(map(is_foreign, new)):
@@ -199,7 +199,7 @@ def _foreign_class(
     for namespace, name in _functions_called(kind):
         if is_foreign(namespace()[name]):
             return f"the patch on {name}, which {{}} calls", namespace()[name]
-    if kind in vouched or not in_decoder:
+    if kind in trusted_code or not in_decoder:
         return None
     of_another_family = kind.__module__.startswith("transformers.models.") and kind.__module__ not in files
     untried = kind.__module__.startswith("torch.nn.modules.") and not issubclass(kind, _PLAIN_TORCH)

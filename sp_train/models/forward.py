@@ -26,8 +26,8 @@ Inside a layer, the files of hooks/ act in this order. The context reaches them 
         tiling, experts                 the MLP runs by tiles if the layer does not; so do divided experts
 
 No modelling code is copied, so a model's own forward is sometimes left by an exception that is no error. A tile leaves
-its layer where it reaches attention, a mixer or divided experts (`_Reached` in hooks/tiled_layer.py). A run on two
-tokens ends at its first mask (`_Answered` in step/jumps.py). Torch's checkpoint ends a recomputation in the same way.
+its layer where it reaches attention, a mixer or divided experts (`_EndOfPass` in hooks/tiled_layer.py). A run on two
+tokens ends at its first mask (`_StopForward` in step/jumps.py). Torch's checkpoint ends a recomputation likewise.
 Whatever a hook sets up must therefore be undone by `with`.
 
 Backward needs no code here: each collective's backward is its adjoint.
@@ -57,7 +57,7 @@ from sp_train.models.hooks.experts import agree_on_tiles
 from sp_train.models.hooks.gradient_hooks import warn_of_gradient_hooks
 from sp_train.models.hooks.probing import probing
 from sp_train.models.hooks.rotary import scales_by_length
-from sp_train.models.hooks.tiling import may_tile_layers, tiles_layers, tiling_the_ends
+from sp_train.models.hooks.tiling import may_tile_layers, tiles_layers, tiling_embedding_and_norm
 from sp_train.models.loss import language_model as loss
 from sp_train.models.loss.router import balances_experts, balancing_by_document
 from sp_train.models.sharding import Inputs, Sharding, accepts
@@ -75,7 +75,7 @@ def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Call
     """Ids and labels in, the loss out. `forward` is the model's own."""
     if inputs.get("fused_lm_head"):  # TRL's forward computes the per-token loss itself: see trainers/trl_head.py
         return forward(**inputs)
-    wanted = loss.Wanted.take(sharding, inputs)
+    options = loss.LossOptions.take(sharding, inputs)
     inputs = without_fused_loss(model, inputs)
     labelled = inputs.get("labels") is not None or inputs.get("shift_labels") is not None
     if not _is_running(sharding):  # `generate` has seen to all this, and has made a context
@@ -83,7 +83,7 @@ def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Call
             raise SequenceParallelError("use_cache=True gives no cache here. Decode with model.generate instead.")
         sharding.notice_changes()
         if sharding.changes.around_backbone:
-            return run_changed_model(sharding, forward, inputs, wanted)
+            return run_changed_model(sharding, forward, inputs, options)
 
     context = context_for(sharding, model, inputs)
     if not labelled:
@@ -91,14 +91,14 @@ def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Call
             return forward(**inputs)
 
     targets = context.partition.unpadded.targets(inputs)
-    if loss.needs_whole_logits(sharding, wanted):
+    if loss.needs_whole_logits(sharding, options):
         with activate(context), balancing_by_document(sharding, inputs, lambda: context):
-            outputs = loss.loss_on_whole_logits(sharding, forward, inputs, targets, wanted)
+            outputs = loss.loss_on_whole_logits(sharding, forward, inputs, targets, options)
     else:
         local_routing = sharding.adapter.lean and balances_experts(model, inputs)
         context = replace(context, output=LabelledTokens(loss.share_labels(context, targets), local_routing))
         with activate(context), balancing_by_document(sharding, inputs, lambda: context):
-            outputs = loss.loss_by_tiles(context, forward, inputs, targets, wanted)
+            outputs = loss.loss_by_tiles(context, forward, inputs, targets, options)
     return _as_asked(outputs, model, inputs)
 
 
@@ -116,7 +116,7 @@ def run_backbone(sharding: Sharding, module: PreTrainedModel, forward: Callable[
         with activate(context):
             arguments, embedding = backbone_inputs(context, module, inputs)
         context = replace(context, embedding=embedding, keywords=frozenset(arguments))
-        with probing(context), activate(context), tiling_the_ends(context):
+        with probing(context), activate(context), tiling_embedding_and_norm(context):
             outputs = forward(**arguments)
     return _as_asked(backbone_outputs(context, outputs), module, inputs)
 

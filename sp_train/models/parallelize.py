@@ -18,6 +18,7 @@ from sp_train.models.generation.generate import hook_generate
 from sp_train.models.hooks.fusion import hook_fusion
 from sp_train.models.hooks.latent import hook_latent_attention
 from sp_train.models.hooks.layers import hook_layers
+from sp_train.models.hooks.picture_experts import hook_picture_experts
 from sp_train.models.hooks.rebinding import names_used
 from sp_train.models.hooks.rotary import hook_rotary
 from sp_train.models.hooks.temperature import hook_temperature
@@ -32,11 +33,15 @@ MIXER_WORDS = ("mamba", "deltanet", "rwkv", "recurrent", "linearattention", "lig
 
 
 def shard(
-    model: PreTrainedModel, adapter: Adapter, settings: Settings, group: Group, vouched: frozenset[object] | None = None
+    model: PreTrainedModel,
+    adapter: Adapter,
+    settings: Settings,
+    group: Group,
+    trusted_code: frozenset[object] | None = None,
 ) -> None:
-    """`vouched` is the code that the adapter speaks for, besides its family's own. By default, every class there."""
-    vouched = code_of(model) if vouched is None else vouched
-    sharding = Sharding(find_parts(model), adapter, settings, group, _readmit, adapter, vouched)
+    """`trusted_code` is what the adapter covers, besides its family's own code. By default, every class there."""
+    trusted_code = code_of(model) if trusted_code is None else trusted_code
+    sharding = Sharding(find_parts(model), adapter, settings, group, _readmit, adapter, trusted_code)
     refuse_untried_tiling(sharding)
     _readmit(sharding)
 
@@ -52,7 +57,7 @@ def _readmit(sharding: Sharding) -> None:
         refuse_unsharded_parts(parts, sharding.admitted)
         for module in model.modules():
             reclaim(module)
-    changes = find_changes(parts, sharding.vouched)
+    changes = find_changes(parts, sharding.trusted_code)
     changes.harmless = sharding.changes.harmless.intersection(chain(changes.of_head, *changes.in_decoder.values()))
     adapter = _adapter_for(changes, parts, sharding.admitted)
     sharding.parts, sharding.adapter, sharding.changes = parts, adapter, changes
@@ -92,6 +97,7 @@ def _hook(sharding: Sharding) -> None:
     hook_layers(sharding)
     hook_rotary(parts.decoder)
     hook_temperature(parts.decoder)
+    hook_picture_experts(parts.layers)
     hook_latent_attention(parts.layers, sharding.mixers)
     for layer in parts.layers:
         if any(module in mixers for module in layer.modules()) and hand_over_context not in module_hooks(layer):

@@ -37,7 +37,7 @@ class Sharding:
     group: Group
     readmit: Callable[["Sharding"], None]  # looks whether the model has changed, and if so hooks it again
     admitted: Adapter  # `adapter` is this one, or a more cautious form of it for a model that has been changed
-    vouched: frozenset[object]  # the code that `admitted` speaks for
+    trusted_code: frozenset[object]  # what `admitted` covers
     mixers: list[nn.Module] = field(default_factory=list)  # they mix tokens by other means than a range mask
     changes: Changes = field(default_factory=Changes)
     snapshot: Snapshot | None = None

@@ -71,7 +71,7 @@ class Findings:
     def _about_the_recipe(self, own: Option) -> list[str]:
         job, budget, fits = self.job, self.budget, self.budget.admits(self.job, own.memory)
         needs = f"{report.amount(own.memory.total)} of the {report.amount(USABLE * budget.device)} that are usable"
-        needs += f", and {report.amount(own.memory.host * job.ranks_per_node)} on each host" * bool(own.memory.host)
+        needs += f", and {report.amount(own.memory.host * job.ranks_per_node)} on each host" if own.memory.host else ""
         lines = [f"The recipe {'fits' if fits else 'does NOT fit'}: {_named(own)}.", f"  It needs {needs}."]
         lines.append(f"  {report.policy_in_words(job, own.policy)}")
         if not fits:
@@ -90,7 +90,7 @@ class Findings:
         section, engine = report.settings_section(self.job, self.best), self.best.engine
         keys = [f"size: {section.pop('size')}", f"attention: {report.attention_name(self.best)}"]
         if engine.zero >= 2 and not engine.fsdp and not (engine.offload_states and engine.zero == 2):
-            keys.append(f"deepspeed: zero{engine.zero}{'-offload' * engine.offload_states}")
+            keys.append(f"deepspeed: zero{engine.zero}{'-offload' if engine.offload_states else ''}")
         elif not engine.fsdp:  # it has no name
             keys.append(f"deepspeed: {json.dumps({'zero_optimization': self.config['zero_optimization']})}")
         return [*keys, f"sp_train: {json.dumps(section)}"]
@@ -99,7 +99,10 @@ class Findings:
         job, attention, divided = self.job, report.attention_name(self.best), self.job.ep_size > 1
         most = micro_batch_tokens(job, self.budget, self.best, self.tokens)
         flags = f"--attention {attention} --micro-batch-tokens {most}"
-        flags += f" --lora-rank {job.lora_rank}" * bool(job.lora_rank) + " --freeze-vision" * job.freeze_vision
+        if job.lora_rank:
+            flags += f" --lora-rank {job.lora_rank}"
+        if job.freeze_vision:
+            flags += " --freeze-vision"
         use = "Run" if divided else f'Use it with attn_implementation="{attention}" and gradient checkpointing, or run'
         command = f"sp-train finetune {'' if divided else '--deepspeed '}{written} {flags} ..."
         return ["", f"Wrote {written}. {use}", f"  {command}"]

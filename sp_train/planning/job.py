@@ -119,7 +119,8 @@ class ZeroOptions:
         return self.offload_activations or self.offload_states
 
     def __str__(self) -> str:
-        offloaded = ["activations"] * self.offload_activations + ["states"] * self.offload_states
+        offloads = {"activations": self.offload_activations, "states": self.offload_states}
+        offloaded = [name for name, is_on in offloads.items() if is_on]
         engine = "FSDP2" if self.fsdp else f"ZeRO-{self.zero}"
         return engine + (f", {' and '.join(offloaded)} on host" if offloaded else "")
 

@@ -97,7 +97,7 @@ def reasons(job: Job, budget: Budget, found: list[Option], tokens: int) -> list[
         purpose = (f", {media} of it for media" if engine.offloads else " for media") if best.memory.media else ""
         lines.append(f"Each node must have {host} of free memory{purpose}.")
     groups = job.devices // layout.size
-    return [*lines, f"A step takes {groups} sequence{'s' * (groups > 1)}, or {groups * tokens:,} tokens."]
+    return [*lines, f"A step takes {groups} sequence{'s' if groups > 1 else ''}, or {groups * tokens:,} tokens."]
 
 
 def policy_in_words(job: Job, policy: LayerMemoryPolicy) -> str:
@@ -105,7 +105,7 @@ def policy_in_words(job: Job, policy: LayerMemoryPolicy) -> str:
     recomputed = layers - policy.keep_activations
     if not recomputed:
         return f"All {layers} layers keep their activations, and none is recomputed."
-    lines = f"{recomputed} of the {layers} layers are recomputed{' by tiles' * policy.tiled_layers}"
+    lines = f"{recomputed} of the {layers} layers are recomputed{' by tiles' if policy.tiled_layers else ''}"
     if policy.keep_attention < layers:
         lines += f", and only {policy.keep_attention} of them keep attention's output"
     return lines + (f". {policy.offload_activations} are offloaded." if policy.offload_activations else ".")

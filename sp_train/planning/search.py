@@ -196,7 +196,7 @@ def _layouts(job: Job, size: int) -> Iterator[list[Layout]]:
     """
     shape = job.shape
     if shape.is_indexed:
-        yield [Layout(1, size), *[Layout(1, size, overlap=False)] * shape.adapter.tiled_layers]
+        yield [Layout(1, size), Layout(1, size, overlap=False)] if shape.adapter.tiled_layers else [Layout(1, size)]
         return
     for degree in (degree for degree in range(min(size, shape.heads), 0, -1) if size % degree == 0):
         whole = min(max(shape.kv_heads // degree, 1), MOST_CHUNKS)  # finer chunks send a KV head twice

@@ -223,11 +223,12 @@ def _attention(module: nn.Module, config: PreTrainedConfig, kind: str) -> Attent
 
 def _scales_in_fp32(layer: nn.Module) -> bool:
     """Seen from what its first norm saves for backward: nothing as narrow as its input."""
-    norms: list[Any] = [x for x in layer.children() if "RMSNorm" in type(x).__name__ and hasattr(x, "weight")]
+    norm: Any = next((x for x in layer.children() if "RMSNorm" in type(x).__name__ and hasattr(x, "weight")), None)
+    if norm is None:
+        return False
     saved: list[torch.dtype] = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype), torch.empty), torch.enable_grad():
-        for norm in norms[:1]:
-            norm.bfloat16()(torch.ones_like(norm.weight, requires_grad=True)[None, None])
+        norm.bfloat16()(torch.ones_like(norm.weight, requires_grad=True)[None, None])
     return set(saved) == {torch.float32}
 
 

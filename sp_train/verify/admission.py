@@ -33,10 +33,10 @@ def find_and_shard(model: nn.Module) -> None:
             f'attn_implementation="sp_auto" (or {", ".join(list(ATTENTION_NAMES)[1:])}) after sp_train.enable().'
         )
     adapter = adapter_for(find_parts(found))
-    shard(found, adapter, current_settings(), group, _vouched_for(found))
+    shard(found, adapter, current_settings(), group, _trusted_code(found))
 
 
-def _vouched_for(model: PreTrainedModel) -> frozenset[object] | None:
+def _trusted_code(model: PreTrainedModel) -> frozenset[object] | None:
     """A registered adapter speaks for the model as it is. The check has seen only what the configuration builds."""
     if registered_adapter(model.config.model_type):
         return None

@@ -11,7 +11,7 @@ import yaml
 from deepspeed.accelerator import get_accelerator
 from transformers import AutoModelForCausalLM
 
-from sp_train.finetune.fields import FIXED, FREE, SHAPING, UNUSED, honoured
+from sp_train.finetune.fields import AFFECTS_WEIGHTS, FIXED, MAY_CHANGE, UNUSED, honoured
 from sp_train.finetune.optimizer import ON_ZERO_PARTITIONS
 from sp_train.finetune.recipe import TRAINING_FIELDS, RecipeError
 from tests.finetune.jobs import succeed
@@ -110,10 +110,11 @@ TESTED_ELSEWHERE = {
 
 
 def test_every_field_is_sorted_and_those_that_work_are_tried():
-    kinds = [SHAPING, FREE, UNUSED, FIXED, ["output_dir", "deepspeed"]]  # those two are keys of the recipe itself
+    recipe_keys = ["output_dir", "deepspeed"]
+    kinds = [AFFECTS_WEIGHTS, MAY_CHANGE, UNUSED, FIXED, recipe_keys]
     assert sorted(name for kind in kinds for name in kind) == sorted(TRAINING_FIELDS)
     tried = {*HARMLESS, *AS_THE_TRAINER, *(name for names in TESTED_ELSEWHERE.values() for name in names)}
-    assert tried == SHAPING | FREE | UNUSED
+    assert tried == AFFECTS_WEIGHTS | MAY_CHANGE | UNUSED
 
 
 def test_any_other_value_of_a_fixed_field_and_any_new_field_is_refused():

@@ -127,3 +127,24 @@ def test_audio_files_train_on_a_tower_that_is_found_by_trial(ranks, tmp_path, mo
     clips = [write_audio(tmp_path / f"{seconds}.wav", seconds) for seconds in (1.28, 0.733, 4.1)]
     rows = [chat([*({"type": "audio", "path": str(clip)} for clip in clips), text("Which?")], [text("All.")])]
     ranks(2, trains_as_it_is_served, model_type, write(tmp_path / "rows.jsonl", rows), rows, tmp_path)
+
+
+def trains_the_same_experts_on_every_rank():
+    sp_train.enable()
+    model, plain, processor = models_of("ernie4_5_vl_moe")
+    sp_train.parallelize(model)
+    for media in ([{"type": "image", "image": picture(56, 56, seed=1)}], []):
+        row = chat([*media, text("What is this? " * 12)], [text("Noise.")])  # one rank gets only text
+        batch = processor.apply_chat_template(row["messages"], tokenize=True, return_dict=True, return_tensors="pt")
+        reached = []
+        for each in (model, plain):
+            each.zero_grad()
+            each.train()(**batch, labels=batch["input_ids"], use_cache=False).loss.backward()
+            reached.append({name for name, x in each.get_decoder().named_parameters() if x.grad is not None})
+        assert reached[0] == reached[1]
+        assert any("vision_moe" in name for name in reached[0]) == bool(media)
+
+
+@pytest.mark.slow
+def test_experts_for_pictures_get_a_gradient_on_all_ranks_or_on_none(ranks):
+    ranks(2, trains_the_same_experts_on_every_rank)

@@ -16,6 +16,8 @@ from tests.media.tiers import in_turn
 from tests.support.videos import write_audio, write_video
 
 TYPES = ["moss_transcribe_diarize", "muse_spark", "nemotron_h_omni", "kimi_k25", "llava_next_video", "video_llama_3"]
+TYPES += ["ernie4_5_vl_moe"]
+TIED_SCORES = ["glm5_next"]  # its tiny indexer scores keys alike, and `topk` then chooses by the shapes
 
 
 def rows_for(processor, folder):
@@ -33,7 +35,7 @@ def rows_for(processor, folder):
 
 
 @pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("model_type", in_turn(TYPES, 1, also=set(OTHERS) - set(WHOLE_TOWERS)))
+@pytest.mark.parametrize("model_type", in_turn(TYPES, 1, also=set(OTHERS) - {*WHOLE_TOWERS, *TIED_SCORES}))
 def test_a_step_is_that_of_stock_transformers(ranks, tmp_path, model_type, bf16):
     kind, config, processor = stock_pair(model_type)
     with ties_by_position():

@@ -216,7 +216,7 @@ def test_bad_audio_is_named(media, tmp_path):
         (chat("?", "!", videos=[talk, silent]), "qwen2_5_omni", tracks, "some have none"),
         (chat("?", "!", audio=short), "qwen3_vl", {}, "the model's processor takes none"),
         (chat("?", "!", audio=short), "llama", {}, "has audio, but the model takes only text"),
-        (chat("?", "!"), "qwen3_vl", tracks, "needs a model that hears"),
+        (chat("?", "!"), "qwen3_vl", tracks, "needs a model that takes audio"),
     ]
     for row, name, options, message in cases:
         with pytest.raises(DataError, match=message):

@@ -32,7 +32,7 @@ MEDIA_TYPES = "mm_token_type_ids"
 
 
 @dataclass(frozen=True)
-class _Company:
+class _PairLayout:
     """What a processor does with two media in one row, beyond what it does with each alone."""
 
     dims: dict[str, int] = field(default_factory=dict)  # along which it joins each tensor
@@ -43,15 +43,18 @@ class _Company:
 class MediaReader:
     def __init__(self, processor: Any, options: DataOptions) -> None:
         kinds = [kind for kind in ("image", "video") if hasattr(processor, f"{kind}_processor")]
-        kinds += ["audio"] * supports_audio(processor)
+        if supports_audio(processor):
+            kinds.append("audio")
         self.placeholders = {kind: token for kind in kinds if (token := getattr(processor, f"{kind}_token", None))}
         self._processor = with_options(processor, options) if self.placeholders else processor
         self.vision = Vision(self._processor, options, self.placeholders)
         self.audio = AudioReader(self._processor) if supports_audio(processor) else None
         self._reads_tracks = options.use_audio_in_video
         if self._reads_tracks and not self.audio:
-            raise DataError(f"--use-audio-in-video needs a model that hears. {type(processor).__name__} does not.")
-        self._companies: dict[str, _Company] = {}
+            raise DataError(
+                f"--use-audio-in-video needs a model that takes audio. {type(processor).__name__} does not."
+            )
+        self._pair_layouts: dict[str, _PairLayout] = {}
         self._token_type_keys: list[str] = []
         self.opening = ""  # what the processor writes before any text, and its tokenizer does not
         if self.placeholders:
@@ -65,7 +68,8 @@ class MediaReader:
     def refuse_others(self, media: Sequence[Medium]) -> None:
         for kind in (medium.kind for medium in media):
             if not self.placeholders:
-                raise BadRow(f"the row has {kind}{'s' * (kind != 'audio')}, but the model takes only text")
+                plural = kind if kind == "audio" else f"{kind}s"
+                raise BadRow(f"the row has {plural}, but the model takes only text")
             if kind == "audio" and not self.audio:
                 raise BadRow("the row has audio, but the model's processor takes none")
 
@@ -92,17 +96,17 @@ class MediaReader:
         if len({bool(item.track) for item in items if item.kind == "video"}) > 1:
             raise BadRow("some of the row's videos have sound and some have none, which the model cannot tell apart")
 
-    def together(self, items: Sequence[MediaItem]) -> list[MediaItem]:
-        """A sample's items, which were each measured alone, as the processor makes them in each other's company."""
+    def in_one_sample(self, items: Sequence[MediaItem]) -> list[MediaItem]:
+        """A sample's items, which were each measured alone, as the processor makes them in one call."""
         if self.audio and len(clips := [item for item in items if item.kind == "audio"]) > 1:
             items = [self.audio.padded_among(item, clips) if item.kind == "audio" else item for item in items]
-        if sum(item.kind == "image" for item in items) < 2 or not self._company("image").differs:
+        if sum(item.kind == "image" for item in items) < 2 or not self._pair_layout("image").differs:
             return list(items)
-        return [self.vision.accompanied(item) if item.kind == "image" else item for item in items]
+        return [self.vision.among_several(item) if item.kind == "image" else item for item in items]
 
     def texts(self, items: Sequence[MediaItem]) -> list[str]:
         """What the processor writes for a sample's items of one kind. MiniCPM numbers them."""
-        if len(items) < 2 or (counter := self._company(items[0].kind).counter) is None:
+        if len(items) < 2 or (counter := self._pair_layout(items[0].kind).counter) is None:
             return [item.text for item in items]
         place, first = counter
         return [f"{item.text[:place]}{number}{item.text[place + 1 :]}" for number, item in enumerate(items, first)]
@@ -124,16 +128,16 @@ class MediaReader:
         joined: dict[str, Any] = {}
         for key, kind in kinds.items():
             # Some processors give a video's frames as the tiles of an image.
-            company = self._company("image" if key in self._company("image").dims else kind)
+            layout = self._pair_layout("image" if key in self._pair_layout("image").dims else kind)
             found = [[tensors[key] for _, tensors in row if key in tensors] for row in rows]
             flat = [tensor for row in found for tensor in row]
-            if (dim := company.dims.get(key, 0)) == 1:  # [batch, tiles, ...], with tiles of zeros as padding
+            if (dim := layout.dims.get(key, 0)) == 1:  # [batch, tiles, ...], with tiles of zeros as padding
                 flat, dim = [concatenate(key, row, 1) if row else flat[0][:, :0] for row in found], 0
             tensor = concatenate(key, flat, dim) if flat[0].ndim else flat[0]
             joined[key] = (
                 tensor.tolist() if key in self._processor.skip_tensor_conversion or not tensor.ndim else tensor
             )
-        if "image" in kinds.values() and self._company("image").differs:
+        if "image" in kinds.values() and self._pair_layout("image").differs:
             # The model tells a sole image from the others by their count. Those that were not alone have no entry.
             alone = [IMAGE_COUNTS in tensors for row in rows for kind, tensors in row if kind == "image"]
             runs = [[1] * len(list(run)) if sole else [len(list(run))] for sole, run in groupby(alone)]
@@ -143,19 +147,19 @@ class MediaReader:
     def read(self, recordings: Sequence[Recording]) -> Generator[dict[str, Tensor], None, None]:
         """The processor's tensors for each. Those that follow on in one file are decoded in one run."""
         for is_sound, run in groupby(recordings, lambda recording: isinstance(recording, AudioClip)):
-            sense: Any = self.audio if is_sound else self.vision
-            with closing(sense.read(list(run))) as results:
+            reader: Any = self.audio if is_sound else self.vision
+            with closing(reader.read(list(run))) as results:
                 yield from results
 
-    def _company(self, kind: str) -> _Company:
-        if kind not in self._companies:
+    def _pair_layout(self, kind: str) -> _PairLayout:
+        if kind not in self._pair_layouts:
             try:
-                self._companies[kind] = self._try_a_pair(kind) if kind in self.vision.kinds else _Company()
+                self._pair_layouts[kind] = self._try_a_pair(kind) if kind in self.vision.kinds else _PairLayout()
             except ValueError:  # it takes only one in a row
-                self._companies[kind] = _Company()
-        return self._companies[kind]
+                self._pair_layouts[kind] = _PairLayout()
+        return self._pair_layouts[kind]
 
-    def _try_a_pair(self, kind: str) -> _Company:
+    def _try_a_pair(self, kind: str) -> _PairLayout:
         run = self.vision.frames_per_patch if kind == "video" else 1
         spec = FrameSpec(kind, (), (64, 64), "{}", Timing.of_run(run) if kind == "video" else None)
         black = torch.zeros(run, 3, 64, 64, dtype=torch.uint8)
@@ -167,7 +171,7 @@ class MediaReader:
         dims = {key: next((dim for dim, (a, b) in enumerate(both) if a != b), 0) for key, both in shapes.items()}
         place = next((place for place, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), len(texts[0]))
         counter = (place, int(texts[0][place])) if texts[0][place : place + 1].isdigit() else None
-        return _Company(dims, counter, IMAGE_COUNTS in one and sole != texts[0])
+        return _PairLayout(dims, counter, IMAGE_COUNTS in one and sole != texts[0])
 
     def _audio_item(self, medium: Medium, finder: Finder) -> MediaItem:
         assert self.audio and not isinstance(medium.reference, tuple)

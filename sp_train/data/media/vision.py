@@ -41,7 +41,7 @@ class FrameSpec:
     settings: str  # for the processor, as JSON
     timing: Timing | None = None  # of a video
     run: int = 0  # so many frames give the same pixels alone as in the whole video. With 0, no part does.
-    accompanied: bool = False  # whether it is processed as one of its sample's several images
+    among_several: bool = False  # whether it is processed as one of its sample's several images
 
     @property
     def rate(self) -> float:
@@ -107,11 +107,11 @@ class Vision:
         videos = open_videos(medium, finder, self.options.fps, with_sound=self.options.use_audio_in_video)
         return [item for video in videos for item in self._measure_video(video, medium.options, effort)]
 
-    def accompanied(self, image: MediaItem) -> MediaItem:
+    def among_several(self, image: MediaItem) -> MediaItem:
         """The same image, as the processor makes it when its sample has others."""
         spec = image.recording
         assert isinstance(spec, FrameSpec)
-        return self._remembered(replace(spec, frames=(), accompanied=True), spec.frames)
+        return self._remembered(replace(spec, frames=(), among_several=True), spec.frames)
 
     def read(self, specs: Sequence[FrameSpec]) -> Generator[dict[str, Tensor], None, None]:
         """The processor's tensors for each. Frames that follow on in one file are decoded in one run."""
@@ -247,7 +247,7 @@ class Vision:
     def _process(self, spec: FrameSpec, pixels: Tensor, **settings: Any) -> MediaItem:
         """`pixels` is `[frames, 3, height, width]`."""
         name = f"the {spec.kind} of {spec.size[0]} x {spec.size[1]} pixels"
-        copies = 2 if spec.accompanied else 1
+        copies = 2 if spec.among_several else 1
         return process(self._processor, spec, name, copies, **self.inputs_for(spec, [pixels] * copies, **settings))
 
 

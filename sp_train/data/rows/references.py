@@ -91,8 +91,8 @@ def media_part(part: dict[str, Any], kind: str, where: str) -> Medium | Marker:
     for key in (kind, f"{kind}_url", "path", "url", "frames", "value"):
         if part.get(key):
             return _medium(kind, part[key], part)
-    spoken = part.get("input_audio")  # OpenAI's form
-    if data := spoken.get("data") if isinstance(spoken, dict) else spoken or part.get("base64"):
+    audio = part.get("input_audio")  # OpenAI's form
+    if data := audio.get("data") if isinstance(audio, dict) else audio or part.get("base64"):
         return _medium(kind, data if str(data).startswith("data:") else f"data:;base64,{data}", part)
     index = part.get("index")
     if index is not None and not re.fullmatch(r"\d{1,9}(\.0)?", str(index)):  # pandas turns a nullable 0 into 0.0

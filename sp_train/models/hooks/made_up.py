@@ -34,13 +34,13 @@ class PerToken:
     shape: tuple[int, ...]  # for one token
     dtype: torch.dtype
     device: torch.device
-    names_keys: bool = False  # whether it holds the keys that an indexer has chosen
+    holds_key_indices: bool = False  # whether it holds the keys that an indexer has chosen
 
     def make(self, tokens: Tensor, seed: int) -> Tensor:
         """A token's entries depend on its number and on `seed`, which is 0 for the hidden states."""
         shape, generator = self.shape[: self.axis] + self.shape[self.axis + 1 :], torch.Generator()
         values = torch.stack([torch.randn(shape, generator=generator.manual_seed(seed + t)) for t in tokens.tolist()])
-        if self.names_keys:  # its own, and no other
+        if self.holds_key_indices:  # its own, and no other
             values.fill_(-1).flatten(1)[:, 0] = torch.arange(len(tokens))
         elif self.dtype == torch.bool:
             values = torch.ones_like(values)
@@ -55,7 +55,7 @@ def templates(partition: Partition, args: tuple, kwargs: dict[str, Any]) -> Call
     """The arguments of a real call, with a `PerToken` in place of each tensor that goes by tokens."""
     args, kwargs = _visit(partial(_template, partition), (args, kwargs))
     chosen = {name: x for name, x in kwargs.items() if name.endswith("topk_indices") and isinstance(x, PerToken)}
-    return args, kwargs | {name: replace(x, names_keys=True) for name, x in chosen.items()}
+    return args, kwargs | {name: replace(x, holds_key_indices=True) for name, x in chosen.items()}
 
 
 def run_alone(context: ForwardContext, module: nn.Module, call: Call, tokens: Tensor) -> Any:

@@ -27,7 +27,7 @@ from sp_train.models.context import (
     LocalEmbedding,
 )
 from sp_train.models.hooks.made_up import PerToken, run_alone, templates
-from sp_train.models.hooks.watching import guarding_attributes, only_looking_globally, watched_hook
+from sp_train.models.hooks.watching import guarding_attributes, refusing_global_changes, watched_hook
 
 # Lengths are primes, so that no other axis is taken for that of the tokens. A mixer runs each document by itself.
 LENGTHS, MIXER_LENGTHS = (257, 173), (17, 11)
@@ -37,19 +37,19 @@ Run = Callable[[Tensor], Any]  # the numbers of some made-up tokens -> the modul
 @contextmanager
 def probing(context: ForwardContext) -> Iterator[None]:
     """Around the backbone's forward. A hook that only looks needs no trial, and may be on one rank alone."""
-    changes, acting, calls = context.sharding.changes, set[Change](), dict[nn.Module, tuple]()
+    changes, modifying, calls = context.sharding.changes, set[Change](), dict[nn.Module, tuple]()
     if context.sharding.parts.model.training and not context.sharding.was_training:
         changes.harmless.clear()  # some code, such as a batch norm, mixes tokens only in training
     context.sharding.was_training = context.sharding.parts.model.training
-    units = {unit: found for unit, found in changes.in_decoder.items() if _sees_a_part(context, unit)}
+    units = {unit: found for unit, found in changes.in_decoder.items() if _runs_on_a_shard(context, unit)}
 
     def note_call(unit: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         calls.setdefault(unit, templates(context.partition, args, kwargs))
 
     def takes_effect(change: Change) -> bool:
-        return change in acting or change in changes.harmless or not change.is_hook
+        return change in modifying or change in changes.harmless or not change.is_hook
 
-    with only_looking_globally(), ExitStack() as stack:
+    with refusing_global_changes(), ExitStack() as stack:
         for unit, found in units.items():
             if not changes.harmless.issuperset(found):
                 stack.enter_context(unit.register_forward_pre_hook(note_call, with_kwargs=True, prepend=True))
@@ -59,8 +59,8 @@ def probing(context: ForwardContext) -> Iterator[None]:
                 elif change not in changes.harmless:
                     # A pre-hook may keep a module's input for another hook on it, as external adapters do.
                     peers = [other for other in found if other.module is change.module and change.kind == "pre-hook"]
-                    serves = partial(lambda peers: any(map(takes_effect, peers)), peers)
-                    watch = partial(watched_hook, change, acting, serves)
+                    is_used_by_peer = partial(lambda peers: any(map(takes_effect, peers)), peers)
+                    watch = partial(watched_hook, change, modifying, is_used_by_peer)
                     stack.enter_context(replaced_hook(forward_hooks(change.module), change.identity, watch))
         yield
 
@@ -80,17 +80,17 @@ def probe_head(context: ForwardContext, forward: Callable[[Tensor], Tensor], hid
 
 
 def require_per_token(
-    context: ForwardContext, changes: Sequence[Change], run: Run, few_tokens: bool, way_out: str = ""
+    context: ForwardContext, changes: Sequence[Change], run: Run, few_tokens: bool, fix: str = ""
 ) -> None:
     sharding, lengths = context.sharding, MIXER_LENGTHS if few_tokens else LENGTHS
     culprit = " or ".join(change.description for change in changes[:3])
-    advice = f"{way_out or 'Make it treat each token alone'}, or load the model with another attention name."
+    advice = f"{fix or 'Make it treat each token alone'}, or load the model with another attention name."
     with (
         torch.no_grad(),
         RandomState(sharding.device).replayed(),
         recording_apart([]),
         shadowed(sharding, "settings", replace(sharding.settings, tile_tokens=lengths[0])),
-        _Revealing(),
+        _DeterministicTrial(),
     ):
         try:
             # Rounding may send a token to another expert. It will not do so in the same place twice.
@@ -111,7 +111,7 @@ def require_per_token(
     sharding.changes.harmless.update(changes)
 
 
-def _sees_a_part(context: ForwardContext, unit: nn.Module) -> bool:
+def _runs_on_a_shard(context: ForwardContext, unit: nn.Module) -> bool:
     layers = context.sharding.parts.layers
     if isinstance(context.embedding, LocalEmbedding):
         return True
@@ -158,7 +158,7 @@ def _leaving_no_trace(changes: Sequence[Change], takes_effect: Callable[[Change]
         yield
 
 
-class _Revealing(TorchFunctionMode):
+class _DeterministicTrial(TorchFunctionMode):
     """Takes chance out of the trial, and opens the gates that start shut: a weight near 0 gets values that show."""
 
     RANDOM = ("bernoulli", "bernoulli_", "normal", "normal_", "rand", "rand_like", "randn", "randn_like", "uniform_")

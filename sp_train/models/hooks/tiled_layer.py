@@ -74,7 +74,7 @@ class _End:
     recorded: list[str] = field(default_factory=list)  # the key of each result after the layer's output
 
 
-class _Reached(Exception):
+class _EndOfPass(Exception):
     """Leaves the layer's forward, at a mixing whose output is not known yet."""
 
     def __init__(self, mix: Callable[..., Tensor], operands: Sequence[Tensor]) -> None:
@@ -104,10 +104,11 @@ class _Tiles:
         known = zip(mixed, starts[1:], strict=False)
 
         def across_tokens(mix: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
-            for output, start in known:
-                start.restore()
-                return output
-            raise _Reached(mix, operands)
+            if (earlier := next(known, None)) is None:
+                raise _EndOfPass(mix, operands)
+            output, start = earlier
+            start.restore()
+            return output
 
         arguments = {name: _for_tile(name, value, rows, across_tokens) for name, value in self.arguments.items()}
         wholes = {id(part): self.arguments[name] for name, part in arguments.items()}
@@ -121,7 +122,7 @@ class _Tiles:
                 )
             try:
                 output = self.forward(states[None], **arguments)
-            except _Reached as reached:
+            except _EndOfPass as reached:
                 end.mix = reached.mix
                 return reached.operands
         end.recorded = [key for key, values in recorded.items() for _ in values]

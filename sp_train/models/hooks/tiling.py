@@ -1,4 +1,4 @@
-"""Which parts of a model run by tiles of tokens, and when: whole layers, the ends of the stack, and dense MLPs."""
+"""What runs by tiles of tokens, and when: whole layers, dense MLPs, the embedding and the last norm."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -39,8 +39,8 @@ def refuse_untried_tiling(sharding: Sharding) -> None:
 
 def tiles_layers(sharding: Sharding, unpadded: UnpaddedBatch) -> bool:
     """Whether this batch runs whole layers by tiles."""
-    insisted = sharding.settings.tiled_layers
-    if not may_tile_layers(sharding) or not (insisted or _tiling_pays(sharding, unpadded)):
+    forced = sharding.settings.tiled_layers
+    if not may_tile_layers(sharding) or not (forced or _tiling_pays(sharding, unpadded)):
         return False
     for reason in filter(None, map(sharding.changes.untiled.get, sharding.parts.layers)):
         sharding.warn_once("untiled", f"A layer runs in one piece and not by tiles, which takes more memory: {reason}.")
@@ -70,16 +70,16 @@ def tokens_in_a_tile(sharding: Sharding, own_tokens: float, device: torch.device
 
 
 @contextmanager
-def tiling_the_ends(context: ForwardContext) -> Iterator[None]:
+def tiling_embedding_and_norm(context: ForwardContext) -> Iterator[None]:
     """Inside, the embedding and the final norm are tiled if the layers are."""
     with ExitStack() as stack:
-        for module in _ends(context.sharding) if context.tiled else ():
-            stack.enter_context(surrounded(module, "forward", partial(_tiled_end, context.sharding, module)))
+        for module in _embedding_and_norm(context.sharding) if context.tiled else ():
+            stack.enter_context(surrounded(module, "forward", partial(_tiled_forward, context.sharding, module)))
         yield
 
 
-def _ends(sharding: Sharding) -> list[nn.Module]:
-    """Only those with one weight, whose gradient arrives at the same turn in a group that does not tile."""
+def _embedding_and_norm(sharding: Sharding) -> list[nn.Module]:
+    """Only single-weight modules, so that ZeRO-2 sees one order of gradients with or without tiling."""
     decoder = sharding.parts.decoder
     embeddings = [part for part in decoder.get_input_embeddings().modules() if isinstance(part, nn.Embedding)]
     norms = [child for name, child in decoder.named_children() if name in FINAL_NORM_NAMES]
@@ -88,7 +88,9 @@ def _ends(sharding: Sharding) -> list[nn.Module]:
     return [module for module in (*trained, *norms) if [name for name, _ in module.named_parameters()] == ["weight"]]
 
 
-def _tiled_end(sharding: Sharding, module: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+def _tiled_forward(
+    sharding: Sharding, module: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Any:
     if kwargs or len(args) != 1 or args[0].ndim < 2:
         return forward(*args, **kwargs)
     (x,) = args  # [batch, tokens, ...]

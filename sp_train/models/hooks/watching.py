@@ -20,18 +20,23 @@ from sp_train.models.changes import Change
 
 @torch.compiler.disable
 def watched_hook(
-    change: Change, acting: set[Change], serves: Callable[[], bool], hook: Callable, module: nn.Module, *given: Any
+    change: Change,
+    modifying: set[Change],
+    is_used_by_peer: Callable[[], bool],
+    hook: Callable,
+    module: nn.Module,
+    *given: Any,
 ) -> Any:
-    """Calls `hook`, and adds it to `acting` if it changes anything. `given` is the arguments, and then any output.
+    """Calls `hook`, and adds it to `modifying` if it changes anything. `given` is the arguments, and then any output.
 
-    `serves` says later whether other code in the layer may be using what this hook keeps, token by token.
+    `is_used_by_peer` says later whether other code in the layer may be using what this hook keeps, token by token.
     """
     guards: dict[int, _Guard] = {}
 
     def guarded(value: Tensor) -> Tensor:
         if not (value.requires_grad and torch.is_grad_enabled()):
             return value
-        guard = _Guard(change, serves, value)
+        guard = _Guard(change, is_used_by_peer, value)
         guards[id(guard.shown)] = guard
         return guard.shown
 
@@ -43,7 +48,7 @@ def watched_hook(
         result = given[-1] if change.kind == "hook" or len(given) == 1 else given
     handed_on = (*given[:-1], result) if change.kind == "hook" else result
     if [(id(x), version_of(x)) for x in tensors_in(handed_on)] != before:
-        acting.add(change)
+        modifying.add(change)
         return result
     for guard in guards.values():
         guard.arm()
@@ -51,10 +56,10 @@ def watched_hook(
 
 
 @contextmanager
-def only_looking_globally() -> Iterator[None]:
+def refusing_global_changes() -> Iterator[None]:
     """Inside, a user's hook on all modules may change nothing. It is in no one layer, so it cannot be tried."""
 
-    def looking(hook: Callable, module: nn.Module, *given: Any) -> Any:
+    def checked(hook: Callable, module: nn.Module, *given: Any) -> Any:
         before = {(id(x), version_of(x)) for x in tensors_in(given)}
         result = hook(module, *given)
         if not {(id(x), version_of(x)) for x in tensors_in((given, result))} <= before:
@@ -67,7 +72,7 @@ def only_looking_globally() -> Iterator[None]:
     with ExitStack() as stack:
         for table in global_forward_hooks():
             for number in [number for number, hook in table.items() if is_foreign(hook)]:
-                stack.enter_context(replaced_hook([table], number, looking))
+                stack.enter_context(replaced_hook([table], number, checked))
         yield
 
 
@@ -86,13 +91,13 @@ class _Guard:
     So if the alias gets any other gradient than the copy's, the hook has put one rank's states into the loss.
     """
 
-    def __init__(self, change: Change, serves: Callable[[], bool], value: Tensor) -> None:
+    def __init__(self, change: Change, is_used_by_peer: Callable[[], bool], value: Tensor) -> None:
         self.shown = value.view_as(value)
         expected: list[Tensor | None] = []  # empty until it is armed
         self._expected = expected
 
         def check(gradient: Tensor) -> None:  # it must not hold `self`, or the graph would hold itself
-            if expected and gradient is not expected[0] and not serves():
+            if expected and gradient is not expected[0] and not is_used_by_peer():
                 _refuse(change)
             expected[:] = [None] * len(expected)
 

@@ -34,7 +34,7 @@ PER_TOKEN_FN = "sp_train_per_token_fn"
 
 
 @dataclass(frozen=True)
-class Wanted:
+class LossOptions:
     """What the caller asks of the loss, by arguments that the model's own forward does not know."""
 
     keep_logits: bool
@@ -42,7 +42,7 @@ class Wanted:
     per_token: PerTokenFn | None  # from `token_logprobs`, in place of the loss
 
     @classmethod
-    def take(cls, sharding: Sharding, inputs: Inputs) -> "Wanted":
+    def take(cls, sharding: Sharding, inputs: Inputs) -> "LossOptions":
         """Takes those arguments out of `inputs`."""
         smoothing = 0.0 if accepts(sharding.parts.model, "label_smoothing") else inputs.pop("label_smoothing", 0.0)
         if not 0 <= smoothing <= 1:
@@ -55,11 +55,11 @@ class Wanted:
         return cls(inputs.pop("keep_logits", sharding.settings.keep_logits), smoothing, inputs.pop(PER_TOKEN_FN, None))
 
 
-def needs_whole_logits(sharding: Sharding, wanted: Wanted) -> bool:
+def needs_whole_logits(sharding: Sharding, options: LossOptions) -> bool:
     model = sharding.parts.model
     if not sharding.adapter.tiled_loss or is_hooked(output_layer(model)):
         return True
-    return wanted.per_token is None and (wanted.keep_logits or not (wanted.smoothing or has_standard_loss(model)))
+    return options.per_token is None and (options.keep_logits or not (options.smoothing or has_standard_loss(model)))
 
 
 def label_count(inputs: Inputs, targets: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def share_labels(context: ForwardContext, targets: Tensor) -> LabelShares:
 
 
 def loss_by_tiles(
-    context: ForwardContext, forward: Callable[..., ModelOutput], inputs: Inputs, targets: Tensor, wanted: Wanted
+    context: ForwardContext, forward: Callable[..., ModelOutput], inputs: Inputs, targets: Tensor, options: LossOptions
 ) -> ModelOutput:
     """The model's own forward runs on, so whatever it adds to the loss, such as a router's term, is added."""
     model, labelled, count = context.sharding.parts.model, context.output, label_count(inputs, targets)
@@ -87,10 +87,10 @@ def loss_by_tiles(
 
     def loss_function(logits: Tensor, *_: Any, **__: Any) -> Tensor:
         if isinstance(logits, DeferredLogits):
-            results.append(over_shares(context, labelled.shares, wanted, head, logits.hidden, logits.finish))
+            results.append(over_shares(context, labelled.shares, options, head, logits.hidden, logits.finish))
         else:  # the model has used the output layer's weight, and not the layer
-            results.append(over_shares(context, labelled.shares, wanted, None, logits))
-        return results[-1].new_zeros(()) if wanted.per_token else results[-1] / count.to(logits.device)
+            results.append(over_shares(context, labelled.shares, options, None, logits))
+        return results[-1].new_zeros(()) if options.per_token else results[-1] / count.to(logits.device)
 
     inputs = with_labels(inputs, targets)
     inputs.pop("logits_to_keep", None)
@@ -103,13 +103,13 @@ def loss_by_tiles(
             f"{type(model).__name__} never called its loss_function, so its loss is that of one rank's tokens. "
             "Register an Adapter with tiled_loss=False for it, or set keep_logits=True in sp_train.enable."
         )
-    return with_logits(outputs, results[0] if wanted.per_token else None)
+    return with_logits(outputs, results[0] if options.per_token else None)
 
 
 def over_shares(
     context: ForwardContext,
     shares: LabelShares,
-    wanted: Wanted,
+    options: LossOptions,
     head: nn.Module | None,
     hidden: Tensor,
     finish: Callable[[Tensor], Tensor] = lambda logits: logits,
@@ -126,10 +126,10 @@ def over_shares(
     )
 
     def of_rows(logits: Tensor, rows: slice) -> Tensor:
-        if wanted.per_token:
-            return wanted.per_token(_at_least_fp32(logits.flatten(0, -2)), targets[rows])
+        if options.per_token:
+            return options.per_token(_at_least_fp32(logits.flatten(0, -2)), targets[rows])
         # In fp32, as transformers takes it, also for an fp64 model.
-        return cross_entropy(logits.flatten(0, -2), targets[rows], wanted.smoothing) * weights[rows]
+        return cross_entropy(logits.flatten(0, -2), targets[rows], options.smoothing) * weights[rows]
 
     def by_tiles(head: nn.Module, own: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Stands in for the output layer's forward, so that an engine's hooks on the layer fire once."""
@@ -137,7 +137,7 @@ def over_shares(
         if not sharding.may_tile(head):
             return of_rows(finish(own(hidden)), slice(None))
         tokens = sharding.settings.tile_tokens or tile_tokens(vocabulary_of(head), device.type)
-        run = tiled_sum if wanted.per_token is None and head.training else tiled
+        run = tiled_sum if options.per_token is None and head.training else tiled
         with shadowed(head, "forward", own):
             return run(
                 lambda tile, rows: of_rows(finish(head.forward(tile[None])), rows),
@@ -154,27 +154,27 @@ def over_shares(
         else:
             with shadowed(head, "forward", partial(by_tiles, head, head.forward)), sharding.independent_dropout(head):
                 values = head(*require_input_grad(head, (hidden,), {})[0])[:entries]
-        return shares.collect(values) if wanted.per_token else all_reduce(values.sum(), sharding.group)
+        return shares.collect(values) if options.per_token else all_reduce(values.sum(), sharding.group)
 
 
 def loss_on_whole_logits(
-    sharding: Sharding, forward: Callable[..., ModelOutput], inputs: Inputs, targets: Tensor, wanted: Wanted
+    sharding: Sharding, forward: Callable[..., ModelOutput], inputs: Inputs, targets: Tensor, options: LossOptions
 ) -> ModelOutput:
     """Every rank computes every logit, and the model's own loss."""
     model, count, arguments = sharding.parts.model, label_count(inputs, targets), with_labels(inputs, targets)
-    if wanted.per_token:
+    if options.per_token:
         outputs = forward(**{name: value for name, value in arguments.items() if not name.endswith("labels")})
-        return with_logits(outputs, per_token_of_whole(outputs.logits, targets, wanted.per_token))
+        return with_logits(outputs, per_token_of_whole(outputs.logits, targets, options.per_token))
 
     loss_function = model.loss_function
-    if wanted.smoothing or has_standard_loss(model):
-        loss_function = partial(whole_loss, targets, count, wanted.smoothing)
+    if options.smoothing or has_standard_loss(model):
+        loss_function = partial(whole_loss, targets, count, options.smoothing)
     elif inputs.get("labels") is not None:
         arguments = inputs | {"return_dict": True}
         loss_function = partial(users_loss, loss_function, inputs["labels"], targets)
     with using_loss_function(model, loss_function):
         outputs = forward(**arguments)
-    return outputs if wanted.keep_logits else with_logits(outputs, None)
+    return outputs if options.keep_logits else with_logits(outputs, None)
 
 
 def whole_loss(targets: Tensor, count: Tensor, smoothing: float, logits: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -32,7 +32,7 @@ class LazyLogits(Tensor):
 
     @classmethod
     def of(cls, head: nn.Module, hidden: Tensor, finish: Callable[[Tensor], Tensor] = lambda x: x) -> "LazyLogits":
-        one = finish(_Unread.apply(hidden))
+        one = finish(_RefuseBackward.apply(hidden))
         logits = one.expand(*hidden.shape[:-1], vocabulary_of(head)).as_subclass(cls)
         logits.head, logits.hidden, logits.finish, logits.made = head, hidden, finish, None
         return logits
@@ -56,7 +56,7 @@ class LazyLogits(Tensor):
         return function(*args, **options)
 
 
-class _Unread(torch.autograd.Function):
+class _RefuseBackward(torch.autograd.Function):
     """A custom autograd function is handed the stand-in itself, so its gradient would end here."""
 
     @staticmethod

@@ -36,7 +36,7 @@ def agree_on_calls(own: Sequence[Calls], backbone: Any, group: Group) -> list[Ca
     that any rank makes, all must. Making every call always would spare this question, but an unused tower would
     then get gradients of zero in place of none, and with them weight decay and optimizer state.
     """
-    if group.count == 1 or not any(map(_involves_all_ranks, tower_modules(backbone))):
+    if group.count == 1 or not any(map(involves_all_ranks, tower_modules(backbone))):
         return list(own)
     rows = [[x.count, x.pieces, x.dummy is None or x.irregular, x.whole, not x.whole] for x in own]
     most = torch.tensor(rows, dtype=torch.int32, device=wire_device(dist.group.WORLD))
@@ -75,7 +75,8 @@ def tower_modules(backbone: Any) -> Iterator[nn.Module]:
         yield from part.modules()
 
 
-def _involves_all_ranks(module: nn.Module) -> bool:
+def involves_all_ranks(module: nn.Module) -> bool:
+    """Whether an engine makes a collective of all the job's ranks for a call of it, in forward or in backward."""
     return isinstance(module, FSDPModule | FullyShardedDataParallel) or any(
         is_partitioned(parameter) or (parameter.requires_grad and torch.is_grad_enabled())
         for parameter in module.parameters(recurse=False)

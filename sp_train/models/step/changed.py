@@ -27,12 +27,14 @@ from sp_train.models.sharding import Inputs, Sharding
 from sp_train.models.step.refusals import require_agreement
 
 
-def run_changed_model(sharding: Sharding, forward: Callable[..., Any], inputs: Inputs, wanted: loss.Wanted) -> Any:
+def run_changed_model(
+    sharding: Sharding, forward: Callable[..., Any], inputs: Inputs, options: loss.LossOptions
+) -> Any:
     model, calls = sharding.parts.model, list[ForwardContext]()
     require_agreement(sharding, inputs)
     labelled = any(inputs.get(name) is not None for name in ("labels", "shift_labels"))
     arguments, head = dict(inputs), output_layer(model)
-    if wanted.per_token:
+    if options.per_token:
         arguments = {name: value for name, value in inputs.items() if not name.endswith("labels")}
     elif labelled and not sharding.adapter.tiled_loss:  # the model has a loss of its own, which knows no documents
         arguments = loss.with_labels(inputs, unpad(inputs).targets(inputs))
@@ -41,25 +43,25 @@ def run_changed_model(sharding: Sharding, forward: Callable[..., Any], inputs: I
 
     with ExitStack() as stack:
         stack.enter_context(shadowed(sharding, "backbone_calls", calls))
-        if labelled and not loss.needs_whole_logits(sharding, wanted):
+        if labelled and not loss.needs_whole_logits(sharding, options):
             stack.enter_context(deferring(model, head, LazyLogits.of))
         if labelled:
             stack.enter_context(balancing_by_document(sharding, inputs, lambda: calls[-1]))
-        stand_in = partial(_loss_function, calls, wanted, model.loss_function, has_standard_loss(model))
+        stand_in = partial(_loss_function, calls, options, model.loss_function, has_standard_loss(model))
         stack.enter_context(using_loss_function(model, stand_in))
         outputs = forward(**arguments)
 
-    if wanted.per_token:
+    if options.per_token:
         targets = calls[-1].partition.unpadded.targets(inputs)
-        return loss.with_logits(outputs, _per_token(calls[-1], outputs["logits"], targets, wanted))
-    if labelled and not wanted.keep_logits and isinstance(outputs, Mapping) and "logits" in outputs:
+        return loss.with_logits(outputs, _per_token(calls[-1], outputs["logits"], targets, options))
+    if labelled and not options.keep_logits and isinstance(outputs, Mapping) and "logits" in outputs:
         return loss.with_logits(outputs, None)
     return outputs
 
 
 def _loss_function(
     calls: list[ForwardContext],
-    wanted: loss.Wanted,
+    options: loss.LossOptions,
     own: Callable[..., Tensor],
     is_standard: bool,
     logits: Tensor,
@@ -77,27 +79,27 @@ def _loss_function(
     require_agreement(context.sharding, {"labels": named})
     targets = context.partition.unpadded.targets(given)
     count = loss.label_count(given, targets)
-    if not (is_standard or wanted.smoothing):
+    if not (is_standard or options.smoothing):
         return loss.users_loss(own, labels, targets, logits, labels, *args, **kwargs)
     if not _is_lazy(logits):
-        return loss.whole_loss(targets, count, wanted.smoothing, logits)
-    return _by_tiles(context, logits, targets, wanted) / count.to(logits.device)
+        return loss.whole_loss(targets, count, options.smoothing, logits)
+    return _by_tiles(context, logits, targets, options) / count.to(logits.device)
 
 
-def _per_token(context: ForwardContext, logits: Tensor, targets: Tensor, wanted: loss.Wanted) -> Tensor:
-    assert wanted.per_token is not None
+def _per_token(context: ForwardContext, logits: Tensor, targets: Tensor, options: loss.LossOptions) -> Tensor:
+    assert options.per_token is not None
     if _is_lazy(logits):
-        return _by_tiles(context, logits, targets, wanted)
-    return loss.per_token_of_whole(logits, targets, wanted.per_token)
+        return _by_tiles(context, logits, targets, options)
+    return loss.per_token_of_whole(logits, targets, options.per_token)
 
 
 def _is_lazy(logits: Tensor) -> bool:
     return isinstance(logits, LazyLogits) and logits.made is None
 
 
-def _by_tiles(context: ForwardContext, logits: Any, targets: Tensor, wanted: loss.Wanted) -> Tensor:
+def _by_tiles(context: ForwardContext, logits: Any, targets: Tensor, options: loss.LossOptions) -> Tensor:
     """Every rank holds the whole states, and takes those of its share of the labels."""
     partition, shares = context.partition, loss.share_labels(context, targets)
     rows = Rows(partition.flat_index[shares.positions[partition.group.rank]])
     hidden = with_dummy_token(rows.take(logits.hidden.flatten(0, 1)))[None]
-    return loss.over_shares(context, shares, wanted, logits.head, hidden, logits.finish)
+    return loss.over_shares(context, shares, options, logits.head, hidden, logits.finish)

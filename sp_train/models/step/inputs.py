@@ -21,6 +21,7 @@ from sp_train.compat.patching import intercept
 from sp_train.errors import SequenceParallelError, UnsupportedModelError
 from sp_train.models.adapters import Media
 from sp_train.models.context import Decoding, ForwardContext, LocalEmbedding, WholeEmbedding, active_context
+from sp_train.models.hooks.picture_experts import KINDS, with_agreed_kinds
 from sp_train.models.loss.logits import vocabulary_of
 from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.parts import ModelParts
@@ -28,7 +29,7 @@ from sp_train.models.sharding import Inputs, Sharding, accepts, sharding_of
 
 # These describe the whole batch's documents, which `unpad` has taken in.
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-PER_TOKEN = ("per_layer_inputs", "ple_input_ids", "moe_mm_token_type_ids")  # what the layers take for each token
+PER_TOKEN = ("per_layer_inputs", "ple_input_ids", KINDS)  # what the layers take for each token
 
 # Whether the `inputs_embeds` that the backbone is handed are this rank's own already.
 _embeds_locally: ContextVar[bool] = ContextVar("sp_train_embeds_locally", default=False)
@@ -65,6 +66,7 @@ def backbone_inputs(
     sharding, unpadded = context.sharding, context.partition.unpadded
     if not _embeds_locally.get():
         inputs = {name: _with_whole_gradient(value, sharding) for name, value in inputs.items()}
+    inputs = with_agreed_kinds(sharding, inputs, unpadded.shape)
     arguments = {name: value for name, value in inputs.items() if name not in PACKING}
     arguments.update(use_cache=inputs.get("cache") is not None, return_dict=True)
     if getattr(sharding.parts.decoder.config, "num_kv_shared_layers", 0) and accepts(

@@ -15,12 +15,12 @@ from sp_train.models.context import Decoding, ForwardContext, MaskFunction, acti
 from sp_train.models.sharding import Inputs, Sharding
 
 
-class _Answered(Exception):
+class _StopForward(Exception):
     """Ends the forward before its first layer."""
 
 
 def _stop(*_: object) -> NoReturn:
-    raise _Answered
+    raise _StopForward
 
 
 def attends_across_jumps(sharding: Sharding, module: PreTrainedModel, inputs: Inputs) -> bool:
@@ -40,6 +40,6 @@ def attends_across_jumps(sharding: Sharding, module: PreTrainedModel, inputs: In
     positions = given.new_tensor([0, 2]).expand(*given.shape[:-2], 1, 2)
     context = ForwardContext(sharding, Partition.undivided(1, 2), Decoding(note))
     # A model with an indexer asks for no mask at all.
-    with suppress(_Answered), activate(context), parts.layers[0].register_forward_pre_hook(_stop, prepend=True):
+    with suppress(_StopForward), activate(context), parts.layers[0].register_forward_pre_hook(_stop, prepend=True):
         backbone.forward(inputs_embeds=embeds, position_ids=positions, use_cache=inputs.get("use_cache"))
     return all(answers)

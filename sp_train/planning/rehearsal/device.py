@@ -107,7 +107,7 @@ class _MetaDevice(Meter):
             return _on_host(operator, args, kwargs) if known else _offloaded(operator, args, kwargs)
         if torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags:
             if known:
-                return _each(_uploaded, _on_host(operator, args, kwargs))
+                return _map_tensors(_uploaded, _on_host(operator, args, kwargs))
             args = _with_known_sizes(operator, args, kwargs)
 
         result = self._shapes(operator, args, kwargs, inputs)
@@ -132,8 +132,8 @@ class _MetaDevice(Meter):
         if args and result is args[0] and torch.Tag.inplace_view not in operator.tags:
             self._remembered[key] = lambda args: args[0]
         elif len(new_among(outputs, inputs)) == len(outputs):
-            model = _each(_like, result)
-            self._remembered[key] = lambda _: _each(_like, model)
+            model = _map_tensors(_meta_like, result)
+            self._remembered[key] = lambda _: _map_tensors(_meta_like, model)
         return result
 
 
@@ -148,25 +148,25 @@ def _signature(values: Any) -> tuple:
     )
 
 
-def _each(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(_each(function, item) for item in value)
+        return type(value)(_map_tensors(function, item) for item in value)
     return function(value) if isinstance(value, Tensor) else value
 
 
-def _like(x: Tensor) -> Tensor:
+def _meta_like(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META)
 
 
 def _uploaded(values: Tensor) -> Tensor:
-    x = _like(values)
+    x = _meta_like(values)
     keep_values(x, values)
     return x
 
 
 def _on_host(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    options = {name: HOST if name == "device" else _each(values_of, value) for name, value in kwargs.items()}
-    return operator(*_each(values_of, args), **options)
+    options = {name: HOST if name == "device" else _map_tensors(values_of, value) for name, value in kwargs.items()}
+    return operator(*_map_tensors(values_of, args), **options)
 
 
 def _offloaded(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:

@@ -24,7 +24,7 @@ def divide_experts(model: nn.Module, group: Group) -> None:
         experts._is_expert_parallel = True  # as transformers marks them, and as tiled layers know them
         for name, weight in list(experts.named_parameters(recurse=False)):
             setattr(experts, name, nn.Parameter(weight[: experts.num_experts].clone(), weight.requires_grad))
-        experts.forward = partial(_without_values, experts.forward)
+        experts.forward = partial(_routed_on_meta, experts.forward)
         meshes = (SimpleNamespace(get_group=lambda: group, size=lambda size=size: size) for size in (group.size, 1))
         with shadowed(expert_parallel, "get_process_group_ranks", id):
             dispatch = expert_parallel.AllToAllEP(experts, *meshes)
@@ -40,7 +40,7 @@ def _evenly(dispatch: Callable[..., Tensor], experts: int, states: Tensor, chose
         return dispatch(states, in_turn, weights).to(states.dtype)
 
 
-def _without_values(forward: Callable[..., Tensor], tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+def _routed_on_meta(forward: Callable[..., Tensor], tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """The experts count their tokens with an operator that the host has only for floats."""
     forget_values(chosen)
     return forward(tokens, chosen, weights)

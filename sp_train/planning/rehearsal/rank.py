@@ -66,7 +66,7 @@ def prepare_step(
     documents: Sequence[int] = (),
 ) -> Callable[[], None]:
     """Moves a `weightless_model` to the device and shards it. Returns its forward and backward on one sequence."""
-    _give_weights(model, job.dtype, device)
+    _allocate_weights(model, job.dtype, device)
     shard(model, job.shape.adapter, Settings(**settings_section(job, option)), peers.sequence.group)
     batch = {name: x if name == "pixel_values" else x.to(device) for name, x in sample(job, model, tokens).items()}
     if documents:
@@ -85,7 +85,7 @@ def prepare_step(
     return step
 
 
-def _give_weights(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+def _allocate_weights(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """Weights of one shape share their memory, so that a model which only fits under ZeRO-3 can be played too."""
     values: dict[torch.Size, torch.Tensor] = {}
     placed: dict[nn.Parameter, nn.Parameter] = {}

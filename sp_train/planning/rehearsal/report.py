@@ -16,7 +16,7 @@ def counted(option: Option, counts: Rehearsal) -> list[str]:
     forward = [(size, times) for size, times in counts.calls.most_common() if not size.backward]
     sizes = [
         f"           {times:,} forward on {size.queries:,} queries, {size.keys:,} keys, {size.heads} heads and "
-        f"{size.segments:,} segment{'s' * (size.segments > 1)}"
+        f"{size.segments:,} segment{'s' if size.segments > 1 else ''}"
         for size, times in forward[:MOST_LISTED]
     ]
     if len(forward) > MOST_LISTED:

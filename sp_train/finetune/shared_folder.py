@@ -1,4 +1,4 @@
-"""File work that one rank does for the whole job, in a folder that all ranks see."""
+"""Checks that all ranks see the folder in which one rank writes for the whole job."""
 
 import time
 from pathlib import Path
@@ -7,12 +7,12 @@ import torch.distributed as dist
 
 from sp_train.errors import SequenceParallelError
 
-_PATIENCE = 60  # seconds; NFS remembers for that long that a file was missing
+_WAIT_SECONDS = 60  # NFS remembers for that long that a file was missing
 
 
 def require_shared(path: Path) -> None:
     """Raises on every rank unless all of them see `path`, which rank 0 has made."""
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _WAIT_SECONDS
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(1)
     seen: list = [None] * dist.get_world_size()
