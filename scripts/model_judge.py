@@ -3,6 +3,7 @@
 import copy
 import re
 import traceback
+from itertools import zip_longest
 
 import torch
 import torch.distributed as dist
@@ -102,6 +103,13 @@ def tower_of(adapter):
     return "by patches" if any(getattr(x, "splits_pictures", False) for x in adapter.media.vision) else "by pieces"
 
 
+def out_of_step(order):
+    """The first weight whose gradient does not come at the same turn on all ranks, as ZeRO and FSDP need it to."""
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, order)
+    return next((" or ".join(map(str, turn)) for turn in zip_longest(*everyone) if len(set(turn)) > 1), None)
+
+
 def judge(model_type, rank):
     sp_train.enable()
     result, prepared = prepare(model_type) if rank == 0 else (None, None)
@@ -115,13 +123,19 @@ def judge(model_type, rank):
     except sp_train.UnsupportedModelError as error:
         return {"verdict": REFUSED, "why": str(error)}
 
-    errors, bounds, refused = {}, {}, []
+    errors, bounds, refused, order = {}, {}, [], []
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(lambda _, name=name: order.append(name))
     for index, (case, wanted) in enumerate(steps):
+        order.clear()
         try:
             got = sharded_step(model, ("sp_ring", "sp_ulysses")[index % 2], case)
         except sp_train.UnsupportedModelError:
             refused.append(case.name)
         else:
+            if weights := out_of_step(order):
+                return {"verdict": WRONG, "why": f"{case.name}: the ranks' next gradient is that of {weights}"}
             errors[case.name] = compare(got, wanted).worst if wanted else 0.0
             if errors[case.name] > 1:
                 bounds[case.name] = rounding(build(kind, config, "eager", SEED), case, wanted)

@@ -10,6 +10,7 @@ The exit status is 1 if any type is wrong.
 import argparse
 import gc
 import json
+import logging
 import multiprocessing
 import os
 import sys
@@ -105,6 +106,7 @@ def main():
         parser.error(f"{unknown[0]} is no causal or image-text model type")
 
     transformers.logging.set_verbosity_error()
+    logging.getLogger("sp_train").setLevel(logging.ERROR)
     warm_up()
     args.results.parent.mkdir(parents=True, exist_ok=True)
     args.results.touch()

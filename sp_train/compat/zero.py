@@ -1,4 +1,4 @@
-"""What ZeRO-3 has done to a module's weights. It reads DeepSpeed's marks, and does not import it."""
+"""What ZeRO has done to a module's weights. It reads DeepSpeed's marks, and does not import it."""
 
 import sys
 from typing import Any
@@ -9,6 +9,11 @@ from torch import Tensor, nn
 
 def is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
+
+
+def is_trained_by_zero(parameter: Tensor) -> bool:
+    """Under stage 1 or 2."""
+    return hasattr(parameter, "_hp_mapping")
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:

@@ -7,7 +7,7 @@ import transformers as hf
 from sp_train.compat.copies import ties_by_position
 from sp_train.finetune.parts import freeze_batch_statistics
 from tests.data.helpers import chat, picture, text, write
-from tests.finetune.jobs import succeed
+from tests.finetune.jobs import finetune, succeed
 from tests.finetune.lesson import SGD, SGD_RATE, assert_same_updates, batches_of, logged, parameters
 from tests.media.stock import stock_model, stock_pair
 from tests.media.test_any_video_model import OTHERS, WHOLE_TOWERS, as_served
@@ -16,7 +16,7 @@ from tests.media.tiers import in_turn
 from tests.support.videos import write_audio, write_video
 
 TYPES = ["moss_transcribe_diarize", "muse_spark", "nemotron_h_omni", "kimi_k25", "llava_next_video", "video_llama_3"]
-TYPES += ["ernie4_5_vl_moe"]
+TYPES += ["ernie4_5_vl_moe", "minicpm_ocr"]
 TIED_SCORES = ["glm5_next"]  # its tiny indexer scores keys alike, and `topk` then chooses by the shapes
 
 
@@ -63,3 +63,16 @@ def test_a_step_is_that_of_stock_transformers(ranks, tmp_path, model_type, bf16)
         assert_same_updates(parameters(saved), parameters(plain), start)
     for name, statistics in plain.named_buffers():
         assert "running" not in name or torch.equal(saved.get_buffer(name), statistics)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+def test_groups_with_unlike_media_are_refused_where_the_tower_takes_no_dummy(ranks, tmp_path, engine):
+    kind, config, processor = stock_pair("ovis2_5")
+    stock_model(kind, config, "eager").save_pretrained(folder := tmp_path / "model")
+    processor.save_pretrained(folder)
+    data = write(tmp_path / "rows.jsonl", rows_for(processor, tmp_path)[:2])
+    flags = ["--model", folder, "--data", data, "--deepspeed", engine, "--no-freeze-vision", *SGD]
+    ended = finetune(2, *flags, "--size", 1, "--output", tmp_path / "apart")
+    assert ended.codes == [1, 1] and "Set size to the job's 2 ranks" in ended.log, ended.log
+    succeed(2, *flags, "--size", 2, "--output", tmp_path / "together")

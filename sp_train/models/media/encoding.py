@@ -74,7 +74,7 @@ def encode(
                     run = partial(checkpoint, run, use_reentrant=False)
                 results = run(torch.empty(0, device=device))  # which tells a checkpoint whose random state to replay
                 features |= zip(chunk, results, strict=False)
-                unused += [] if chunk else [results[0][:0]]
+                unused += [rows[:0] for rows in results[len(chunk) :]]  # backward must pass the dummies' modules too
 
         # If pixels want gradients, every rank must send its features' back.
         pixels = [inputs.get(key) for tower in towers for m in wanted for key in tower.pixel_keys.get(m, ())]

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from sp_train.batch.media import Outline
+from sp_train.batch.media import Outline, holds_pixels
+from sp_train.comm.collectives import gather_integers
 from sp_train.comm.device import wire_device
 from sp_train.comm.failures import on_every_rank
 from sp_train.comm.groups import Group
-from sp_train.compat.zero import is_partitioned
+from sp_train.compat.zero import is_partitioned, is_trained_by_zero
 from sp_train.errors import SequenceParallelError
+from sp_train.models.media.layout import Inputs
 from sp_train.models.parts import ModelParts
 
 
@@ -51,6 +53,21 @@ def agree_on_calls(own: Sequence[Calls], backbone: Any, group: Group) -> list[Ca
     return [Calls(count, pieces, dummy) for (count, pieces, *_), dummy in zip(agreed, dummies, strict=True)]
 
 
+def require_same_towers(owner: Any, inputs: Inputs, group: Group) -> None:
+    """For a model that calls its towers by itself, so that no dummy can be handed to them."""
+    if group.count == 1 or not any(_is_sharded(module) for part in tower_parts(owner) for module in part.modules()):
+        return
+    given = [key for key, x in inputs.items() if holds_pixels(key) and isinstance(x, Tensor) and x.is_floating_point()]
+    sounds = sum("audio" in key or "input_features" in key for key in given)
+    everyone = gather_integers([len(given) - sounds, sounds], Group.of(dist.group.WORLD))  # type: ignore[arg-type]
+    if any(counts != everyone[0] for counts in everyone):
+        raise SequenceParallelError(
+            f"One group's batch has media of a kind that another's lacks. {type(owner).__name__} calls its towers by "
+            "itself, and under ZeRO or FSDP all ranks must call them alike. Set size to the job's "
+            f"{len(everyone)} ranks, so that there is one group, or give every sample the same kinds of media."
+        )
+
+
 def best_dummy(outlines: Iterable[Outline]) -> Outline | None:
     """The smallest of those that have every kind of tensor, and so pass through all of the tower."""
     return min(outlines, key=lambda outline: (-len(outline.beside), outline.cost), default=None)
@@ -75,9 +92,15 @@ def tower_modules(backbone: Any) -> Iterator[nn.Module]:
         yield from part.modules()
 
 
-def involves_all_ranks(module: nn.Module) -> bool:
-    """Whether an engine makes a collective of all the job's ranks for a call of it, in forward or in backward."""
+def _is_sharded(module: nn.Module) -> bool:
+    """Its weights or its gradients. DDP, unlike these engines, can be told to look for unused weights."""
     return isinstance(module, FSDPModule | FullyShardedDataParallel) or any(
-        is_partitioned(parameter) or (parameter.requires_grad and torch.is_grad_enabled())
+        is_partitioned(parameter) or (is_trained_by_zero(parameter) and torch.is_grad_enabled())
         for parameter in module.parameters(recurse=False)
     )
+
+
+def involves_all_ranks(module: nn.Module) -> bool:
+    """Whether an engine makes a collective of all the job's ranks for a call of it, in forward or in backward."""
+    trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters(recurse=False))
+    return trained or _is_sharded(module)

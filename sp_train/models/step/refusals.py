@@ -2,13 +2,15 @@
 
 import torch
 
+from sp_train.batch.media import holds_pixels
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.agreement import disagreement
 from sp_train.errors import BatchMismatchError, SequenceParallelError, UnsupportedModelError
 from sp_train.models.families.peft_methods import refuse_inexact_methods
 from sp_train.models.loss.logits import is_hooked
+from sp_train.models.media.lockstep import require_same_towers, tower_owner
 from sp_train.models.parts import output_layer, strategy_of
-from sp_train.models.sharding import Inputs, Sharding
+from sp_train.models.sharding import Inputs, Sharding, argument_names
 
 
 def require_agreement(sharding: Sharding, inputs: Inputs) -> None:
@@ -44,6 +46,9 @@ def refuse_unsupported(sharding: Sharding, inputs: Inputs, unpadded: UnpaddedBat
                 f'shard the model with sp_train.register_adapter("{model.config.model_type}", ...).'
             )
     refuse_inexact_methods(model)
+    takes_media = any(holds_pixels(name) and name not in adapter.refused_inputs for name in argument_names(type(model)))
+    if takes_media and adapter.media is None:
+        require_same_towers(tower_owner(sharding.parts), inputs, sharding.group)
     if unpadded.packed and not adapter.packing:
         raise UnsupportedModelError(
             f"{type(model).__name__} does not give packed documents what each would get alone. "
