@@ -1,10 +1,12 @@
 """What has to be mended in transformers and peft for a model or an adapter to load in shards."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import Transpose
+from transformers.core_model_loading import Split, Transpose
 
 from sp_train.compat.patching import patch
 from sp_train.compat.zero import whole_shape
@@ -24,9 +26,20 @@ def _token_rows(original: Callable[..., Tensor], layer: nn.Module, weight: Tenso
         return weight[rows].clone()
 
 
-def transpose_experts_by_their_whole_shape() -> None:
-    """Qwen3-VL-MoE's experts are stored either way round. transformers tells which by a shape that sharding changes."""
+def convert_by_whole_shapes() -> None:
+    """transformers converts some stored tensors by the shapes of the model's weights, which sharding changes.
+
+    Qwen3-VL-MoE's experts are stored either way round, and Molmo's queries, keys and values as one matrix.
+    """
     patch(Transpose, "convert", _transposed)
+    patch(Split, "convert", _split)
+
+
+def _split(original: Callable[..., Any], op: Split, *args: Any, model: nn.Module, **kwargs: Any) -> Any:
+    def whole(name: str) -> Tensor:
+        return torch.empty(whole_shape(model.get_parameter(name)), device="meta")
+
+    return original(op, *args, model=SimpleNamespace(get_parameter=whole), **kwargs)
 
 
 def _transposed(original: Callable[..., Any], op: Transpose, given: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -25,8 +25,18 @@ from sp_train.models.adapters import Adapter, registered_adapter
 from sp_train.models.families.tested import tested_adapter
 from sp_train.models.parts import find_parts, output_layer, trained_part
 from sp_train.planning.indexer import IndexerShape, indexer_of
+from sp_train.verify.images import setting
 
 MIXER_OUTPUTS = ("out_proj.weight", "o_proj.weight")  # a mixer ends in a projection from its inner width
+# A tower's names for the side of the square of patches that become one token.
+MERGED_SIDE = (
+    "spatial_merge_size",
+    "merge_size",
+    "merge_kernel_size",
+    "pooling_kernel_size",
+    "scale_factor",
+    "downsample_factor",
+)
 
 
 @dataclass(frozen=True)
@@ -208,7 +218,8 @@ def _attention(module: nn.Module, config: PreTrainedConfig, kind: str) -> Attent
     window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
     indexer = indexer_of(module, config)
     if rank := getattr(config, "kv_lora_rank", None):  # keys and values are expanded for every head
-        dim, latents = config.qk_nope_head_dim + config.qk_rope_head_dim, rank + (config.q_lora_rank or 0)
+        dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+        latents = rank + _config_value(config, "q_lora_rank", default=0)
         return AttentionShape(
             heads, heads, dim, config.v_head_dim, window, latents, rank + config.qk_rope_head_dim, indexer
         )
@@ -236,25 +247,24 @@ def _tower(model: PreTrainedModel) -> TowerShape | None:
     config, vision, module = model.config, model.config.vision_config, model.get_encoder(modality="image")
     if module is model:
         return None
-    hidden, patch = (
-        _config_value(vision, "embed_dim", default=vision.hidden_size),
-        _config_value(vision, "patch_size", default=14),
-    )
-    if tokens := getattr(config, "mm_tokens_per_image", None):
+
+    def value(*names: str, default: Any) -> Any:
+        of_timm = (getattr(vision, "model_args", None) or {}).get(names[0])
+        return setting(config, *names) or of_timm or default
+
+    hidden, patch = value("embed_dim", "hidden_size", default=1024), value("patch_size", default=14)
+    if tokens := value("mm_tokens_per_image", default=None):
         patches = (vision.image_size // patch) ** 2 / tokens
-    elif ratio := getattr(config, "downsample_ratio", None):
-        patches = ratio**-2
     else:
-        merged = _config_value(config, "scale_factor", default=1)
-        patches = _config_value(vision, "spatial_merge_size", "pooling_kernel_size", default=merged) ** 2
+        patches = value(*MERGED_SIDE, default=1 / value("downsample_ratio", "pixel_shuffle_ratio", default=1)) ** 2
     return TowerShape(
         parameters=_count(module),
-        layers=_config_value(vision, "depth", "num_hidden_layers", default=1),
+        layers=value("depth", "num_hidden_layers", default=1),
         hidden=hidden,
-        mlp=_config_value(vision, "intermediate_size", default=4 * hidden),
+        mlp=value("intermediate_size", default=4 * hidden),
         patches=patches,
         patch_side=patch,
-        pixels=3 * patch**2 * _config_value(vision, "temporal_patch_size", default=1),
+        pixels=3 * patch**2 * value("temporal_patch_size", default=1),
         outputs=1 + len(getattr(vision, "deepstack_visual_indexes", ())),
     )
 

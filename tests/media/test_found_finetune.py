@@ -1,5 +1,8 @@
 """Types whose towers the check has found, through the command: on two groups, under ZeRO-3, with accumulation."""
 
+from contextlib import ExitStack
+from functools import partial
+
 import pytest
 import torch
 import transformers as hf
@@ -16,8 +19,13 @@ from tests.media.tiers import in_turn
 from tests.support.videos import write_audio, write_video
 
 TYPES = ["moss_transcribe_diarize", "muse_spark", "nemotron_h_omni", "kimi_k25", "llava_next_video", "video_llama_3"]
-TYPES += ["ernie4_5_vl_moe", "minicpm_ocr"]
-TIED_SCORES = ["glm5_next"]  # its tiny indexer scores keys alike, and `topk` then chooses by the shapes
+TYPES += ["ernie4_5_vl_moe", "minicpm_ocr", "molmo2", "perception_lm"]
+UNTIL_THE_END = ExitStack()
+
+
+def break_ties_by_position(kind):
+    """A tiny indexer scores many keys alike, and `topk` would choose by the shapes. Passing `kind` imports its code."""
+    UNTIL_THE_END.enter_context(ties_by_position())
 
 
 def rows_for(processor, folder):
@@ -35,7 +43,7 @@ def rows_for(processor, folder):
 
 
 @pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("model_type", in_turn(TYPES, 1, also=set(OTHERS) - {*WHOLE_TOWERS, *TIED_SCORES}))
+@pytest.mark.parametrize("model_type", in_turn(TYPES, 1, also=set(OTHERS) - set(WHOLE_TOWERS)))
 def test_a_step_is_that_of_stock_transformers(ranks, tmp_path, model_type, bf16):
     kind, config, processor = stock_pair(model_type)
     with ties_by_position():
@@ -43,7 +51,9 @@ def test_a_step_is_that_of_stock_transformers(ranks, tmp_path, model_type, bf16)
     processor.save_pretrained(folder)
     data, output = write(tmp_path / "rows.jsonl", rows := rows_for(processor, tmp_path)), tmp_path / "out"
     flags = ["--size", 2, "--deepspeed", "zero3", "--gradient-accumulation-steps", 2, "--no-freeze-vision", *SGD]
-    succeed(4, "--model", folder, "--data", data, "--output", output, *flags, "--bf16", str(bf16).lower())
+    flags += ["--bf16", str(bf16).lower()]
+    hooks = [partial(break_ties_by_position, kind)]
+    succeed(4, "--model", folder, "--data", data, "--output", output, *flags, hooks=hooks)
 
     plain, stock = kind.from_pretrained(folder), hf.AutoProcessor.from_pretrained(output)
     freeze_batch_statistics(plain)
@@ -51,8 +61,9 @@ def test_a_step_is_that_of_stock_transformers(ranks, tmp_path, model_type, bf16)
         plain.get_parameter(name).requires_grad_(weight.requires_grad)
     batches = [as_served(model_type, stock, *pair) for pair in zip(rows, batches_of(data, folder, 1), strict=True)]
     counts = [int((batch["labels"] != -100).sum()) for batch in batches]
-    loss = sum(plain.train()(**batch).loss * count for batch, count in zip(batches, counts, strict=True)) / sum(counts)
-    loss.backward()
+    with ties_by_position():
+        losses = [plain.train()(**batch).loss * count for batch, count in zip(batches, counts, strict=True)]
+    (loss := sum(losses) / sum(counts)).backward()
     norm = torch.stack([weight.grad.norm() for weight in plain.parameters() if weight.grad is not None]).norm()
     assert logged(output) == [pytest.approx(loss.item(), rel=1e-2 if bf16 else 1e-5)]
     assert logged(output, "grad_norm") == [pytest.approx(float(norm), rel=5e-2 if bf16 else 1e-4)]

@@ -1,0 +1,43 @@
+"""Whatever the table of model types calls exact goes through `sp-train finetune`: it is counted, loaded and saved."""
+
+import pytest
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, models
+
+from scripts.model_configs import default_config
+from scripts.model_judge import model_class
+from scripts.model_table import EXACT
+from sp_train.verify.step import shrink
+from tests.data.helpers import write
+from tests.finetune.jobs import succeed
+from tests.finetune.lesson import SGD, logged
+from tests.media.test_model_table import TABLE
+from tests.media.tiers import in_turn
+
+TYPES = {name for name, entry in TABLE.items() if entry.verdict.startswith(EXACT)}
+# The first is stored with one matrix for queries, keys and values. The others name their sizes in unusual ways.
+UNUSUAL = ["lara_mini", "perception_lm", "deepseek_ocr2", "mistral_large4"]
+LETTERS = {letter: 10 + index for index, letter in enumerate([*"abcdefgh", "<eos>"])}
+
+
+@pytest.mark.parametrize("model_type", in_turn(UNUSUAL, 1, also=TYPES))
+def test_a_step_on_text_under_zero3(ranks, tmp_path, model_type):
+    kind = model_class(model_type)
+    (plain := shrink(kind, default_config(model_type), 64).model).save_pretrained(folder := tmp_path / "model")
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE(LETTERS, [])), eos_token="<eos>", processor_class="TokenizersBackend"
+    )
+    tokenizer.save_pretrained(folder)
+    texts = ["abcd", "hgfedcbaabcd"]
+    data, output = write(tmp_path / "rows.jsonl", [{"text": text} for text in texts]), tmp_path / "out"
+    flags = ["--deepspeed", "zero3", "--size", 2, "--gradient-accumulation-steps", 2, "--bf16", "false", *SGD]
+    succeed(2, "--model", folder, "--data", data, "--output", output, *flags)
+
+    rows = [torch.tensor([[LETTERS[letter] for letter in (*text, "<eos>")]]) for text in texts]
+    losses = [plain(input_ids=row, labels=row, use_cache=False).loss * (row.numel() - 1) for row in rows]
+    (loss := sum(losses) / sum(map(len, texts))).backward()
+    norm = torch.stack([weight.grad.norm() for weight in plain.parameters() if weight.grad is not None]).norm()
+    assert logged(output) == [pytest.approx(loss.item(), rel=1e-5)]
+    assert logged(output, "grad_norm") == [pytest.approx(float(norm), rel=1e-4)]
+    assert not kind.from_pretrained(output, output_loading_info=True)[1]["missing_keys"]
