@@ -65,6 +65,7 @@ GAPS = {
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "hunyuan_vl": {"text_config": {"head_dim": 128, "rope_parameters": THREE_AXES | {"mrope_section": [16] * 4}}},
+    "idefics3": {"vision_config": {"image_size": 364, "patch_size": 14}},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     "llama4": {"vision_config": {"hidden_size": 1408, "vision_output_dim": 4096}},
     "ministral": {"head_dim": 128},
@@ -82,6 +83,7 @@ GAPS = {
     "qwen4_moe": {"text_config": NGRAMS},
     "qwen4_moe_text": NGRAMS,
     "reformer": {"is_decoder": True},
+    "smolvlm": {"vision_config": {"image_size": 512, "patch_size": 16}},
     "step3p7": {"text_config": {"sliding_window": WINDOW}},
     "xmod": {"default_language": "en_XX"},
 }

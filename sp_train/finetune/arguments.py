@@ -30,7 +30,9 @@ _NEEDING_EVALUATION = ("do_eval", "eval_on_start", "load_best_model_at_end", "me
 _SCHEDULES_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
-def with_defaults(recipe: Recipe, training: dict[str, Any], trains_adapter: bool) -> dict[str, Any]:
+def with_defaults(
+    recipe: Recipe, training: dict[str, Any], trains_adapter: bool, can_checkpoint: bool
+) -> dict[str, Any]:
     """The fields that the user chose in `training`, checked, over our defaults."""
     training, kind = honoured(training), device_type()
     if training.get("use_cpu", kind == "cpu") != (kind == "cpu"):
@@ -43,10 +45,12 @@ def with_defaults(recipe: Recipe, training: dict[str, Any], trains_adapter: bool
         defaults["optim"] = "adamw_torch"  # needs no fused kernel
     if training.get("optim") == MUON:
         defaults["max_grad_norm"] = 0.0
-    if "gradient_checkpointing" in training:  # the older name loses to the newer one when both are set
+    if "gradient_checkpointing" in training or not can_checkpoint:  # the older name would lose to the newer one
         del defaults["activation_checkpointing"]
     values = defaults | training
 
+    if not can_checkpoint and (values.get("activation_checkpointing") or values.get("gradient_checkpointing")):
+        raise RecipeError(f"transformers has no activation checkpointing for {recipe.model}. Leave it out.")
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
         if values[name] < 1:
             raise RecipeError(f"{name}={values[name]} is not valid. Set it to 1 or more.")

@@ -64,7 +64,8 @@ def finetune(recipe: Recipe, permission: Permission = None) -> int:
     # 2. Check the settings, on a model with no weights. ZeRO-3 would partition that once the arguments exist.
     source = ModelSource.read(recipe.model, recipe.trust_remote_code, recipe.config_overrides)
     training = take_shared_values(config, recipe.training, group) if config else recipe.training
-    training = with_defaults(recipe, training, trains_adapter(recipe, source))
+    can_checkpoint = source.skeleton.supports_gradient_checkpointing
+    training = with_defaults(recipe, training, trains_adapter(recipe, source), can_checkpoint)
     optimizer = choose_optimizer(recipe, training, config)
     measures = further_measures(recipe)
     check_metric(recipe, training, measures)

@@ -34,6 +34,11 @@ LENGTH = re.compile(r"window|chunk|floor|topk$|budget|original_max|local_(attent
 MOST_POSITIONS = re.compile(r"max_(position|seq|target)|n_positions|n_ctx|seq_len$|model_max_length|context_length")
 NO_LENGTH = re.compile(r"layer|theta|scal|seed|rate|multiple|divisible|image|img|patch|video|audio|vision|mm_|offset")
 LAYER_INDICES = re.compile(r"layers$|layer_ids$|idxs$|indexes$|indices$")
+# Towers from timm whose sizes are in its code, and not in their configurations.
+TIMM_SIZES: dict[str, dict[str, Any]] = {
+    "fastvit_mci3": {"model_args": {"layers": [1] * 5, "embed_dims": [WIDTH] * 5}, "image_size": 128, "patch_size": 64},
+    "mobilenetv5_300m_enc": {"model_args": {"channel_multiplier": 0.05}, "image_size": 128},
+}
 
 
 @dataclass(frozen=True)
@@ -146,6 +151,8 @@ def _hidden(section: dict[str, Any], tower: bool, plan: _Plan) -> tuple[int, int
 
 
 def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, Any]) -> dict[str, Any]:
+    if sizes := TIMM_SIZES.get(section.get("architecture", "")):
+        section = section | sizes | {"model_args": (section.get("model_args") or {}) | sizes["model_args"]}
     known = {key: value for key, value in (*outer.items(), *section.items()) if value is not None}
     own_width = dict(filter(None, [_hidden(section, tower, plan)]))
     layers, kept = (_first(section, ("num_hidden_layers", "depth")), 2) if tower else plan.depth
@@ -179,7 +186,7 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
                 return [0][: len(value)]
             return list(range(len(value)))[:2] if tower else [v for v in value if not layers or v < kept]
         if isinstance(value, list | tuple):
-            return type(value)(shrunk(key, item) if type(item) is int else item for item in value)
+            return type(value)(shrunk(key, item) if type(item) in (int, float) else item for item in value)
         if type(value) is int and not TOKEN.search(key):
             widths = plan.widths if re.match(r"out|text|proj", key) else plan.widths | own_width
             return _number(key, value, known, widths, plan, tower)
@@ -249,6 +256,8 @@ def _other(key: str, value: Any) -> Any:
             return 0.0
         if key == "qk_scale_factor":  # a sharp softmax would magnify rounding
             return min(value, 1.25)
+        if "sparsity" in key:  # so would a norm of the few values that are left in a narrow layer
+            return min(value, 0.5)
         if re.search(r"soft_?cap", key):
             return min(value, 2.0)
         if key.endswith("aux_loss_coef"):

@@ -22,7 +22,7 @@ from sp_train.settings import Settings
 from sp_train.verify.blame import first_to_differ, tracing, where_raised
 from sp_train.verify.cases import BRANCHING, SEVERAL, TOKEN_TYPES, Case
 from sp_train.verify.media import Steps, as_it_is_read, with_audio, with_media
-from sp_train.verify.step import Small, StepResult, compare, shrink, take_step
+from sp_train.verify.step import Small, StepResult, compare, rounding, shrink, take_step
 from sp_train.verify.threads import simulate
 
 logger = logging.getLogger("sp_train")
@@ -143,6 +143,9 @@ class _Trial:
         return None
 
     def explain(self, adapter: Adapter, case: Case) -> str:
+        wanted = next(step for other, step in self.small.steps if other is case)
+        if rounding(self.small.model, case, wanted) > MARGIN:
+            return "a shrunken copy could not be run to check it, since it magnifies its own rounding too much"
         models, reference = self._pair(), copy.deepcopy(self.small.model)
         with tracing(reference) as plain, tracing(models[0]) as first, tracing(models[1]) as second:
             take_step(reference, case.plain)

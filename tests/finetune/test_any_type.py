@@ -16,12 +16,20 @@ from tests.media.test_model_table import TABLE
 from tests.media.tiers import in_turn
 
 TYPES = {name for name, entry in TABLE.items() if entry.verdict.startswith(EXACT)}
-# The first is stored with one matrix for queries, keys and values. The others name their sizes in unusual ways.
-UNUSUAL = ["lara_mini", "perception_lm", "deepseek_ocr2", "mistral_large4"]
+TYPES -= {"evolla", "granite4_vision"}  # which transformers does not load: by an Auto class, and under ZeRO-3
+UNUSUAL = [
+    "lara_mini",  # is stored with one matrix for queries, keys and values
+    "deepseek_ocr2",  # names its tower's sizes in its own way
+    "mistral_large4",  # has latent keys, and no latent queries
+    "ctrl",  # has no activation checkpointing
+    "falcon",  # adds to its MLP's result in place
+    "gemma4_unified",  # makes token types if it is given none
+    "bailing_hybrid",  # hands its rotary tables to its mixers
+]
 LETTERS = {letter: 10 + index for index, letter in enumerate([*"abcdefgh", "<eos>"])}
 
 
-@pytest.mark.parametrize("model_type", in_turn(UNUSUAL, 1, also=TYPES))
+@pytest.mark.parametrize("model_type", in_turn(UNUSUAL, 3, also=TYPES))
 def test_a_step_on_text_under_zero3(ranks, tmp_path, model_type):
     kind = model_class(model_type)
     (plain := shrink(kind, default_config(model_type), 64).model).save_pretrained(folder := tmp_path / "model")

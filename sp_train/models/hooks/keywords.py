@@ -22,13 +22,13 @@ def refuse_unread(module: nn.Module, keywords: Mapping[str, Any], read: Collecti
     """`keywords` are those that our function was handed by `module`, and does not apply.
 
     `read` names all that the plain model's functions would read, if that is known. Otherwise only those pass that
-    the model's caller gave, since the model hands them to all of its parts alike.
+    the model's caller gave, and the rotary tables, since the model hands them to all of its parts alike.
     """
     context = active_context()
     if context is None:  # a recomputation, whose forward has passed
         return
     for name, value in keywords.items():
-        matters = name not in context.keywords if read is None else name in read
+        matters = name not in (*context.keywords, "position_embeddings") if read is None else name in read
         if matters and value is not None and name not in HARMLESS:
             raise UnsupportedModelError(
                 f"{type(module).__name__} passes on the argument {name}, which its sharded form would ignore. Leave "

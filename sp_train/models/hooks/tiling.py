@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sp_train.batch.partition import expected_masks, work_of
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.compat.patching import intercept, interceptors, surrounded
-from sp_train.compat.zero import is_zero3_leaf, whole_shape
+from sp_train.compat.zero import is_partitioned, is_zero3_leaf, whole_shape
 from sp_train.errors import UnsupportedModelError
 from sp_train.memory.policy import KEYS_PER_WIDTH, layer_tile_tokens, memory_is_short
 from sp_train.memory.tiles import tile_tokens, tiled
@@ -111,6 +111,14 @@ def tile_mlps(sharding: Sharding, layer: nn.Module) -> None:
     for name, mlp in layer.named_children():
         if name in MLP_NAMES and _is_dense(mlp):
             intercept(mlp, partial(_tiled_mlp, sharding, layer))
+            if not sharding.adapter.tiled_layers:
+                intercept(mlp, _with_own_result, "_call_impl")
+
+
+def _with_own_result(mlp: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """ZeRO-3's hook on a leaf hands on a view that must not be changed, and Falcon's layer adds to it in place."""
+    result = call(*args, **kwargs)
+    return result.clone() if isinstance(result, Tensor) and any(map(is_partitioned, mlp.parameters())) else result
 
 
 def is_tiled_mlp(module: nn.Module) -> bool:

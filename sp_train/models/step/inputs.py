@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from sp_train.batch.media import comes_from_our_reader
+from sp_train.batch.media import comes_from_our_reader, holds_pixels
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.collectives import all_reduce
@@ -30,6 +30,7 @@ from sp_train.models.sharding import Inputs, Sharding, accepts, sharding_of
 # These describe the whole batch's documents, which `unpad` has taken in.
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 PER_TOKEN = ("per_layer_inputs", "ple_input_ids", KINDS)  # what the layers take for each token
+TOKEN_TYPES = "mm_token_type_ids"  # 0 for a token of text
 
 # Whether the `inputs_embeds` that the backbone is handed are this rank's own already.
 _embeds_locally: ContextVar[bool] = ContextVar("sp_train_embeds_locally", default=False)
@@ -132,9 +133,17 @@ def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: I
         "attention_mask": torch.ones(1, len(partition.rows), dtype=torch.bool, device=tokens.device),
     }
     arguments |= {key: partition.take(inputs[key]) for key in PER_TOKEN if inputs.get(key) is not None}
+    if _lacks_token_types(module, inputs):  # Gemma 4 would make them for this rank's tokens, and its mask of them
+        arguments[TOKEN_TYPES] = torch.zeros(partition.unpadded.shape, dtype=torch.int64, device=tokens.device)
     if media and module is parts.backbone and module is not parts.decoder:
         arguments |= media.localize(module, inputs, partition)
     return arguments
+
+
+def _lacks_token_types(module: PreTrainedModel, inputs: Inputs) -> bool:
+    """Whether the batch is text alone, as a tokenizer makes it, for a model whose processor would add them."""
+    given = [name for name, value in inputs.items() if value is not None]
+    return accepts(module, TOKEN_TYPES) and not any(name == TOKEN_TYPES or holds_pixels(name) for name in given)
 
 
 def _whole_arguments(
