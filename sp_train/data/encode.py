@@ -15,7 +15,7 @@ from sp_train.data.documents import DocumentTokenizer
 from sp_train.data.errors import BadRow, DataError
 from sp_train.data.fingerprint import media_version
 from sp_train.data.media.files import Finder
-from sp_train.data.media.items import Effort, MediaItem
+from sp_train.data.media.items import Effort, MediaItem, placeholder_of
 from sp_train.data.media.reader import MediaReader
 from sp_train.data.options import DataOptions
 from sp_train.data.processor import apply_options
@@ -178,9 +178,9 @@ class SampleEncoder:
     ) -> tuple[str, np.ndarray, list[tuple[int, MediaItem]]]:
         """Writes the placeholders out. Also gives each item with the position of its middle."""
         by_kind = {kind: [item for item in items if item.kind == kind] for kind in KINDS}
-        for kind, token in self.media.placeholders.items():
-            if text.count(token) != len(by_kind[kind]):
-                raise BadRow(f"the model's chat template places {text.count(token)} of {len(by_kind[kind])} {kind}(s)")
+        for kind in self.media.placeholders:
+            if (count := text.count(placeholder_of(self.processor, kind))) != len(by_kind[kind]):
+                raise BadRow(f"the model's chat template places {count} of {len(by_kind[kind])} {kind}(s)")
         replacements = [self.media.texts(group) for group in by_kind.values()]
         (text,), (changes,) = self.processor.get_text_with_replacements([text], *replacements)
         remaining = {kind: iter(group) for kind, group in by_kind.items()}

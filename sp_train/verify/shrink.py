@@ -151,8 +151,6 @@ def _hidden(section: dict[str, Any], tower: bool, plan: _Plan) -> tuple[int, int
 
 
 def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, Any]) -> dict[str, Any]:
-    if sizes := TIMM_SIZES.get(section.get("architecture", "")):
-        section = section | sizes | {"model_args": (section.get("model_args") or {}) | sizes["model_args"]}
     known = {key: value for key, value in (*outer.items(), *section.items()) if value is not None}
     own_width = dict(filter(None, [_hidden(section, tower, plan)]))
     layers, kept = (_first(section, ("num_hidden_layers", "depth")), 2) if tower else plan.depth
@@ -192,7 +190,10 @@ def _shrink(section: dict[str, Any], plan: _Plan, tower: bool, outer: dict[str, 
             return _number(key, value, known, widths, plan, tower)
         return plan.tokens.get(value, value) if type(value) is int else _other(key, value)
 
-    return {key: shrunk(str(key), value) for key, value in section.items() if key != "quantization_config"}
+    small = {key: shrunk(str(key), value) for key, value in section.items() if key != "quantization_config"}
+    if sizes := TIMM_SIZES.get(section.get("architecture", "")):
+        small |= sizes | {"model_args": (small.get("model_args") or {}) | sizes["model_args"]}
+    return small
 
 
 def _number(key: str, value: int, section: dict[str, Any], widths: dict[int, int], plan: _Plan, tower: bool) -> int:

@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, models
 from scripts.model_configs import default_config
 from scripts.model_judge import model_class
 from scripts.model_table import EXACT
+from sp_train.finetune.parts import freeze_batch_statistics
+from sp_train.models.sharding import accepts
 from sp_train.verify.step import shrink
 from tests.data.helpers import write
 from tests.finetune.jobs import succeed
@@ -16,7 +18,8 @@ from tests.media.test_model_table import TABLE
 from tests.media.tiers import in_turn
 
 TYPES = {name for name, entry in TABLE.items() if entry.verdict.startswith(EXACT)}
-TYPES -= {"evolla", "granite4_vision"}  # which transformers does not load: by an Auto class, and under ZeRO-3
+TYPES -= {"evolla", "granite4_vision", "shieldgemma2"}  # transformers does not load them so, or not whole
+TYPES -= {"paligemma"}  # needs to be told where its prefix ends
 UNUSUAL = [
     "lara_mini",  # is stored with one matrix for queries, keys and values
     "deepseek_ocr2",  # names its tower's sizes in its own way
@@ -32,7 +35,7 @@ LETTERS = {letter: 10 + index for index, letter in enumerate([*"abcdefgh", "<eos
 @pytest.mark.parametrize("model_type", in_turn(UNUSUAL, 3, also=TYPES))
 def test_a_step_on_text_under_zero3(ranks, tmp_path, model_type):
     kind = model_class(model_type)
-    (plain := shrink(kind, default_config(model_type), 64).model).save_pretrained(folder := tmp_path / "model")
+    shrink(kind, default_config(model_type), 64).model.save_pretrained(folder := tmp_path / "model")
     tokenizer = hf.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.BPE(LETTERS, [])), eos_token="<eos>", processor_class="TokenizersBackend"
     )
@@ -42,8 +45,11 @@ def test_a_step_on_text_under_zero3(ranks, tmp_path, model_type):
     flags = ["--deepspeed", "zero3", "--size", 2, "--gradient-accumulation-steps", 2, "--bf16", "false", *SGD]
     succeed(2, "--model", folder, "--data", data, "--output", output, *flags)
 
+    freeze_batch_statistics(plain := kind.from_pretrained(folder).train())
     rows = [torch.tensor([[LETTERS[letter] for letter in (*text, "<eos>")]]) for text in texts]
-    losses = [plain(input_ids=row, labels=row, use_cache=False).loss * (row.numel() - 1) for row in rows]
+    names = ["mm_token_type_ids"] if accepts(plain, "mm_token_type_ids") else []  # which Molmo insists on
+    batches = [{"input_ids": row, "labels": row} | dict.fromkeys(names, row * 0) for row in rows]
+    losses = [plain(**batch, use_cache=False).loss * (batch["labels"].numel() - 1) for batch in batches]
     (loss := sum(losses) / sum(map(len, texts))).backward()
     norm = torch.stack([weight.grad.norm() for weight in plain.parameters() if weight.grad is not None]).norm()
     assert logged(output) == [pytest.approx(loss.item(), rel=1e-5)]

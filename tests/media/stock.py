@@ -22,7 +22,10 @@ GLM = "<|begin_of_image|><|image|><|end_of_image|>", "<|begin_of_video|><|video|
 MARKS = dict.fromkeys(("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "glmga"), GLM)
 MARKS["kimi_k25"] = "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>", "<|kimi_k25_video_placeholder|>"
 MARKS["ernie4_5_vl_moe"] = tuple(f"<{x}_start_token><{x}_token><{x}_end_token>" for x in ("image", "video"))
+MARKS["hunyuan_vl"] = ("<image_start_token><image_token><image_end_token>",)
+MARKS["qianfan_ocr"] = ("<image>",)
 LIKE = {
+    "fast_vlm": "llava",
     "glm4v_moe": "glm4v",
     "glm_ocr": "glm4v",
     "glmga": "glm46v",
@@ -31,9 +34,17 @@ LIKE = {
 }  # whose processors they use
 # What a published processor_config.json says, and the classes' defaults do not.
 SETTINGS = {
+    "fast_vlm": {"vision_feature_select_strategy": "full"},
+    "deepseek_vl": {"num_image_tokens": 64},
+    "janus": {"num_image_tokens": 64},
+    "mistral3": {"spatial_merge_size": 2},
+    "mistral_large4": {"spatial_merge_size": 2},
     "llava_next_video": {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
     "llava_onevision": {"vision_feature_select_strategy": "full", "num_image_tokens": 64},
     "perception_lm": {"pooling_ratio": 1, "patch_size": 14},
+}
+IMAGE_SETTINGS = {
+    "cohere2_vision": {"patch_size": 4},  # the tokens along a tile's side
 }
 TOKENS = {"molmo2": {"image_patch_id": "<im_patch>"}, "molmo3": {"image_patch_id": "<image_patch_token>"}}
 TOKENS["glm5_next"] = {"video_start_token_id": "<|begin_of_video|>", "video_end_token_id": "<|end_of_video|>"}
@@ -80,6 +91,7 @@ def _processor(model_type, config):
     read = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b(?! if)", source))
     read -= set(re.findall(r'attr\(tokenizer, "(\w+_token)(?:_id)?"', source)) | {"bos_token", "eos_token", "pad_token"}
     named = {name: f"<{name}>" for name in sorted(read)}
+    marks += re.findall(r'"(\[IMG\w*\])"', source)  # as Mistral spells its own
     tokenizer = byte_tokenizer(["<|im_start|>", "<spare>", *dict.fromkeys(marks)], eos="<|im_end|>", **named)
 
     takes = inspect.signature(kind.__init__).parameters
@@ -90,11 +102,13 @@ def _processor(model_type, config):
     if model_type == "perception_lm":  # timm's configuration does not show the size
         parts["image_processor"].tile_size, parts["video_processor"].size = 56, SizeDict(height=56, width=56)
         parts["image_processor"].vision_input_type = "vanilla"  # it cannot stack images with unequally many tiles
+    for name, value in IMAGE_SETTINGS.get(model_type, {}).items():
+        setattr(parts["image_processor"], name, value)
     parts |= {name: fitted_extractor(config) for name in ("feature_extractor", "audio_processor") if name in takes}
     settings = {"patch_size": setting(config, "patch_size")} if "patch_size" in takes else {}
     processor = kind(tokenizer=tokenizer, **parts, **settings | SETTINGS.get(model_type, {}))
     start, end = ("<|vision_start|>", "<|vision_end|>") if "<|vision_start|>" in marks else ("", " ")
-    plain = [start + getattr(processor, f"{modality}_token", "") + end for modality in ("image", "video")]
+    plain = [start + (getattr(processor, f"{modality}_token", None) or "") + end for modality in ("image", "video")]
     plain += [processor.audio_token] if hasattr(config, "audio_config") else []
     processor.chat_template = template or _chatml(_content(*MARKS.get(model_type, plain)))
     if model_type == "glm5_next":  # its template ends no last answer, and training would add this

@@ -9,6 +9,7 @@ import torch
 import sp_train
 from sp_train.batch.media import RENAMED, PixelShare
 from sp_train.compat.copies import ties_by_position
+from sp_train.data import DataError, prepare_data
 from sp_train.finetune.parts import freeze_batch_statistics
 from sp_train.models.media.lockstep import tower_owner
 from sp_train.models.parts import find_parts
@@ -33,6 +34,10 @@ OTHERS += ["molmo2", "muse_spark", "nemotron_h_omni", "qwen2_vl", "qwen3_vl_moe"
 OTHERS += ["qwen4", "qwen4_exp", "qwen4_moe", "video_llama_3", "video_llava"]
 OTHERS += ["glm5_next", "ovis2_5", "perception_lm"]
 HEARING = ["moss_transcribe_diarize", "muse_spark", "nemotron_h_omni", "phi4_multimodal"]
+IMAGES_ONLY = ["cohere2_vision", "deepseek_vl", "deepseek_vl_hybrid", "fast_vlm", "granite_docling"]
+IMAGES_ONLY += ["hunyuan_vl", "janus", "lfm2_vl", "lighton_ocr", "llava_next", "mistral3", "mistral_large4"]
+IMAGES_ONLY += ["paddleocr_vl", "qianfan_ocr", "unlimited_ocr", "vipllava"]
+PADDED = ["lighton_ocr", "mistral3", "mistral_large4", "unlimited_ocr"]
 WHOLE_TOWERS = ["ovis2_5", "phi4_multimodal"]
 
 
@@ -67,7 +72,8 @@ def compare_training(model_type, model, plain, processor, path, rows, folder):
 
         served = as_served(model_type, stock, row, batch)
         if model_type not in WHOLE_TOWERS:
-            assert_divided(batch, sharding_of(model).adapter.media.pieces(tower_owner(find_parts(plain)), served))
+            pieces = sharding_of(model).adapter.media.pieces(tower_owner(find_parts(plain)), served)
+            assert_divided(batch, pieces, model_type in PADDED)
 
         start = whole_weights(plain)
         trainer.train()
@@ -90,10 +96,10 @@ def as_served(model_type, stock, row, batch):
     return served | {"labels": batch["labels"]}
 
 
-def assert_divided(batch, pieces):
+def assert_divided(batch, pieces, is_padded):
     share = next(value for value in batch.values() if isinstance(value, PixelShare))
     assert 0 < len(share.pieces) < len(share.division.outlines), [piece.pixels.shape for piece in pieces]
-    if pieces[0].modality != "audio":  # stock transformers pads clips to the longest
+    if not is_padded and pieces[0].modality != "audio":  # stock transformers pads those to the largest
         assert [piece.outline for piece in pieces] == list(share.division.outlines)
         for index, piece in share.pieces.items():
             torch.testing.assert_close(piece.pixels, pieces[index].pixels, rtol=0, atol=1e-6)
@@ -119,6 +125,16 @@ def test_a_video_file_trains_as_stock_transformers_serves_it(ranks, tmp_path, mo
         chat([{"type": "video", "path": str(video)}, text("What?")], [text("Noise.")]),
         chat([*images, text("Which?")], [text("Both.")]),
     ]
+    ranks(2, trains_as_it_is_served, model_type, write(tmp_path / "rows.jsonl", rows), rows, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", in_turn(IMAGES_ONLY, 1))
+def test_image_files_train_as_stock_transformers_serves_them(ranks, tmp_path, model_type):
+    sizes = {"a.png": (90, 60), "b.png": (56, 112)}
+    for seed, (name, size) in enumerate(sizes.items()):
+        picture(*size, seed=seed).save(tmp_path / name)
+    images = [{"type": "image", "path": str(tmp_path / name)} for name in sizes]
+    rows = [chat([*images, text("Which?")], [text("Both.")])]
     ranks(2, trains_as_it_is_served, model_type, write(tmp_path / "rows.jsonl", rows), rows, tmp_path)
 
 
@@ -148,3 +164,14 @@ def trains_the_same_experts_on_every_rank():
 @pytest.mark.slow
 def test_experts_for_pictures_get_a_gradient_on_all_ranks_or_on_none(ranks):
     ranks(2, trains_the_same_experts_on_every_rank)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [("idefics2", "does not report its image tokens"), ("got_ocr2", "writes its own prompt around an image")],
+)
+def test_a_processor_that_cannot_be_taken_apart_is_refused(tmp_path, model_type, cause):
+    picture(90, 60, seed=1).save(tmp_path / "a.png")
+    path = write(tmp_path / "rows.jsonl", [chat([{"type": "image", "path": "a.png"}, text("What?")], [text("That.")])])
+    with pytest.raises(DataError, match=f"{cause}.*a Trainer of your own"):
+        prepare_data(str(path), stock_pair(model_type)[2])

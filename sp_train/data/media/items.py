@@ -60,6 +60,11 @@ def process(processor: Any, recording: Recording, name: str, copies: int = 1, **
     return MediaItem(text, {key: torch.as_tensor(value) for key, value in output.items()}, recording)
 
 
+def placeholder_of(processor: Any, kind: str) -> str:
+    """What a chat template writes for a medium. It is usually the token that the processor then repeats."""
+    return str(getattr(processor, f"{kind}_placeholder_token", None) or getattr(processor, f"{kind}_token"))
+
+
 def run_processor(processor: Any, kind: str, count: int, **inputs: Any) -> tuple[list[str], dict[str, Any]]:
     """What it writes for each of a row's `count` placeholders, and all that it returns but the tokens."""
     replaced: list[dict[str, Any]] = []
@@ -69,7 +74,9 @@ def run_processor(processor: Any, kind: str, count: int, **inputs: Any) -> tuple
         replaced.extend(changes[0] if changes else ())
         return texts, changes
 
-    text = [getattr(processor, f"{kind}_token") * count]
+    # HunYuan's insists on the marks that a chat template puts around a placeholder.
+    start, end = (str(getattr(processor, f"{kind}_{edge}_token", None) or "") for edge in ("start", "end"))
+    text = [(start + placeholder_of(processor, kind) + end) * count]
     settings: dict[str, Any] = {"padding": False}  # which would change the tokenizer's state
     if kind == "audio":  # some of those processors give nothing else
         settings["return_tensors"] = "pt"

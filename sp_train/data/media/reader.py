@@ -29,6 +29,7 @@ from sp_train.data.rows.references import Medium, PartOptions
 
 IMAGE_COUNTS = "batch_num_images"
 MEDIA_TYPES = "mm_token_type_ids"
+OWN_BATCHES = "So rows cannot be read for it. Pass its batches to a Trainer of your own."
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class MediaReader:
         self._token_type_keys: list[str] = []
         self.opening = ""  # what the processor writes before any text, and its tokenizer does not
         if self.placeholders:
-            made = processor(text=["."], return_tensors="pt")
+            made = _text_alone(processor)
             self._token_type_keys = [key for key in made if key.endswith("token_type_ids")]
             if MEDIA_TYPES in processor.model_input_names and MEDIA_TYPES not in made:  # Cosmos 3 has to be asked
                 self._token_type_keys.append(MEDIA_TYPES)
@@ -67,6 +68,8 @@ class MediaReader:
 
     def refuse_others(self, media: Sequence[Medium]) -> None:
         for kind in (medium.kind for medium in media):
+            if kind != "audio" and _hides_image_tokens(self._processor):
+                raise DataError(f"{type(self._processor).__name__} does not report its image tokens. {OWN_BATCHES}")
             if not self.placeholders:
                 plural = kind if kind == "audio" else f"{kind}s"
                 raise BadRow(f"the row has {plural}, but the model takes only text")
@@ -201,3 +204,20 @@ class MediaReader:
         settings = {name: getattr(processor, name) for name in ("position_id_per_seconds", "seconds_per_chunk")}
         text = processor.replace_video_with_audio_token(video.tensors | times, 0, tokens, 0, **settings)
         return [replace(video, text=text, track=track)]
+
+
+def _hides_image_tokens(processor: Any) -> bool:
+    """Older processors, such as that of Idefics2, write them out in a way of their own."""
+    from transformers import ProcessorMixin
+
+    return (
+        hasattr(processor, "image_processor")
+        and type(processor).replace_image_token is ProcessorMixin.replace_image_token
+    )
+
+
+def _text_alone(processor: Any) -> Any:
+    try:
+        return processor(text=["."], return_tensors="pt")
+    except ValueError as error:  # as PaliGemma's and GOT-OCR's do, which take no chat
+        raise DataError(f"{type(processor).__name__} writes its own prompt around an image. {OWN_BATCHES}") from error
