@@ -175,12 +175,12 @@ def test_memory_does_not_grow_with_the_rows(folder, array):
 
 
 def _prepare_on_rank(paths, **options):
-    with mock.patch.object(check, "judge", wraps=check.judge) as judge:
+    with mock.patch.object(check, "check_row", wraps=check.check_row) as check_row:
         try:
             data = prepare(paths[torch.distributed.get_rank()], "qwen2", **options)
         except DataError as error:
             return str(error)
-    measured = sum(call.args[2] == "measure" for call in judge.call_args_list)
+    measured = sum(call.args[2] == "measure" for call in check_row.call_args_list)
     return measured, data.summary, [[row.place for row in item] for item in data.dataset]
 
 

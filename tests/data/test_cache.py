@@ -17,9 +17,9 @@ ROWS = [chat("<image>?", "1", image="a.png", id=1), chat("?", "2", image="late.p
 
 def checks(source, processor="qwen2_5_vl", **options):
     """Whether any row is looked at, and the data."""
-    with mock.patch.object(check, "judge", wraps=check.judge) as judge:
+    with mock.patch.object(check, "check_row", wraps=check.check_row) as check_row:
         data = prepare(source, processor, **{"skip_bad_rows": True, "pack": 512, **options})
-    return judge.called, data
+    return check_row.called, data
 
 
 def test_a_second_start_checks_nothing_and_gets_the_same(folder, caplog):

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sp_train.data import DataError, DataOptions, add_data_arguments, data_options, limits
-from sp_train.data.check import judge
+from sp_train.data.check import check_row
 from sp_train.data.encode import SampleEncoder
 from sp_train.data.formats import json_file
 from sp_train.data.records import Place, Row
@@ -132,7 +132,7 @@ def test_any_value_anywhere_gives_a_sample_or_a_message(folder, changes):
         objects[where][key] = value
     source = SimpleNamespace(name="x", folders=(folder,))
     try:
-        verdict = judge(Row(source, Place(1), lambda: row), encoder("smolvlm"))
+        verdict = check_row(Row(source, Place(1), lambda: row), encoder("smolvlm"))
     except DataError as error:
         verdict = SimpleNamespace(fault=str(error))
     assert verdict.fault.startswith("x, row 1: ") if verdict.fault else verdict.samples[0].labelled > 0

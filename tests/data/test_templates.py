@@ -10,7 +10,7 @@ import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from sp_train.data import DataOptions
-from sp_train.data.check import judge
+from sp_train.data.check import check_row
 from sp_train.data.encode import SampleEncoder
 from sp_train.data.records import Place, Row
 from tests.data.helpers import TEMPLATES
@@ -97,7 +97,7 @@ class Template:
         """The verdict, the text, and its labelled spans."""
         row, samples = {"messages": messages, "tools": tools_of(messages)}, []
         source = SimpleNamespace(name="x", folders=())
-        verdict = judge(Row(source, Place(1), lambda: row), self.encoder, watch=samples.append)
+        verdict = check_row(Row(source, Place(1), lambda: row), self.encoder, watch=samples.append)
         if verdict.fault:
             return verdict, "", []
         pairs = zip(samples[0].input_ids.tolist(), samples[0].labels != -100, strict=True)

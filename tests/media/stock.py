@@ -36,6 +36,8 @@ LIKE = {
 SETTINGS = {
     "fast_vlm": {"vision_feature_select_strategy": "full"},
     "deepseek_vl": {"num_image_tokens": 64},
+    "deepseek_vl_hybrid": {"num_image_tokens": 64},
+    "granite_docling": {"image_seq_len": 4},
     "janus": {"num_image_tokens": 64},
     "mistral3": {"spatial_merge_size": 2},
     "mistral_large4": {"spatial_merge_size": 2},
