@@ -133,7 +133,7 @@ def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: I
         "attention_mask": torch.ones(1, len(partition.rows), dtype=torch.bool, device=tokens.device),
     }
     arguments |= {key: partition.take(inputs[key]) for key in PER_TOKEN if inputs.get(key) is not None}
-    if _lacks_token_types(module, inputs):  # Gemma 4 would make them for this rank's tokens, and its mask of them
+    if _lacks_token_types(module, inputs):  # Gemma 4 would build its mask from zeros for this rank's tokens alone
         arguments[TOKEN_TYPES] = torch.zeros(partition.unpadded.shape, dtype=torch.int64, device=tokens.device)
     if media and module is parts.backbone and module is not parts.decoder:
         arguments |= media.localize(module, inputs, partition)
@@ -143,7 +143,8 @@ def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: I
 def _lacks_token_types(module: PreTrainedModel, inputs: Inputs) -> bool:
     """Whether the batch is text alone, as a tokenizer makes it, for a model whose processor would add them."""
     given = [name for name, value in inputs.items() if value is not None]
-    return accepts(module, TOKEN_TYPES) and not any(name == TOKEN_TYPES or holds_pixels(name) for name in given)
+    has_media = "mm_encoder_outputs" in given or any(map(holds_pixels, given))
+    return accepts(module, TOKEN_TYPES) and TOKEN_TYPES not in given and not has_media
 
 
 def _whole_arguments(
