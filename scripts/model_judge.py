@@ -140,14 +140,15 @@ def judge(model_type, rank):
             if errors[case.name] > 1:
                 bounds[case.name] = rounding(build(kind, config, "eager", SEED), case, wanted)
     adapter, worst = sharding_of(model).adapter, max(errors, key=errors.get)
+    media = media_of(kind, adapter, [case for case, _ in steps], errors)
     return {
         "verdict": EXACT if all(errors[name] <= bound for name, bound in bounds.items()) else WRONG,
         "rounding": bounds,
         "why": f"{worst}: {errors[worst]:.3g} times the bound",
-        "lean": adapter.lean,
+        "lean": adapter.lean and (adapter.media is not None or "yes" not in media.values()),
         "tiled": adapter.tiled_loss,
         "packing": not any(case.packed and case.name in refused and not case.media for case, _ in steps),
-        "media": media_of(kind, adapter, [case for case, _ in steps], errors),
+        "media": media,
         "tower": tower_of(adapter),
         "errors": errors,
         "refused": refused,

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from sp_train.layout.assignment import assign
 
 MODALITIES = ("image", "video", "audio")  # in the order of a batch's pieces
+FEATURES = "mm_encoder_outputs"  # the argument by which a model takes ready features
 EVERY_RANK = -1  # the holder of a piece that the ranks encode together
 RENAMED = {"pixel_values_images": "pixel_values"}  # what Video-LLaVA's processor still gives, and its model renames
 _SAMPLED = 64  # values of a piece, which tell most pieces apart
@@ -26,6 +27,11 @@ Shape = tuple[int, ...]
 def holds_pixels(key: str) -> bool:
     """Whether this entry of a batch is as large as its media. The others, such as grids, only describe them."""
     return "pixel_" in key or key.endswith(("image_patches", "input_features", "input_values", "padding_mask"))
+
+
+def has_media(inputs: Mapping[str, Any]) -> bool:
+    """As pixels, or as features that a tower has made already."""
+    return any(value is not None and (holds_pixels(key) or key == FEATURES) for key, value in inputs.items())
 
 
 class Outline(NamedTuple):

@@ -95,7 +95,7 @@ def run_language_model(sharding: Sharding, model: PreTrainedModel, forward: Call
         with activate(context), balancing_by_document(sharding, inputs, lambda: context):
             outputs = loss.loss_on_whole_logits(sharding, forward, inputs, targets, options)
     else:
-        local_routing = sharding.adapter.lean and balances_experts(model, inputs)
+        local_routing = sharding.embeds_own_tokens(inputs) and balances_experts(model, inputs)
         context = replace(context, output=LabelledTokens(loss.share_labels(context, targets), local_routing))
         with activate(context), balancing_by_document(sharding, inputs, lambda: context):
             outputs = loss.loss_by_tiles(context, forward, inputs, targets, options)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from sp_train.batch.media import has_media
 from sp_train.comm.groups import Group
 from sp_train.compat.patching import intercept, reclaim, shadowed
 from sp_train.compat.torch import CALL
@@ -51,6 +52,10 @@ class Sharding:
     @property
     def host_keys(self) -> tuple[str, ...]:
         return self.adapter.media.host_keys if self.adapter.media else ()
+
+    def embeds_own_tokens(self, inputs: Inputs) -> bool:
+        """Media that the adapter cannot divide are merged by the model itself, which needs all their placeholders."""
+        return self.adapter.lean and (self.adapter.media is not None or not has_media(inputs))
 
     @property
     def device(self) -> torch.device:

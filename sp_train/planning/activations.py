@@ -30,7 +30,8 @@ def activations(job: Job, layout: Layout, tokens: int, layer_memory: LayerMemory
     shape, size = job.shape, job.element_size
     layer_memory = layer_memory or LayerMemoryPolicy(not layout.overlap, keep_attention=len(shape.layers))
     own = math.ceil(tokens / layout.size)
-    embedded = own if shape.adapter.lean else tokens  # or else the model's two ends run on the whole sequence
+    lean = shape.adapter.lean and (shape.adapter.media or not (shape.tower and job.media_share))
+    embedded = own if lean else tokens  # or else the model's two ends run on the whole sequence
     saved, peak = _tower(job, tokens * job.media_share / (layout.size if shape.divides_tower else 1))
     saved += sum(2 * own * attention.dim * size for attention in shape.attentions)  # rotary tables
     saved += _norm(job, embedded, shape.layer_embeddings)

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sp_train.batch.media import holds_pixels
+from sp_train.batch.media import FEATURES, holds_pixels
 from sp_train.compat.towers import has_attention_layers
 from sp_train.models.adapters import Adapter
 from sp_train.models.media.audio import AudioTower
 from sp_train.models.media.division import DividedMedia
 from sp_train.models.media.lockstep import tower_owner, tower_parts
-from sp_train.models.media.placeholders import FEATURES, read_marks
+from sp_train.models.media.placeholders import read_marks
 from sp_train.models.media.positions import multimodal_positions, positions_by_document
 from sp_train.models.media.towers import Tower, VisionTower, feature_parameters
 from sp_train.models.parts import find_parts
@@ -27,28 +27,19 @@ Steps = Sequence[tuple[Case, StepResult]]
 Passes = Callable[[Adapter, Steps], bool]
 
 
-def with_media(
-    small: Small, text: Adapter, passes: Passes, after_the_embedding: Callable[[], Adapter | None]
-) -> Adapter:
-    """From the verdict on text, which refuses every other input, to the leanest that is exact with media too.
-
-    `after_the_embedding` gives the verdict on text where every rank embeds the whole batch.
-    """
+def with_media(small: Small, text: Adapter, passes: Passes) -> Adapter:
+    """From the verdict on text, which refuses every other input, to the leanest that is exact with media too."""
     steps = [(case, step) for case, step in small.steps if case.media and "audio" not in case.media]
     if not steps:
         return text
-    parts = find_parts(small.model)
-    backbone, offered = tower_owner(parts), list(dict.fromkeys(one for case, _ in steps for one in case.media))
+    backbone = tower_owner(find_parts(small.model))
+    offered = list(dict.fromkeys(one for case, _ in steps for one in case.media))
     positions = positions_by_document if hasattr(backbone, "compute_3d_position_ids") else None
 
-    def opened(adapter: Adapter) -> Adapter:
-        return replace(adapter, positions=positions, refused_inputs=(), shares_prefixes=False, tiled_layers=False)
-
-    base, (adapter, taken) = text, _divided(backbone, opened(text), offered, steps, passes)
-    # Handed a rank's own tokens, a backbone that holds the tower would have all pixels and only some placeholders.
-    whole = None if taken == offered else after_the_embedding() if backbone is parts.backbone else text
-    if whole and len(others := [one for one in offered if passes(opened(whole), _rows_of(steps, one))]) > len(taken):
-        base, adapter, taken = whole, opened(whole), others
+    whole = replace(text, positions=positions, refused_inputs=(), shares_prefixes=False, tiled_layers=False)
+    adapter, taken = _divided(backbone, whole, offered, steps, passes)
+    if taken != offered and len(others := [one for one in offered if passes(whole, _rows_of(steps, one))]) > len(taken):
+        adapter, taken = whole, others
     steps = [(case, step) for case, step in steps if set(case.media) <= set(taken)]
     if not taken or not passes(adapter, [(case, step) for case, step in steps if len(case.media) > 1]):
         return text
@@ -60,16 +51,14 @@ def with_media(
     elif adapter.packing and not passes(adapter, packed):
         adapter = replace(adapter, packing=False)
     alike = [(case, step) for case, step in steps if case.name.endswith(ALIKE)]
-    shares = base.shares_prefixes and bool(alike) and passes(replace(adapter, shares_prefixes=True), alike)
-    tiles = base.tiled_layers and passes(replace(adapter, tiled_layers=True), steps[:1])
+    shares = text.shares_prefixes and bool(alike) and passes(replace(adapter, shares_prefixes=True), alike)
+    tiles = text.tiled_layers and passes(replace(adapter, tiled_layers=True), steps[:1])
     tried = {FEATURES, *(name for case, _ in steps for name in case.batch)}
     refused = tuple(name for name in text.refused_inputs if name not in tried and _modality_of(name) not in taken)
     return replace(adapter, shares_prefixes=shares, tiled_layers=tiles, refused_inputs=refused)
 
 
-def with_audio(
-    small: Small, adapter: Adapter, passes: Passes, after_the_embedding: Callable[[], Adapter | None]
-) -> Adapter:
+def with_audio(small: Small, adapter: Adapter, passes: Passes) -> Adapter:
     """From a verdict that refuses audio to one that takes it, if that is exact. It costs the pictures nothing."""
     steps = [(case, step) for case, step in small.steps if "audio" in case.media]
     if not steps:
@@ -84,8 +73,10 @@ def with_audio(
             yield replace(
                 adapter, media=replace(media if isinstance(media, DividedMedia) else DividedMedia(()), audio=tower)
             )
-        if media is None and (whole := after_the_embedding() if adapter.lean else adapter):
-            yield replace(whole, shares_prefixes=False, tiled_layers=False)
+        if media is None:  # every rank runs the whole tower
+            yield adapter
+            if adapter.tiled_layers:
+                yield replace(adapter, tiled_layers=False)
 
     for candidate in candidates():
         candidate = replace(candidate, refused_inputs=refused)

@@ -79,19 +79,13 @@ def _examine(model: PreTrainedModel, listed: Adapter | None) -> Adapter | str:
     if listed is not None:
         sees = listed.media is None or any(case.media for case, _ in small.steps)
         return "exact" if sees and trial.passes(listed, small.steps) else "different"
-    text = _adapter_for_text(trial, (True, False))
+    text = _adapter_for_text(trial)
     if isinstance(text, str):
         return text
-
-    def after_the_embedding() -> Adapter | None:
-        adapter = _adapter_for_text(trial, (False,)) if text.lean else text
-        return None if isinstance(adapter, str) else adapter
-
-    with_pictures = with_media(small, text, trial.passes, after_the_embedding)
-    return with_audio(small, with_pictures, trial.passes, after_the_embedding)
+    return with_audio(small, with_media(small, text, trial.passes), trial.passes)
 
 
-def _adapter_for_text(trial: "_Trial", leans: tuple[bool, ...]) -> Adapter | str:
+def _adapter_for_text(trial: "_Trial") -> Adapter | str:
     """It refuses every other input."""
     model = trial.small.model
     text = [(case, step) for case, step in trial.small.steps if not case.media]
@@ -101,7 +95,7 @@ def _adapter_for_text(trial: "_Trial", leans: tuple[bool, ...]) -> Adapter | str
 
     losses = (True, False) if predicts_tokens(model) else (True,)
     failure = None
-    for adapter in (Adapter(lean=lean, tiled_loss=tiled) for tiled in losses for lean in leans):
+    for adapter in (Adapter(lean=lean, tiled_loss=tiled) for tiled in losses for lean in (True, False)):
         if (failure := trial.failure(adapter, unpacked)) is None:
             break
     if failure:

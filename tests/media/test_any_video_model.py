@@ -21,6 +21,7 @@ from tests.data.helpers import chat, picture, text, write
 from tests.media.stock import stock_model, stock_pair
 from tests.media.test_loading import noise, train_plain, trainer_for
 from tests.media.tiers import in_turn
+from tests.support.parity import assert_same_step, text_batch
 from tests.support.processors import decoding_with_pyav, tiny_model, tiny_processor, with_published_template
 from tests.support.training import whole_weights
 from tests.support.videos import decoded_whole, write_audio, write_video
@@ -175,3 +176,21 @@ def test_a_processor_that_cannot_be_taken_apart_is_refused(tmp_path, model_type,
     path = write(tmp_path / "rows.jsonl", [chat([{"type": "image", "path": "a.png"}, text("What?")], [text("That.")])])
     with pytest.raises(DataError, match=f"{cause}.*a Trainer of your own"):
         prepare_data(str(path), stock_pair(model_type)[2])
+
+
+def embeds_text_by_shares(model_type):
+    sp_train.enable(tiled_layers=True, tile_tokens=8)
+    model, plain, _ = models_of(model_type)
+    with ties_by_position():
+        sp_train.parallelize(model)
+    embed, batch = model.get_input_embeddings(), text_batch([41])
+    with mock.patch("torch.nn.functional.embedding", wraps=torch.nn.functional.embedding) as lookup:
+        loss = model(**batch).loss
+    assert_same_step(loss, model, plain(**batch).loss, plain)
+    return sum(call.args[0].numel() for call in lookup.call_args_list if call.args[1] is embed.weight)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", WHOLE_TOWERS)
+def test_text_alone_is_sharded_before_the_embedding_beside_a_whole_tower(ranks, model_type):
+    assert sum(ranks(2, embeds_text_by_shares, model_type)) == 41

@@ -49,7 +49,7 @@ def _runs_on_any_rows(sharding: Sharding, inputs: Inputs) -> bool:
     )
     if any(asked) or sharding.drops_out(sharding.parts.decoder):  # the ranks' random states would drift apart
         return False
-    return sharding.adapter.lean and inputs.get("position_ids") is not None
+    return sharding.embeds_own_tokens(inputs) and inputs.get("position_ids") is not None
 
 
 def _keys_read(cache: ShardedCache, index: CacheIndex, rows: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sp_train.batch.media import (
+    FEATURES,
     Division,
     Outline,
     Piece,
@@ -31,7 +32,6 @@ from sp_train.models.media.encoding import Encoded, encode, joined_ranges
 from sp_train.models.media.layout import Inputs
 from sp_train.models.media.lockstep import tower_owner, tower_parts
 from sp_train.models.media.placeholders import (
-    FEATURES,
     features_of_caller,
     own_features,
     placeholder_indices,

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sp_train.batch.media import FEATURES
 from sp_train.batch.partition import Partition
 from sp_train.comm.routing import route
 from sp_train.errors import SequenceParallelError
 from sp_train.models.media.encoding import Encoded, depending_on
 from sp_train.models.media.layout import Inputs
 from sp_train.models.media.towers import levels_of
-
-FEATURES = "mm_encoder_outputs"  # the argument by which a model takes ready features
 
 
 def read_marks(backbone: Any, ids: Tensor) -> dict[str, Tensor]:

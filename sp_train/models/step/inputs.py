@@ -1,7 +1,7 @@
 """From the whole batch to the arguments that the backbone's own forward is handed.
 
-With a `lean` adapter those are only this rank's ids, positions and image features. Otherwise the backbone embeds the
-whole batch, and the layers take their part of it (see layers.py).
+With a `lean` adapter those are only this rank's ids, positions and image features. Otherwise, and for media that the
+adapter cannot divide, the backbone embeds the whole batch, and the layers take their part of it (see layers.py).
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from sp_train.batch.media import comes_from_our_reader, holds_pixels
+from sp_train.batch.media import comes_from_our_reader, has_media
 from sp_train.batch.partition import Partition
 from sp_train.batch.unpadded import UnpaddedBatch
 from sp_train.comm.collectives import all_reduce
@@ -77,7 +77,7 @@ def backbone_inputs(
         arguments["logits_to_keep"] = None
 
     positions = whole_positions(sharding, module, inputs, unpadded)
-    if not sharding.adapter.lean:
+    if not sharding.embeds_own_tokens(inputs):
         return arguments | _whole_arguments(sharding, module, inputs, unpadded, positions), WholeEmbedding()
     positions = unpadded.default_positions() if positions is None else positions
     return arguments | _local_arguments(context, module, inputs, positions), LocalEmbedding(positions.max())
@@ -142,9 +142,7 @@ def _local_arguments(context: ForwardContext, module: PreTrainedModel, inputs: I
 
 def _lacks_token_types(module: PreTrainedModel, inputs: Inputs) -> bool:
     """Whether the batch is text alone, as a tokenizer makes it, for a model whose processor would add them."""
-    given = [name for name, value in inputs.items() if value is not None]
-    has_media = "mm_encoder_outputs" in given or any(map(holds_pixels, given))
-    return accepts(module, TOKEN_TYPES) and TOKEN_TYPES not in given and not has_media
+    return accepts(module, TOKEN_TYPES) and inputs.get(TOKEN_TYPES) is None and not has_media(inputs)
 
 
 def _whole_arguments(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sp_train.batch.media import has_media
 from sp_train.batch.paths import padding_before
 from sp_train.batch.prefixes import PrefixTree, find_tree, may_share
 from sp_train.batch.unpadded import UnpaddedBatch
@@ -97,7 +98,7 @@ def token_features(
     media = sharding.adapter.media if module is not sharding.parts.decoder else None
     if any(x.requires_grad for x in tensors.values()) or inputs.get("inputs_embeds") is not None:
         return None  # each row's gradient is its own
-    if media is None and (len(per_token) < len(tensors) or inputs.get("mm_encoder_outputs") is not None):
+    if media is None and (len(per_token) < len(tensors) or has_media(inputs)):
         return None
 
     positions = whole_positions(sharding, module, inputs, unpadded)
