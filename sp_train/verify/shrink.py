@@ -25,7 +25,7 @@ KEY_HEADS = re.compile(r"key_value_heads|kv_heads|kv_n_heads|query_groups|num_ke
 HEAD_WIDTH = re.compile(r"head_?dim|head_size|d_head|dim_head|d_kv|kv_channels|rotary_dim")
 OTHER_WIDTH = re.compile(
     r"hidden|intermediate|ffn|dff|d_ff|dim|rank$|width|d_model|embd|inner|embedding_size|(in|out)put_size|"
-    r"downsample_channels|out_channel$|nemo_conv_channels"
+    r"(downsample|nemo_conv|base)_channels|out_channel$"
 )
 INPUT_WIDTHS = ("patch_dim", "input_size", "audio_embed_dim")  # of what a processor makes
 TOKEN = re.compile(r"_ids?$|token_index$")

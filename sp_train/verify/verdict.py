@@ -131,14 +131,14 @@ class _Trial:
             except Exception as error:
                 where = where_raised(error, models[0]) or where_raised(error, models[1])
                 return f"{where or 'it'} fails on a part of the tokens ({_brief(error)})"
-            mean = {name: (gradient + second.gradients[name]) / 2 for name, gradient in first.gradients.items()}
-            if compare(StepResult((first.loss + second.loss) / 2, mean), wanted).worst > MARGIN:
+            if compare(_mean(first, second), wanted).worst > MARGIN:
                 return case
         return None
 
     def explain(self, adapter: Adapter, case: Case) -> str:
         wanted = next(step for other, step in self.small.steps if other is case)
-        if rounding(self.small.model, case, wanted) > MARGIN:
+        got = _mean(*simulate(2, partial(self._step, self._pair(), adapter, case)))
+        if compare(got, wanted).worst <= 2 * rounding(self.small.model, case, wanted):
             return "a shrunken copy could not be run to check it, since it magnifies its own rounding too much"
         models, reference = self._pair(), copy.deepcopy(self.small.model)
         with tracing(reference) as plain, tracing(models[0]) as first, tracing(models[1]) as second:
@@ -155,6 +155,11 @@ class _Trial:
         shard(models[group.rank], adapter, replace(SETTINGS, tiled_layers=adapter.tiled_layers), group)
         batch = as_it_is_read(models[group.rank], case.batch) if case.name.startswith(SEVERAL) else case.batch
         return take_step(models[group.rank], batch, case.checkpointed)
+
+
+def _mean(first: StepResult, second: StepResult) -> StepResult:
+    gradients = {name: (gradient + second.gradients[name]) / 2 for name, gradient in first.gradients.items()}
+    return StepResult((first.loss + second.loss) / 2, gradients)
 
 
 def _brief(error: Exception) -> str:

@@ -138,6 +138,8 @@ def unhide_images(model):
             torch.nn.init.normal_(parameter, std=0.1)
         if "audio_tower.conv" in name:  # the biases of Omni's convolutions show in a short chunk's padding
             torch.nn.init.normal_(parameter, std=0.3)
+        if name.endswith("embedding_projection.weight"):  # Gemma 4's starts so small that a step of SGD is unstable
+            torch.nn.init.normal_(parameter, std=0.2)
         if name.endswith("q_norm.weight") and "gemma4" in model.config.model_type:  # it scales scores by nothing else
             torch.nn.init.constant_(parameter, 8**-0.5)
         if name.removesuffix(".weight").endswith(GEMMA4_BRANCH_NORMS) and "gemma4" in model.config.model_type:

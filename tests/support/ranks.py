@@ -17,6 +17,7 @@ import psutil
 
 DEADLINE = int(os.environ.get("SP_TRAIN_TEST_DEADLINE", 600))  # seconds; only a hang gets near it
 MOST_THREADS = 80  # of a worker. Engines leave process groups behind, and each has a thread that polls all the time.
+MOST_BYTES = 2 << 30  # of a worker, which keeps much of the memory that its largest test took
 
 
 def free_port():
@@ -97,7 +98,8 @@ class Ranks:
 
     def retire_worn_pools(self):
         for world, ((first, _), *_) in list(self._pools.items()):
-            if psutil.Process(first.pid).num_threads() > MOST_THREADS:
+            worker = psutil.Process(first.pid)
+            if worker.num_threads() > MOST_THREADS or worker.memory_info().rss > MOST_BYTES:
                 self.stop(world)
 
     def _start(self, world):
