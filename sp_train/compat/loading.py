@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import Split, Transpose
 
 from sp_train.compat.patching import patch
-from sp_train.compat.zero import whole_shape
+from sp_train.compat.zero import is_partitioned, whole_shape
 
 
 def gather_token_rows_on_any_device() -> None:
@@ -26,13 +27,24 @@ def _token_rows(original: Callable[..., Tensor], layer: nn.Module, weight: Tenso
         return weight[rows].clone()
 
 
-def convert_by_whole_shapes() -> None:
-    """transformers converts some stored tensors by the shapes of the model's weights, which sharding changes.
+def load_by_whole_shapes() -> None:
+    """While it loads, transformers goes by the shapes of the model's weights, which sharding changes.
 
-    Qwen3-VL-MoE's experts are stored either way round, and Molmo's queries, keys and values as one matrix.
+    It converts stored tensors by them: Qwen3-VL-MoE's experts are stored either way round, and Molmo's queries, keys
+    and values as one matrix. And it works out initial values from them, even for weights that it has just loaded.
     """
     patch(Transpose, "convert", _transposed)
     patch(Split, "convert", _split)
+    patch(PreTrainedModel, "_initialize_weights", _unless_loaded)
+
+
+def _unless_loaded(
+    original: Callable[..., None], model: nn.Module, module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    tensors = [*module.parameters(), *module.buffers()]
+    is_loaded = all(getattr(tensor, "_is_hf_initialized", False) for tensor in tensors)
+    if not (is_loaded and any(map(is_partitioned, tensors))):
+        original(model, module, *args, **kwargs)
 
 
 def _split(original: Callable[..., Any], op: Split, *args: Any, model: nn.Module, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from tests.media.test_model_table import TABLE
 from tests.media.tiers import in_turn
 
 TYPES = {name for name, entry in TABLE.items() if entry.verdict.startswith(EXACT)}
-TYPES -= {"evolla", "granite4_vision", "shieldgemma2"}  # transformers does not load them so, or not whole
+TYPES -= {"evolla", "shieldgemma2"}  # transformers does not load them so, or not whole
 TYPES -= {"paligemma"}  # needs to be told where its prefix ends
 UNUSUAL = [
     "lara_mini",  # is stored with one matrix for queries, keys and values
@@ -28,6 +28,7 @@ UNUSUAL = [
     "falcon",  # adds to its MLP's result in place
     "gemma4_unified",  # makes token types if it is given none
     "bailing_hybrid",  # hands its rotary tables to its mixers
+    "emu3",  # works out initial values from the shapes of weights that are loaded
 ]
 LETTERS = {letter: 10 + index for index, letter in enumerate([*"abcdefgh", "<eos>"])}
 

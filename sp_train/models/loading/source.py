@@ -19,7 +19,7 @@ from transformers import (
 )
 from transformers.utils import has_file
 
-from sp_train.compat.loading import convert_by_whole_shapes
+from sp_train.compat.loading import load_by_whole_shapes
 from sp_train.models.loading.adapter import BaseChanges, SavedAdapter
 from sp_train.models.loading.errors import LoadError
 from sp_train.models.loading.overrides import overridden
@@ -86,7 +86,7 @@ class ModelSource:
 
     def load_base(self, **options: Any) -> PreTrainedModel:
         """`options` are those of `from_pretrained`. The rows of new tokens start near the mean of the others."""
-        convert_by_whole_shapes()
+        load_by_whole_shapes()
         model = _auto_class(self.config).from_pretrained(
             self.base,
             config=copy.deepcopy(self.config),
