@@ -55,16 +55,19 @@ def test_a_step_is_that_of_stock_transformers(ranks, tmp_path, model_type, bf16)
     hooks = [partial(break_ties_by_position, kind)]
     succeed(4, "--model", folder, "--data", data, "--output", output, *flags, hooks=hooks)
 
-    plain, stock = kind.from_pretrained(folder), hf.AutoProcessor.from_pretrained(output)
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    plain, stock = kind.from_pretrained(folder, dtype=dtype), hf.AutoProcessor.from_pretrained(output)
     freeze_batch_statistics(plain)
     for name, weight in built.named_parameters():  # a fixed table, which only ZeRO-3's loader leaves frozen
         plain.get_parameter(name).requires_grad_(weight.requires_grad)
     batches = [as_served(model_type, stock, *pair) for pair in zip(rows, batches_of(data, folder, 1), strict=True)]
+    for batch in batches:
+        batch |= {key: x.to(dtype) for key, x in batch.items() if torch.is_tensor(x) and x.is_floating_point()}
     counts = [int((batch["labels"] != -100).sum()) for batch in batches]
     with ties_by_position():
         losses = [plain.train()(**batch).loss * count for batch, count in zip(batches, counts, strict=True)]
     (loss := sum(losses) / sum(counts)).backward()
-    norm = torch.stack([weight.grad.norm() for weight in plain.parameters() if weight.grad is not None]).norm()
+    norm = torch.stack([x.grad.float().norm() for x in plain.parameters() if x.grad is not None]).norm()
     assert logged(output) == [pytest.approx(loss.item(), rel=1e-2 if bf16 else 1e-5)]
     assert logged(output, "grad_norm") == [pytest.approx(float(norm), rel=5e-2 if bf16 else 1e-4)]
     saved = kind.from_pretrained(output, dtype=torch.float32)
