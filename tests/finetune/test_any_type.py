@@ -18,7 +18,8 @@ from tests.media.test_model_table import TABLE
 from tests.media.tiers import in_turn
 
 TYPES = {name for name, entry in TABLE.items() if entry.verdict.startswith(EXACT)}
-TYPES -= {"evolla", "shieldgemma2"}  # transformers does not load them so, or not whole
+TYPES -= {"evolla"}  # no Auto class loads it
+TYPES -= {"shieldgemma2"}  # differs after it is saved and loaded, for a cause that is not known
 TYPES -= {"paligemma"}  # needs to be told where its prefix ends
 UNUSUAL = [
     "lara_mini",  # is stored with one matrix for queries, keys and values
